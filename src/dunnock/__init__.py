@@ -1,0 +1,1 @@
+"""Fast inference for small language models, in pure Python."""

@@ -1,0 +1,1 @@
+"""Backends. Each is found by name through the entry-point group `dunnock.backends`."""

@@ -1,0 +1,1 @@
+"""The backend-agnostic layer: models, contexts, batches and KV pages."""

@@ -1,0 +1,1 @@
+"""Continuous batching: requests, the scheduler, and the thread that steps it."""

@@ -1,0 +1,1 @@
+"""Model files: GGUF, safetensors, quantized blocks and the Hub."""

@@ -1,0 +1,73 @@
+"""A tensor that stays in its file until someone reads its rows."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dunnock.formats import quants
+
+Bytes = NDArray[np.uint8]
+Floats = NDArray[np.float32]
+
+_PIECE_VALUES = 1 << 20
+
+
+@dataclass(frozen=True, eq=False)
+class Tensor:
+    """Rows of values, stored as `kind`. The last axis of `shape` is a row.
+
+    Tensors compare by identity: a backend that meets the same object twice, as with tied
+    embeddings, holds one copy.
+    """
+
+    name: str
+    kind: str  # GGUF's name for the storage type, such as "BF16" or "Q4_K"
+    shape: tuple[int, ...]
+    read: Callable[[int, int], Bytes]  # (start, stop) -> [stop - start, row_bytes]; thread-safe
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape[:-1])
+
+    @property
+    def columns(self) -> int:
+        return self.shape[-1]
+
+    @property
+    def row_bytes(self) -> int:
+        return quants.row_bytes(self.kind, self.columns)
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows * self.row_bytes
+
+    def pieces(self, multiple: int = 1) -> Iterator[tuple[int, int]]:
+        """Row ranges of a few megabytes that cover the tensor, each starting at a `multiple`."""
+        step = max(1, _PIECE_VALUES // (self.columns * multiple)) * multiple
+        return ((start, min(start + step, self.rows)) for start in range(0, self.rows, step))
+
+    def floats(self) -> Floats:
+        """All values, in `shape`."""
+        out = np.empty((self.rows, self.columns), np.float32)
+        for start, stop in self.pieces():
+            out[start:stop] = quants.decode(self.read(start, stop), self.kind)
+        return out.reshape(self.shape)
+
+    def converted(self, kind: str) -> "Tensor":
+        """The same values, stored as `kind` when they are read."""
+        if kind == self.kind:
+            return self
+
+        def read(start: int, stop: int) -> Bytes:
+            return quants.encode(quants.decode(self.read(start, stop), self.kind), kind)
+
+        return replace(self, kind=kind, read=read)
+
+    @staticmethod
+    def of(name: str, values: Floats) -> "Tensor":
+        """A tensor over values in memory."""
+        rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
+        return Tensor(name, "F32", values.shape, lambda i, j: rows[i:j].view(np.uint8))

@@ -1,0 +1,1 @@
+"""Networks, written once against `Ops`, and the families that build them from files."""

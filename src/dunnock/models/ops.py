@@ -1,0 +1,101 @@
+"""The inner seam: the few operations that every network is written against.
+
+A backend chooses the type `T` of a value, a matrix with one row for each token of the step. It
+may compute each call at once, or record the calls and replay them. So a network makes the same
+calls on every step and never looks inside a `T`.
+
+The descriptions below compare by identity, so a backend can key what it prepares on them.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+import numpy as np
+
+from dunnock.formats.tensor import Floats, Tensor
+
+T = TypeVar("T")
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Index = Literal["tokens", "positions", "token_types"]
+
+
+@dataclass(frozen=True, eq=False)
+class Linear:
+    """`x @ weight.T + bias`"""
+
+    weight: Tensor  # [outputs, inputs]
+    bias: Floats | None = None  # [outputs]
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    """RMSNorm, or LayerNorm when `centered`."""
+
+    weight: Floats  # [width]
+    epsilon: float
+    bias: Floats | None = None  # [width]
+    centered: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    """Turns values `i` and `i + pairs` of a head by the angle `position * frequencies[i]`.
+
+    Values past `2 * pairs` stay as they are. Layers that turn alike share one object.
+    """
+
+    frequencies: Floats  # [pairs]
+    magnitude: float = 1.0  # multiplies the cosines and sines, as YaRN asks
+
+    def table(self, positions: np.ndarray) -> Floats:
+        """[positions, 2, pairs]: cosines, then sines. Angles round as in transformers."""
+        angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
+        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return (turns * self.magnitude).astype(np.float32)
+
+
+@dataclass(frozen=True, eq=False)
+class Heads:
+    """One layer's attention. A causal layer keeps its keys and values in the paged cache.
+
+    Queries and keys are normed head by head, then turned. Query head `h` reads KV head
+    `h // (count // kv_count)`.
+    """
+
+    count: int
+    kv_count: int
+    size: int
+    scale: float  # multiplies the scores
+    rope: Rope | None = None
+    query_norm: Norm | None = None
+    key_norm: Norm | None = None
+    window: int | None = None  # a token sees only positions less than this far from its own
+    causal: bool = True  # if not, a step holds whole sequences and nothing is kept
+    distance_bias: Floats | None = None  # [count, 2 * reach + 1], see below
+
+    # `distance_bias[h, reach + clip(key position - query position, -reach, reach)]` is added to
+    # each scaled score.
+
+
+class Ops(Protocol[T]):
+    """No operation changes its inputs, and a row's result never depends on another sequence."""
+
+    def embed(self, table: Tensor, index: Index) -> T:
+        """For each token, the row of `table` that the step's array `index` names."""
+
+    def norm(self, x: T, norm: Norm) -> T: ...
+
+    def linear(self, x: T, linear: Linear, residual: T | None = None) -> T:
+        """The product, plus `residual`."""
+
+    def activate(self, x: T, activation: Activation, times: T | None = None) -> T:
+        """`activation(x)`, multiplied by `times`."""
+
+    def add(self, x: T, y: T) -> T: ...
+
+    def attention(self, queries: T, keys: T, values: T, heads: Heads) -> T:
+        """Store the step's keys and values, then attend to them as stored."""
+
+    def outputs(self, x: T) -> T:
+        """Only the rows that the step wants. Attention cannot follow this."""
