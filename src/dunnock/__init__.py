@@ -1,1 +1,69 @@
 """Fast inference for small language models, in pure Python."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from dunnock.core.batch import Batch
+    from dunnock.core.builder import ContextBuilder
+    from dunnock.core.config import ModelConfig
+    from dunnock.core.context import Context
+    from dunnock.core.model import Model
+    from dunnock.engine.request import BatchRequest, Priority, RequestState
+    from dunnock.engine.results import Completion, Delta
+    from dunnock.engine.scheduler import Scheduler
+    from dunnock.llm.asynchronous import AsyncLLM
+    from dunnock.llm.blocking import LLM
+    from dunnock.sampling.params import SamplingParams
+    from dunnock.text.tokenizer import Tokenizer
+
+from dunnock import errors as errors
+
+__all__ = [
+    "LLM",
+    "AsyncLLM",
+    "Batch",
+    "BatchRequest",
+    "Completion",
+    "Context",
+    "ContextBuilder",
+    "Delta",
+    "Model",
+    "ModelConfig",
+    "Priority",
+    "RequestState",
+    "SamplingParams",
+    "Scheduler",
+    "Tokenizer",
+]
+
+# Each name is imported on first use, so that `dunnock --help` does not wait for NumPy.
+_MODULES = {
+    "LLM": "llm.blocking",
+    "AsyncLLM": "llm.asynchronous",
+    "Batch": "core.batch",
+    "BatchRequest": "engine.request",
+    "Completion": "engine.results",
+    "Context": "core.context",
+    "ContextBuilder": "core.builder",
+    "Delta": "engine.results",
+    "Model": "core.model",
+    "ModelConfig": "core.config",
+    "Priority": "engine.request",
+    "RequestState": "engine.request",
+    "SamplingParams": "sampling.params",
+    "Scheduler": "engine.scheduler",
+    "Tokenizer": "text.tokenizer",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "__version__":
+            return import_module("importlib.metadata").version("dunnock")
+        if name not in _MODULES:
+            raise AttributeError(f"module 'dunnock' has no attribute {name!r}")
+        return getattr(import_module(f"dunnock.{_MODULES[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "errors"]

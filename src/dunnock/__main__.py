@@ -1,0 +1,3 @@
+from dunnock.cli import main
+
+main()

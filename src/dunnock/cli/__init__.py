@@ -1,0 +1,60 @@
+"""The `dunnock` command. Each command is one file, which imports the engine only when it runs."""
+
+import logging
+import os
+import sys
+from typing import Annotated
+
+import typer
+
+from dunnock.errors import DunnockError
+
+_INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"dunnock {version('dunnock')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fast inference for small language models, in pure Python."""
+
+
+def main() -> None:
+    """Run a command, and turn a user's mistake into one message and a non-zero exit."""
+    notices = logging.StreamHandler()
+    notices.setFormatter(logging.Formatter("dunnock: %(message)s"))
+    logging.getLogger("dunnock").addHandler(notices)
+    try:
+        try:
+            app(prog_name="dunnock")
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        sys.exit(_INTERRUPTED)
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits, and would complain.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(_BROKEN_PIPE)
+    except (DunnockError, OSError) as error:
+        sys.exit(f"dunnock: error: {error}")
+    except MemoryError:
+        sys.exit("dunnock: error: out of memory")

@@ -1,0 +1,129 @@
+"""The settings of a context, gathered one call at a time."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from dunnock import machine
+from dunnock.core.checks import one_of, whole
+from dunnock.core.context import Context
+from dunnock.core.sequences import Limits
+from dunnock.errors import ContextBuilderError, InvalidRequest
+from dunnock.sampling.params import SamplingParams, resolve
+
+if TYPE_CHECKING:
+    from dunnock.core.model import Model
+
+KV_TYPES = ("auto", "f16", "f32")
+MOST_SEQUENCES = 4096
+_MOST_BATCH_TOKENS = 1 << 17
+_GREEDY = SamplingParams(
+    temperature=0, repetition_penalty=1, presence_penalty=0, frequency_penalty=0
+)
+
+
+@dataclass(frozen=True)
+class ContextBuilder:
+    """Made by `Model.context`. Each `with_` method returns a new builder, and `build` checks it."""
+
+    _model: "Model"
+    _n_ctx: int | None = None
+    _n_batch: int = 512
+    _n_seq_max: int = 16
+    _kv_type: str = "auto"
+    _sampler: Mapping[str, object] | None = None
+
+    def with_n_ctx(self, n_ctx: int) -> "ContextBuilder":
+        """KV capacity in tokens, over all sequences. By default the model's length, if it fits."""
+        return replace(self, _n_ctx=n_ctx)
+
+    def with_n_batch(self, n_batch: int) -> "ContextBuilder":
+        """The most tokens in one batch."""
+        return replace(self, _n_batch=n_batch)
+
+    def with_n_seq_max(self, n_seq_max: int) -> "ContextBuilder":
+        """The number of sequences. Their ids start at 0."""
+        return replace(self, _n_seq_max=n_seq_max)
+
+    def with_kv_type(self, kv_type: str) -> "ContextBuilder":
+        """`f16`, `f32`, or `auto`, which is `f32` only under that precision."""
+        return replace(self, _kv_type=kv_type)
+
+    def with_sampler(
+        self,
+        *,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        min_p: float | None = None,
+        seed: int | None = None,
+        repetition_penalty: float | None = None,
+        logit_bias: Mapping[int, float] | None = None,
+    ) -> "ContextBuilder":
+        """Sample as `SamplingParams` describes. Without this, a context is greedy."""
+        options = {
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
+            "min_p": min_p,
+            "seed": seed,
+            "repetition_penalty": repetition_penalty,
+            "logit_bias": logit_bias,
+        }
+        return replace(self, _sampler=options)
+
+    def build(self) -> Context:
+        limits, sampling = self._limits(), self._sampling()
+        try:
+            sequences = self._model.open_sequences(limits)
+        except (MemoryError, OSError) as error:
+            raise ContextBuilderError(
+                f"there is not enough memory for n_ctx {limits.n_ctx}, n_batch {limits.n_batch} "
+                f"and n_seq_max {limits.n_seq_max}"
+            ) from error
+        return Context(self._model, limits, sequences, sampling)
+
+    def _limits(self) -> Limits:
+        model = self._model
+        kv_type = chosen_kv_type(model, self._kv_type)
+        if self._n_ctx is None:
+            n_ctx = min(model.max_model_len, default_kv_tokens(model, kv_type))
+        else:
+            n_ctx = whole("n_ctx", self._n_ctx, 1, 2**31 - 1, ContextBuilderError)
+            needed, free = n_ctx * model.kv_bytes_per_token(kv_type), machine.available_memory()
+            if needed > free:
+                raise ContextBuilderError(
+                    f"a KV cache of {n_ctx} tokens takes {needed / 1e9:.2f} GB, "
+                    f"and {free / 1e9:.2f} GB of memory is available"
+                )
+        return Limits(
+            n_ctx=n_ctx,
+            n_batch=whole("n_batch", self._n_batch, 1, _MOST_BATCH_TOKENS, ContextBuilderError),
+            n_seq_max=whole("n_seq_max", self._n_seq_max, 1, MOST_SEQUENCES, ContextBuilderError),
+            kv_type=kv_type,
+        )
+
+    def _sampling(self) -> SamplingParams:
+        if self._sampler is None:
+            return _GREEDY
+        try:
+            params = SamplingParams(**self._sampler)  # type: ignore[arg-type]
+            resolve(params, self._model.sampling_defaults, self._model.vocabulary)
+        except InvalidRequest as error:
+            raise ContextBuilderError(str(error)) from None
+        return params
+
+
+def chosen_kv_type(model: "Model", kv_type: str) -> str:
+    one_of("kv_type", kv_type, KV_TYPES, ContextBuilderError)
+    if kv_type != "auto":
+        return kv_type
+    return "f32" if model.config.precision == "f32" else "f16"
+
+
+def default_kv_tokens(model: "Model", kv_type: str) -> int:
+    """The most tokens that a KV cache holds unless asked for more: half of the available memory."""
+    tokens = machine.available_memory() // 2 // max(1, model.kv_bytes_per_token(kv_type))
+    if not tokens:
+        raise ContextBuilderError("no memory is available for a KV cache")
+    return tokens

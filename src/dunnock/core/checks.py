@@ -1,0 +1,44 @@
+"""Checks on values that come from a caller."""
+
+import reprlib
+from collections.abc import Callable, Collection
+
+import numpy as np
+
+Refusal = Callable[[str], Exception]
+
+
+def whole(name: str, value: object, low: int, high: int | None, refusal: Refusal) -> int:
+    """`value` as a plain int from `low` to `high`. Floats and booleans do not count."""
+    if isinstance(value, int | np.integer) and not isinstance(value, bool):
+        number = int(value)
+        if low <= number and (high is None or number <= high):
+            return number
+    bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+    raise refusal(f"{name} must be a whole number {bounds}, not {shown(value)}")
+
+
+def one_of(name: str, value: object, choices: Collection[str], refusal: Refusal) -> None:
+    if not isinstance(value, str) or value not in choices:
+        raise refusal(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
+
+
+def token_ids(tokens: object, vocabulary: int, refusal: Refusal) -> list[int]:
+    """A new list of plain ints, each of them in the vocabulary."""
+    if isinstance(tokens, np.ndarray):
+        tokens = tokens.tolist()
+    if not isinstance(tokens, list | tuple | range):
+        raise refusal(f"expected a list of token ids, not {shown(tokens)}")
+    return [
+        token
+        if type(token) is int and 0 <= token < vocabulary
+        else whole("a token id", token, 0, vocabulary - 1, refusal)
+        for token in tokens
+    ]
+
+
+def shown(value: object) -> str:
+    """`value` for a message, however large it is."""
+    if isinstance(value, int) and value.bit_length() > 128:  # repr() raises on the largest
+        return f"a number of {value.bit_length()} bits"
+    return reprlib.repr(value)

@@ -1,0 +1,52 @@
+"""How a model is loaded, and by which backend."""
+
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from dunnock.core.checks import one_of, whole
+from dunnock.errors import InvalidPath, InvalidRequest
+
+if TYPE_CHECKING:
+    from dunnock.core.model import Model
+
+Source = str | os.PathLike[str]
+
+PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")
+_MOST_THREADS = 1024
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig:
+    """The settings that a model is loaded with.
+
+    A backend is a function `load(source, config) -> Model`, registered under its name in the
+    entry-point group `dunnock.backends`.
+    """
+
+    backend: str = "cpu"
+    device: str | None = None
+    precision: str = "auto"
+    threads: int | None = None  # by default, every core that the process may use
+    max_model_len: int | None = None  # by default, the model's own limit
+
+    def __post_init__(self) -> None:
+        one_of("precision", self.precision, PRECISIONS, InvalidRequest)
+        for name, high in (("threads", _MOST_THREADS), ("max_model_len", 2**31 - 1)):
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, whole(name, value, 1, high, InvalidRequest))
+
+    def load(self, source: Source) -> "Model":
+        """Load a GGUF file, a Hugging Face folder or a model on the Hub."""
+        from importlib.metadata import entry_points
+
+        if not isinstance(source, str | os.PathLike):
+            raise InvalidPath(f"a model source is a path or a Hub id, not {type(source).__name__}")
+        backends = entry_points(group="dunnock.backends")
+        one_of("backend", self.backend, sorted(backends.names), InvalidRequest)
+        model: Model = backends[self.backend].load()(source, self)
+        return model
+
+    def load_gguf(self, path: Source) -> "Model":
+        """Load a GGUF file, or a split one by any of its shards."""
+        return self.load(path)

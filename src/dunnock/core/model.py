@@ -1,0 +1,42 @@
+"""A loaded model, whichever backend runs it."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from dunnock.core.builder import ContextBuilder
+from dunnock.core.config import ModelConfig
+from dunnock.core.sequences import Limits, Sequences
+from dunnock.sampling.params import SamplingParams
+from dunnock.text.chat import ChatTemplate
+from dunnock.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Model(ABC):
+    """Weights and tokenizer. It is immutable, and any number of contexts share it.
+
+    A backend subclasses it. The abstract methods are provisional, like `Sequences`.
+    """
+
+    name: str  # the source, as it was given
+    config: ModelConfig
+    tokenizer: Tokenizer
+    chat_template: ChatTemplate
+    sampling_defaults: SamplingParams
+    vocabulary: int  # token ids are below this
+    max_model_len: int  # the most tokens in one sequence
+    identity: bytes  # 32 bytes that differ between models whose keys and values differ
+
+    def context(self) -> ContextBuilder:
+        return ContextBuilder(self)
+
+    @abstractmethod
+    def kv_bytes_per_token(self, kv_type: str) -> int:
+        """The memory that each token in a context takes."""
+
+    @abstractmethod
+    def open_sequences(self, limits: Limits) -> Sequences:
+        """The state of a new context."""
+
+    def __repr__(self) -> str:
+        return f"<Model {self.name!r} on {self.config.backend}>"

@@ -1,0 +1,295 @@
+"""Sequences in a paged KV cache, over any backend's executor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import cast
+
+import numpy as np
+
+from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, Program, Step
+from dunnock.core.pages import NO_PAGE, PagePool
+from dunnock.core.sequences import VERSION, Chunk, Limits
+from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot, NTokensZero, NtokTooLarge
+from dunnock.formats.tensor import Floats
+from dunnock.models.network import Network
+
+KV_DTYPES = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
+PREFIX_CACHE_BYTES = 512 << 20
+
+
+def token_bytes(network: Network, kv_type: str) -> int:
+    """The size of one token's keys and values."""
+    values = sum(2 * heads.kv_count * heads.size for heads in network.caches)
+    return values * KV_DTYPES[kv_type].itemsize
+
+
+def _pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE_TOKENS)
+
+
+@dataclass(slots=True)
+class _Sequence:
+    tokens: list[int] = field(default_factory=list)
+    pages: list[int] = field(default_factory=list)
+    indexed: int = 0  # how many of the pages, from the first, are in the prefix index
+
+
+class PagedSequences:
+    """Implements `Sequences`.
+
+    Against `n_ctx`, a full page counts once however many sequences share it, and a sequence's
+    tokens past its last full page count as its own. So copying a page to write to it costs nothing.
+    """
+
+    version = VERSION
+    reuse_unit = PAGE_TOKENS
+
+    def __init__(self, network: Network, program: Program, limits: Limits) -> None:
+        self._network = network
+        self._limits = limits
+        self._longest = min(network.max_length, limits.n_ctx)
+        # Each sequence may end in a part-filled page, and one more serves while it is copied.
+        pages = limits.n_ctx // PAGE_TOKENS + limits.n_seq_max + 1
+        page_bytes = PAGE_TOKENS * token_bytes(network, limits.kv_type)
+        self._pool = PagePool(pages, PREFIX_CACHE_BYTES // max(page_bytes, 1))
+        self._live: dict[int, _Sequence] = {}  # only sequences that hold something
+        # The live sequences' pages again, as a step wants them, so that none converts a list.
+        self._table = np.zeros((limits.n_seq_max, _pages_for(self._longest)), np.int32)
+        rows = min(limits.n_batch, limits.n_ctx)
+        self._zeros = np.zeros(rows, np.int32)
+        self._executor = program.executor(
+            Capacity(rows, min(limits.n_seq_max, rows), pages, cast(KvType, limits.kv_type))
+        )
+
+    def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
+        self._check(chunks)
+        try:
+            for chunk in chunks:
+                self._reserve(chunk)
+            result = self._executor.forward(self._step(chunks))
+            for chunk in chunks:
+                self._commit(chunk)
+        except BaseException:
+            self._roll_back(chunks)
+            raise
+        rows, logits, hidden = [], 0, len(result.logits)
+        for chunk in chunks:
+            if chunk.logits:
+                rows.append(result.logits[logits : (logits := logits + len(chunk.outputs))])
+            else:
+                rows.append(result.hidden[hidden : (hidden := hidden + len(chunk.outputs))])
+        return rows
+
+    def tokens(self, seq_id: int) -> Sequence[int]:
+        return self._live[seq_id].tokens if seq_id in self._live else ()
+
+    def used(self) -> int:
+        holders = self._pool.holders
+        used = PAGE_TOKENS * len(holders)
+        ending_in: dict[int, int] = {}
+        for sequence in self._live.values():
+            if tail := len(sequence.tokens) % PAGE_TOKENS:
+                page = sequence.pages[-1]
+                ending_in[page] = ending_in.get(page, 0) + 1
+                full_for_none = ending_in[page] == holders[page]
+                used += tail - PAGE_TOKENS * full_for_none
+        return used
+
+    def cached(self) -> int:
+        return PAGE_TOKENS * len(self._pool.cached)
+
+    def truncate(self, seq_id: int, length: int) -> None:
+        sequence = self._live.get(seq_id)
+        if sequence is None:
+            return
+        kept = _pages_for(length)
+        del sequence.tokens[length:]
+        sequence.indexed = min(sequence.indexed, length // PAGE_TOKENS)
+        self._table[seq_id, kept : len(sequence.pages)] = 0
+        while len(sequence.pages) > kept:
+            self._pool.release(sequence.pages.pop())
+        if not length:
+            del self._live[seq_id]
+
+    def fork(self, source: int, target: int) -> None:
+        self.truncate(target, 0)
+        if original := self._live.get(source):
+            self._share(target, original.tokens, original.pages, original.indexed)
+
+    def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
+        pages: list[int] = []
+        for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+            previous = pages[-1] if pages else NO_PAGE
+            page = self._pool.find(previous, tokens[stop - PAGE_TOKENS : stop])
+            if page is None:
+                break
+            pages.append(page)
+        length = len(pages) * PAGE_TOKENS
+        if pages:
+            self._share(seq_id, tokens[:length], pages, indexed=len(pages))
+        return length
+
+    def dump(self, seq_id: int) -> bytes:
+        """For each cache in turn, [2, tokens, KV heads, head size]: no trace of pages."""
+        sequence = self._live.get(seq_id, _Sequence())
+        length = len(sequence.tokens)
+        state = bytearray(length * token_bytes(self._network, self._limits.kv_type))
+        layers = self._layers(memoryview(state), length)
+        for start, page in zip(range(0, length, PAGE_TOKENS), sequence.pages, strict=True):
+            for layer, stored in zip(layers, self._executor.read_page(page), strict=True):
+                layer[:, start : start + PAGE_TOKENS] = stored[:, : length - start]
+        return bytes(state)
+
+    def restore(self, seq_id: int, tokens: list[int], state: memoryview) -> None:
+        length = len(tokens)
+        if len(state) != length * token_bytes(self._network, self._limits.kv_type):
+            raise InvalidRequest(f"the dump's keys and values are not those of {length} tokens")
+        layers = self._layers(state, length)
+        if not all(np.isfinite(layer).all() for layer in layers):
+            raise InvalidRequest("the dump holds keys or values that are not finite")
+        self._check_room(length, self._used_without(seq_id))
+        self.truncate(seq_id, 0)
+        if not tokens:
+            return
+        chunk = Chunk(seq_id, 0, tokens, ())  # not remembered: nobody here computed it
+        try:
+            self._reserve(chunk)
+            for index, page in enumerate(self._live[seq_id].pages):
+                start = index * PAGE_TOKENS
+                padding = [(0, 0), (0, max(0, start + PAGE_TOKENS - length)), (0, 0), (0, 0)]
+                parts = [np.pad(each[:, start : start + PAGE_TOKENS], padding) for each in layers]
+                self._executor.write_page(page, parts)
+            self._commit(chunk)
+        except BaseException:
+            self._roll_back([chunk])
+            raise
+
+    def audit(self) -> None:
+        """Assert that every page is accounted for."""
+        self._pool.audit([page for each in self._live.values() for page in each.pages])
+        for seq_id, row in enumerate(self._table):
+            sequence = self._live.get(seq_id, _Sequence())
+            assert len(sequence.pages) == _pages_for(len(sequence.tokens))
+            assert row.tolist() == sequence.pages + [0] * (len(row) - len(sequence.pages))
+
+    def _check(self, chunks: Sequence[Chunk]) -> None:
+        """Kernels trust a step, so nothing reaches one without passing here."""
+        if not chunks:
+            raise NTokensZero("the batch is empty")
+        seen: set[int] = set()
+        count = longest = 0
+        for seq_id, start, tokens, outputs, logits, _ in chunks:
+            if seq_id in seen or not 0 <= seq_id < self._limits.n_seq_max:
+                raise DecodeError(f"sequence {seq_id} is out of range or named twice")
+            seen.add(seq_id)
+            if start != len(self.tokens(seq_id)):
+                raise DecodeError(f"position {start} does not continue sequence {seq_id}")
+            if not tokens or min(tokens) < 0 or max(tokens) >= self._network.vocabulary:
+                raise DecodeError("a chunk needs tokens, all of them in the vocabulary")
+            previous = -1
+            for row in outputs:
+                if not previous < row < len(tokens):
+                    raise DecodeError("a chunk's outputs must be ascending rows of its own")
+                previous = row
+            if outputs and logits and self._network.head is None:
+                raise DecodeError("this model gives no logits")
+            count += len(tokens)
+            longest = max(longest, start + len(tokens))
+        if count > self._limits.n_batch:
+            raise NtokTooLarge(count, self._limits.n_batch)
+        self._check_room(count, self.used())
+        if longest > self._longest:
+            raise DecodeError(f"the model takes at most {self._longest} tokens in a sequence")
+
+    def _check_room(self, count: int, used: int) -> None:
+        if used + count > self._limits.n_ctx:
+            raise NoKvCacheSlot(
+                f"the KV cache is full: {count} tokens do not fit beside the {used} that it "
+                f"holds, with n_ctx at {self._limits.n_ctx}"
+            )
+
+    def _used_without(self, seq_id: int) -> int:
+        others = [each for other, each in self._live.items() if other != seq_id]
+        full = {page for each in others for page in each.pages[: len(each.tokens) // PAGE_TOKENS]}
+        return PAGE_TOKENS * len(full) + sum(len(each.tokens) % PAGE_TOKENS for each in others)
+
+    def _reserve(self, chunk: Chunk) -> None:
+        """Give the chunk's positions pages that only its sequence sees."""
+        if not chunk.start:
+            self._live[chunk.seq_id] = _Sequence()
+        pages = self._live[chunk.seq_id].pages
+        if chunk.start % PAGE_TOKENS and not self._pool.is_writable(shared := pages[-1]):
+            copy = self._pool.take()
+            self._executor.copy_page(shared, copy)
+            self._table[chunk.seq_id, len(pages) - 1] = pages[-1] = copy
+            self._pool.release(shared)
+        while len(pages) * PAGE_TOKENS < chunk.start + len(chunk.tokens):
+            pages.append(self._pool.take())
+            self._table[chunk.seq_id, len(pages) - 1] = pages[-1]
+
+    def _step(self, chunks: Sequence[Chunk]) -> Step:
+        tokens: list[int] = []
+        positions: list[int] = []
+        logits: list[int] = []
+        hidden: list[int] = []
+        offsets = [0]
+        for chunk in chunks:
+            (logits if chunk.logits else hidden).extend([len(tokens) + i for i in chunk.outputs])
+            tokens += chunk.tokens
+            positions += range(chunk.start, chunk.start + len(chunk.tokens))
+            offsets.append(len(tokens))
+        width = max(positions) // PAGE_TOKENS + 1
+        return Step(
+            tokens=np.array(tokens, np.int32),
+            positions=np.array(positions, np.int32),
+            token_types=self._zeros[: len(tokens)],
+            offsets=np.array(offsets, np.int32),
+            pages=self._table[[chunk.seq_id for chunk in chunks], :width],
+            outputs=np.array(logits + hidden, np.int32),
+            logits=len(logits),
+        )
+
+    def _commit(self, chunk: Chunk) -> None:
+        sequence = self._live[chunk.seq_id]
+        sequence.tokens += chunk.tokens
+        while chunk.remember and sequence.indexed < len(sequence.tokens) // PAGE_TOKENS:
+            self._index(chunk.seq_id, sequence.indexed)
+            sequence.indexed += 1
+
+    def _index(self, seq_id: int, place: int) -> None:
+        sequence = self._live[seq_id]
+        pages = sequence.pages
+        tokens = sequence.tokens[place * PAGE_TOKENS : (place + 1) * PAGE_TOKENS]
+        previous = pages[place - 1] if place else NO_PAGE
+        self._table[seq_id, place] = pages[place] = self._pool.index(pages[place], previous, tokens)
+
+    def _roll_back(self, chunks: Sequence[Chunk]) -> None:
+        """Ctrl-C can land between any two lines, so trust only the sequences' own lists."""
+        for chunk in chunks:
+            sequence = self._live.pop(chunk.seq_id, _Sequence())
+            self._table[chunk.seq_id] = 0
+            if chunk.start:
+                del sequence.tokens[chunk.start :], sequence.pages[_pages_for(chunk.start) :]
+                self._table[chunk.seq_id, : len(sequence.pages)] = sequence.pages
+                sequence.indexed = min(sequence.indexed, chunk.start // PAGE_TOKENS)
+                self._live[chunk.seq_id] = sequence
+        self._pool.recount([page for each in self._live.values() for page in each.pages])
+        for seq_id, sequence in self._live.items():
+            for place in range(sequence.indexed):
+                self._index(seq_id, place)
+
+    def _share(self, seq_id: int, tokens: Sequence[int], pages: list[int], indexed: int) -> None:
+        for page in pages:
+            self._pool.hold(page)
+        self._table[seq_id, : len(pages)] = pages
+        self._live[seq_id] = _Sequence(list(tokens), list(pages), indexed)
+
+    def _layers(self, state: memoryview, length: int) -> list[np.ndarray]:
+        """Views of a dump's state, one for each cache."""
+        values = np.frombuffer(state, KV_DTYPES[self._limits.kv_type])
+        layers, start = [], 0
+        for heads in self._network.caches:
+            stop = start + 2 * length * heads.kv_count * heads.size
+            layers.append(values[start:stop].reshape(2, length, heads.kv_count, heads.size))
+            start = stop
+        return layers
