@@ -1,0 +1,93 @@
+"""A model's files, opened: its settings, and tensors that are read on demand."""
+
+import hashlib
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from dunnock.errors import BadModel, InvalidPath
+from dunnock.formats import gguf_file, hub, safetensors_file
+from dunnock.formats.files import parse_json, read_text
+from dunnock.formats.gguf_header import Header
+from dunnock.formats.tensor import Tensor
+
+_SAMPLED_ROWS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class GgufCheckpoint:
+    name: str  # the source as it was given, for messages
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    headers: tuple[Header, ...] = field(repr=False)  # one for each shard
+
+    @property
+    def metadata(self) -> Mapping[str, Any]:
+        """Arrays of strings are lists, and arrays of numbers are NumPy arrays."""
+        return self.headers[0].metadata
+
+    def identity(self) -> str:
+        """A fingerprint of the settings and weights. Moving or copying the files keeps it."""
+        return _fingerprint(b"".join(header.digest for header in self.headers), self.tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class FolderCheckpoint:
+    name: str  # the source as it was given, for messages
+    tensors: Mapping[str, Tensor] = field(repr=False)
+    folder: Path
+
+    def text(self, name: str) -> str | None:
+        """The text of a file in the folder, or None if there is no such file."""
+        if not safetensors_file.stays_inside(name):
+            raise BadModel(f"{self.name} names the file {name!r}, which is outside its folder")
+        path = self.folder / name
+        return read_text(path) if os.path.lexists(path) else None
+
+    def json(self, name: str) -> dict[str, Any] | None:
+        """The object in a JSON file in the folder, or None if there is no such file."""
+        text = self.text(name)
+        return None if text is None else parse_json(text, self.folder / name)
+
+    def identity(self) -> str:
+        """A fingerprint of the settings and weights. Moving or copying the files keeps it."""
+        settings = json.dumps(self.json("config.json"), sort_keys=True)
+        return _fingerprint(settings.encode(), self.tensors)
+
+
+Checkpoint = GgufCheckpoint | FolderCheckpoint
+
+
+def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+    """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
+    name = os.fspath(source)
+    path = locate(name, weights=weights)
+    if path.is_dir():
+        return FolderCheckpoint(name, safetensors_file.read_folder(path) if weights else {}, path)
+    headers = tuple(gguf_file.read_headers(path, first_only=not weights))
+    return GgufCheckpoint(name, gguf_file.read_tensors(headers) if weights else {}, headers)
+
+
+def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
+    """The source's file or folder on this machine, downloaded if need be."""
+    # Unlike Path's, these two functions raise nothing for a name that no file could have.
+    path = os.path.expanduser(source)  # noqa: PTH111
+    if os.path.exists(path):  # noqa: PTH110
+        return Path(path).absolute()
+    if remote := hub.HubSource.parse(source):
+        return hub.fetch(remote, weights=weights, refresh=refresh)
+    raise InvalidPath(f"{source!r} is not a file, a folder or a Hub id such as org/repo")
+
+
+def _fingerprint(settings: bytes, tensors: Mapping[str, Tensor]) -> str:
+    """Stored context dumps carry this, so what goes into it must never change."""
+    digest = hashlib.sha256(settings)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(json.dumps([name, tensor.kind, tensor.shape]).encode())
+        if tensor.nbytes:
+            last = tensor.rows - 1
+            for row in sorted({last * i // (_SAMPLED_ROWS - 1) for i in range(_SAMPLED_ROWS)}):
+                digest.update(tensor.read(row, row + 1).data)
+    return digest.hexdigest()

@@ -1,0 +1,89 @@
+"""From a checkpoint to a network."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+from dunnock.errors import BadModel, InvalidRequest
+from dunnock.formats import quants
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.formats.tensor import Tensor
+from dunnock.models.family import Family
+from dunnock.models.llama import LLAMA
+from dunnock.models.network import Network
+from dunnock.models.qwen2 import QWEN2
+from dunnock.models.qwen3 import QWEN3
+from dunnock.models.settings import Settings
+from dunnock.models.values import Values
+from dunnock.models.weights import Weights
+
+FAMILIES = (LLAMA, QWEN2, QWEN3)
+# What each precision stores matrices as. The first two are the backend's business.
+PRECISIONS = {"auto": None, "f32": None, "bf16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A network, with the readers that know what went into it."""
+
+    network: Network
+    settings: Settings
+    weights: Weights
+
+
+def build_network(
+    checkpoint: Checkpoint, *, precision: str = "auto", max_model_len: int | None = None
+) -> Network:
+    """The checkpoint's network, with every shape checked. Its matrices stay in their files."""
+    if precision not in PRECISIONS:
+        raise InvalidRequest(
+            f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}",
+            param="precision",
+        )
+    network = read_model(checkpoint, PRECISIONS[precision]).network
+    if max_model_len is None:
+        return network
+    if not 1 <= max_model_len <= network.max_length:
+        raise InvalidRequest(
+            f"max_model_len is {max_model_len}, but {checkpoint.name} "
+            f"takes from 1 to {network.max_length} tokens",
+            param="max_model_len",
+        )
+    return replace(network, max_length=max_model_len)
+
+
+def read_model(checkpoint: Checkpoint, kind: str | None = None) -> Reading:
+    family, values = _recognize(checkpoint)
+    settings = Settings(checkpoint, values, family.setting_names)
+    if "quantization_config" in values:  # before its tensors are missed under their usual names
+        raise values.unsupported("quantization_config", "; use the original model or a GGUF of it")
+    if not checkpoint.tensors:
+        raise BadModel(f"{checkpoint.name} holds no weights")
+    weights = Weights(checkpoint, family.tensor_names, partial(_shrunk, kind))
+    network = family.build(settings, weights)
+    settings.refuse_unread()
+    weights.refuse_unread()
+    return Reading(network, settings, weights)
+
+
+def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
+    if isinstance(checkpoint, GgufCheckpoint):
+        by_name = {family.name: family for family in FAMILIES}
+        key, metadata = "general.architecture", checkpoint.metadata
+        name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, by_name)
+        prefix = f"{name}."
+        own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+        return by_name[name], Values(checkpoint.name, own, prefix)
+    config = checkpoint.json("config.json")
+    if config is None:
+        raise BadModel(f"{checkpoint.name} has no config.json")
+    where = f"{checkpoint.name}: config.json"
+    by_type = {name: family for family in FAMILIES for name in family.model_types}
+    name = Values(where, config).choice("model_type", by_type)
+    return by_type[name], Values(where, {**by_type[name].model_types[name], **config})
+
+
+def _shrunk(kind: str | None, matrix: Tensor) -> Tensor:
+    """`matrix` as `kind`, unless that saves no memory or its rows are not whole blocks."""
+    if kind is None or quants.bits_per_value(matrix.kind) <= quants.bits_per_value(kind):
+        return matrix
+    return matrix if matrix.columns % quants.block_size(kind)[0] else matrix.converted(kind)

@@ -1,0 +1,18 @@
+"""What a family's file declares."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from dunnock.models.network import Network
+from dunnock.models.settings import Settings
+from dunnock.models.weights import TensorNames, Weights
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # GGUF's general.architecture
+    model_types: Mapping[str, Mapping[str, Any]]  # config.json's, each with transformers' defaults
+    setting_names: Mapping[str, str]  # GGUF's -> config.json's
+    tensor_names: TensorNames
+    build: Callable[[Settings, Weights], Network]  # whatever it leaves unread is refused

@@ -1,0 +1,80 @@
+"""Typed access to settings that come from a file."""
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import numpy as np
+
+from dunnock.errors import BadModel, UnsupportedModel
+
+MAX_COUNT = 1 << 24  # float32 holds every position up to here
+_FLOAT32 = np.finfo(np.float32)
+
+
+class Values:
+    """A null counts as absent, and a key with no default is required."""
+
+    def __init__(self, where: str, values: Mapping[str, Any], prefix: str = "") -> None:
+        self._where, self._prefix = where, prefix  # how messages name the file and its keys
+        self._values = {
+            key: value.tolist() if isinstance(value, np.ndarray) else value
+            for key, value in values.items()
+            if value is not None
+        }
+        self._read: set[str] = set()
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._values
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self._read.add(key)
+        return self._values.get(key, default)
+
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        value = self.get(key, default)
+        if isinstance(value, list):
+            raise self.unsupported(key)  # GGUF's way to give each layer a size of its own
+        if type(value) not in (int, float) or not least <= value <= MAX_COUNT or value % 1:
+            raise self.bad(key, f"a whole number from {least} to {MAX_COUNT:,}")
+        return int(value)
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 0 < value <= float(_FLOAT32.max):
+            raise self.bad(key, "a positive number")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if value not in (True, False):
+            raise self.bad(key, "true or false")
+        return bool(value)
+
+    def choice(self, key: str, choices: Collection[str], default: str | None = None) -> str:
+        value = self.get(key, default)
+        if not isinstance(value, str):
+            raise self.bad(key, "a string")
+        if value not in choices:
+            raise self.unsupported(key, f" (only {', '.join(choices)})")
+        return value
+
+    def table(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.bad(key, "an object")
+        return value
+
+    def refuse_unread(self, keys: Collection[str] | None = None, **neutral: object) -> None:
+        """Refuse any of `keys` (or of all) that nothing read, unless its value changes nothing."""
+        for key, value in self._values.items():
+            unread = key not in self._read and (keys is None or key in keys)
+            if unread and neutral.get(key) not in (value, ...):  # `...` stands for any value
+                raise self.unsupported(key)
+
+    def bad(self, key: str, expected: str) -> BadModel:
+        found = f"is {self._values[key]!r:.100}" if key in self else "is missing"
+        return BadModel(f"{self._where}: {self._prefix}{key} {found}, but must be {expected}")
+
+    def unsupported(self, key: str, advice: str = "") -> UnsupportedModel:
+        setting = f"{self._prefix + key!r:.200} = {self._values.get(key)!r:.200}"
+        return UnsupportedModel(f"{self._where}: {setting} is not supported{advice}")
