@@ -1,0 +1,149 @@
+"""A conversation as the prompt that the model was trained on."""
+
+import json
+import re
+import secrets
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+from dunnock.errors import BadModel, InvalidRequest
+from dunnock.formats.checkpoint import Checkpoint
+from dunnock.text.messages import map_strings, plain, read_messages
+from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.turns import CHATML
+from dunnock.text.vocabulary import Json
+
+if TYPE_CHECKING:
+    from dunnock.text.sandbox import Template
+
+Messages = Sequence[Mapping[str, Any]]
+
+_READS_PARTS = re.compile(r"""\.text\b|\[\s*['"]text['"]\s*\]|get\(\s*['"]text['"]""")
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+class ChatTemplate:
+    """The model's own Jinja template, or ChatML. It is compiled on first use, and thread-safe.
+
+    `stop` has the strings that end a turn where the vocabulary has no token for that.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
+        self._tokenizer = tokenizer
+        self._model_name = model_name
+        self._compiled: dict[str, Template] = {}
+        markers = tokenizer._markers
+        self._longest = max(map(len, markers), default=0)
+        self._openings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        is_chatml = tokenizer._templates["default"] == CHATML
+        self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt as text, in which a message's words and the template's own look alike."""
+        source, given = self._read(messages, tools, chat_template_kwargs)
+        return self._render(source, given, add_generation_prompt)
+
+    def encode(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The prompt as tokens. Only the template's own special tokens become special tokens."""
+        source, given = self._read(messages, tools, chat_template_kwargs)
+        # A wedge goes into each special token that the caller's strings spell out. It is random so
+        # that no input holds it, and made of caseless letters so that filters leave it alone.
+        wedge = "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
+        given = map_strings(given, lambda text: self._wedged(text, wedge))
+        try:
+            text = self._render(source, given, add_generation_prompt)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace(wedge, ""), param=error.param) from None
+        ids = self._encode(text.replace(json.dumps(wedge)[1:-1], wedge), wedge)
+        before = self._tokenizer._before
+        return ids if ids[: len(before)] == before else before + ids
+
+    def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
+        """The template for this request, and the variables that come from the caller."""
+        tools = plain(tools, "tools")
+        if tools is not None and not (
+            isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+        ):
+            raise InvalidRequest("tools must be a list of objects", param="tools")
+        param = "chat_template_kwargs"
+        given = plain({} if kwargs is None else kwargs, param)
+        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+            raise InvalidRequest(f"{param} must map names to values", param=param)
+        for name in (*_RESERVED, "chat_template"):
+            if name in given:
+                raise InvalidRequest(f"{param} cannot set {name}", param=param)
+        templates = self._tokenizer._templates
+        source = templates["tool_use" if tools and "tool_use" in templates else "default"]
+        if tools and "tools" not in source:
+            raise InvalidRequest("this model's chat template takes no tools", param="tools")
+        given["tools"] = tools or None
+        given["messages"] = read_messages(
+            messages,
+            has_developer="'developer'" in source or '"developer"' in source,
+            reads_parts=bool(_READS_PARTS.search(source)),
+        )
+        return source, given
+
+    def _render(self, source: str, given: Json, add_generation_prompt: bool) -> str:
+        if source not in self._compiled:
+            from dunnock.text.sandbox import Template  # Jinja is slow to import
+
+            try:
+                self._compiled[source] = Template(source)
+            except BadModel as error:
+                raise BadModel(f"{self._model_name}: {error}") from None
+        own = {"documents": None, "add_generation_prompt": bool(add_generation_prompt)}
+        return self._compiled[source].render({**self._tokenizer._roles, **own, **given})
+
+    def _wedged(self, text: str, wedge: str) -> str:
+        pattern = self._tokenizer._marker_pattern
+        cuts = []
+        position = 0
+        while match := pattern.search(text, position):  # not finditer: matches may overlap
+            position = match.start() + 1
+            cuts.append(position)
+        # The start of a special token could be completed by the next string that is rendered.
+        end = len(text.rstrip())
+        starts = range(max(0, end - self._longest), end)
+        cuts += [start + 1 for start in starts if text[start:end] in self._openings]
+        edges = [0, *sorted(set(cuts)), len(text)]
+        return wedge.join(text[start:stop] for start, stop in pairwise(edges))
+
+    def _encode(self, text: str, wedge: str) -> list[int]:
+        tokenizer = self._tokenizer
+        parts = tokenizer._marker_pattern.split(text)
+        markers = [tokenizer._markers[marker] for marker in parts[1::2]]
+        ids = tokenizer.encode(text.replace(wedge, ""), add_special=False)
+        own = [marker["id"] for marker in markers if marker["id"] in tokenizer._control]
+        if wedge not in text and [token for token in ids if token in tokenizer._control] == own:
+            return ids
+        stretches = [part.replace(wedge, "") for part in parts[::2]]
+        for index, marker in enumerate(markers):
+            if marker["lstrip"]:
+                stretches[index] = stretches[index].rstrip()
+            if marker["rstrip"]:
+                stretches[index + 1] = stretches[index + 1].lstrip()
+        ids, *rest = map(tokenizer._as_text, tokenizer._encoder.encode_between(stretches))
+        for marker, stretch in zip(markers, rest, strict=True):
+            ids += [marker["id"], *stretch]
+        return ids
+
+
+def read_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
+    """The chat template of the checkpoint that `tokenizer` was read from."""
+    return ChatTemplate(tokenizer, checkpoint.name)

@@ -1,0 +1,69 @@
+"""The one place that calls the `tokenizers` library, whose interface changed in 1.0."""
+
+import json
+import secrets
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import tokenizers
+
+from dunnock.errors import BadModel, StringToTokenError
+from dunnock.text.vocabulary import Json, added_token
+
+
+class Encoder:
+    """Text to ids, with no truncation or padding. Threads may share it, and it releases the GIL."""
+
+    def __init__(self, spec: Json, count: int) -> None:
+        # A token that no text holds. Put first, it makes the library treat what follows as coming
+        # after a special token, where some SentencePiece models add no space.
+        self._anchor = f"<{secrets.token_hex(16)}>"
+        added = [*spec["added_tokens"], added_token(count, self._anchor, {})]
+        document = {"version": "1.0", **spec, "added_tokens": added}
+        self._lock = threading.Lock()
+        try:
+            library: Any = tokenizers.Tokenizer.from_str(json.dumps(document, check_circular=False))
+            self._is_compiled = hasattr(library, "compile")
+            self._library = library.compile() if self._is_compiled else library
+        except BaseException as error:
+            if not _is_library_fault(error):
+                raise
+            raise BadModel(f"the tokenizer cannot be built: {error}") from None
+
+    def encode_batch(
+        self, inputs: Sequence[str | tuple[str, str]], add_special: bool, parse_special: bool
+    ) -> list[Any]:
+        """One encoding, with `ids` and `type_ids`, for each text or pair of texts."""
+        try:
+            if self._is_compiled:
+                return list(
+                    self._library.encode_batch(
+                        inputs,
+                        add_special_tokens=add_special,
+                        encode_special_tokens=not parse_special,
+                    )
+                )
+            with self._lock:  # before 1.0, this option is state
+                self._library.encode_special_tokens = not parse_special
+                return list(self._library.encode_batch_fast(inputs, add_special_tokens=add_special))
+        except BaseException as error:
+            if not _is_library_fault(error):
+                raise
+            raise StringToTokenError(f"the tokenizer cannot encode this text: {error}") from None
+
+    def encode_between(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of the stretches of one text that lie between its special tokens."""
+        inputs = [texts[0], *(self._anchor + text for text in texts[1:])]
+        first, *rest = self.encode_batch(inputs, add_special=False, parse_special=False)
+        return [first.ids, *(encoding.ids[1:] for encoding in rest)]
+
+    def token_of(self, piece: str) -> int | None:
+        """The id of the token that is spelled so, if there is one."""
+        token: int | None = self._library.token_to_id(piece)
+        return token
+
+
+def _is_library_fault(error: BaseException) -> bool:
+    # The library raises bare Exceptions, and Rust's panics derive from BaseException alone.
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"
