@@ -81,7 +81,7 @@ def _forward(sequences: Sequences, entries: Sequence[Entry], groups: _Pass) -> d
         wanted = [index for index, row in enumerate(rows) if entries[row].logits]
         tokens = [entries[row].token for row in rows]
         chunks.append(Chunk(first, entries[rows[0]].position, tokens, wanted))
-    logits = {}
+    logits: dict[int, Floats] = {}
     results = sequences.forward(chunks)
     for (seq_ids, rows), chunk, result in zip(groups.items(), chunks, results, strict=True):
         logits.update(zip((rows[index] for index in chunk.outputs), result.copy(), strict=True))

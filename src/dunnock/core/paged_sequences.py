@@ -13,7 +13,7 @@ from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot, NTokensZe
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
-KV_DTYPES = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
+KV_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 PREFIX_CACHE_BYTES = 512 << 20
 
 

@@ -1,0 +1,181 @@
+"""The job of continuing a prompt."""
+
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from dunnock.core.checks import shown, token_ids, whole
+from dunnock.core.model import Model
+from dunnock.core.sequences import Chunk
+from dunnock.engine.job import Job
+from dunnock.engine.request import BatchRequest, Ending, Priority, RequestState
+from dunnock.engine.results import Completion, Delta, Failure
+from dunnock.engine.stats import StepReport
+from dunnock.errors import ContextLengthExceeded, InvalidRequest
+from dunnock.formats.tensor import Floats
+from dunnock.sampling.logprobs import logprob_of
+from dunnock.sampling.params import SamplingParams, resolve
+from dunnock.sampling.sampler import Sampler
+from dunnock.text.stream import TextStream
+from dunnock.text.tokenizer import encode_prompt
+
+Listener = Callable[[Delta | Failure], None]
+
+
+def checked(
+    model: Model, limit: int, prompt: object, params: object
+) -> tuple[list[int], SamplingParams]:
+    """The prompt's ids and complete parameters, for a sequence of at most `limit` tokens."""
+    params = checked_params(params)
+    if isinstance(prompt, str):
+        prompt = encode_prompt(model.tokenizer, prompt)
+    tokens = token_ids(prompt, model.vocabulary, lambda why: InvalidRequest(why, param="prompt"))
+    if not tokens:
+        raise InvalidRequest("the prompt is empty", param="prompt")
+    room = limit - len(tokens)
+    if room < (0 if params.max_tokens == 0 else 1):
+        raise ContextLengthExceeded(
+            f"the prompt has {len(tokens)} tokens, but prompt and answer together "
+            f"may have at most {limit}",
+            param="prompt",
+        )
+    if params.min_tokens > room:
+        raise ContextLengthExceeded(
+            f"min_tokens is {params.min_tokens}, but a prompt of {len(tokens)} tokens leaves "
+            f"room for {room} of {limit}",
+            param="min_tokens",
+        )
+    most = room if params.max_tokens is None else min(room, params.max_tokens)
+    params = replace(params, max_tokens=most)
+    return tokens, resolve(params, model.sampling_defaults, model.vocabulary)
+
+
+def checked_params(params: object) -> SamplingParams:
+    if params is not None and not isinstance(params, SamplingParams):
+        raise InvalidRequest(f"params must be a SamplingParams, not {shown(params)}")
+    return params or SamplingParams()
+
+
+def checked_priority(priority: object) -> Priority:
+    def refusal(why: str) -> Exception:
+        return InvalidRequest(why, param="priority")
+
+    return Priority(whole("priority", priority, int(min(Priority)), int(max(Priority)), refusal))
+
+
+class Generation(Job):
+    """One choice of one prompt. `tokens` and `params` come from `checked`."""
+
+    def __init__(
+        self,
+        model: Model,
+        tokens: list[int],
+        params: SamplingParams,
+        priority: Priority,
+        *,
+        choice: int = 0,
+        index: int = 0,
+        listener: Listener | None = None,
+    ) -> None:
+        # Only the first choice scores the prompt, so that the others can share its pages.
+        scores_prompt = params.prompt_logprobs is not None and choice == 0
+        super().__init__(
+            BatchRequest(
+                priority=priority,
+                prompt_tokens=tokens,
+                logprobs=None if params.logprobs is None else [],
+                prompt_logprobs=[None] if scores_prompt else None,
+            )
+        )
+        self._params = params
+        self._index = index
+        self._listener = listener
+        ends = model.tokenizer.end_tokens
+        self._sampler = Sampler(params, prompt=tokens, end_tokens=ends, choice=choice)
+        self._text = TextStream(model.tokenizer, params.stop, tokens, min_tokens=params.min_tokens)
+        self._pieces: list[str] = []
+        self._last_token_at = 0.0
+        self._tokens_delivered = self._pieces_delivered = 0
+
+    def reusable(self) -> int:
+        scores = self.request.prompt_logprobs
+        if scores is not None and len(scores) < len(self.request.prompt_tokens):
+            return len(scores) - 1  # a token's score comes from the logits of the one before
+        return len(self.tokens) - 1
+
+    def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
+        start, first = self.computed, self.reusable()
+        stop = min(start + most, len(self.tokens), max(start, first) + rows)
+        wanted = stop if self._params.max_tokens else min(stop, len(self.tokens) - 1)
+        outputs = range(max(first - start, 0), wanted - start)
+        return Chunk(seq_id, start, self.tokens[start:stop], outputs, remember=True)
+
+    def advance(self, chunk: Chunk, results: Floats, report: StepReport) -> Ending | None:
+        if (scores := self.request.prompt_logprobs) is not None:
+            top = self._params.prompt_logprobs or 0
+            following = self.request.prompt_tokens[len(scores) : len(scores) + len(results)]
+            scores += [logprob_of(results[i], token, top) for i, token in enumerate(following)]
+        if self.gap:
+            return None
+        if not self._params.max_tokens:
+            return "length"
+        return self._extend(results[-1], report)
+
+    def finish(self, ending: Ending, error: str | None = None) -> None:
+        self._pieces.append(self._text.flush())
+        self.request.text = "".join(self._pieces)
+        super().finish(ending, error)
+
+    def deliver(self) -> None:
+        request, start = self.request, self._tokens_delivered
+        ending = request.finish_reason
+        if self._listener is None or (ending is None and start == len(request.generated_tokens)):
+            return
+        if ending == "error":
+            self._listener(Failure(self._index, request.error or ""))
+            return
+        completion = ending and Completion(
+            text=request.text,
+            token_ids=request.generated_tokens,
+            finish_reason=ending,
+            logprobs=request.logprobs,
+            prompt_logprobs=request.prompt_logprobs,
+            prompt_token_ids=request.prompt_tokens,
+            cached_tokens=request.cached_tokens,
+        )
+        delta = Delta(
+            index=self._index,
+            text="".join(self._pieces[self._pieces_delivered :]),
+            token_ids=request.generated_tokens[start:],
+            logprobs=None if request.logprobs is None else request.logprobs[start:],
+            prompt_logprobs=None if start else request.prompt_logprobs,
+            completion=completion,
+        )
+        self._tokens_delivered = len(request.generated_tokens)
+        self._pieces_delivered = len(self._pieces)
+        self._listener(delta)
+
+    def _extend(self, logits: Floats, report: StepReport) -> Ending | None:
+        request = self.request
+        token = self._sampler.sample(logits)
+        if request.logprobs is not None:
+            request.logprobs.append(logprob_of(logits, token, self._params.logprobs or 0))
+        self._sampler.accept(token)
+        self.tokens.append(token)
+        request.generated_tokens.append(token)
+        request.state = RequestState.DECODING
+
+        now = time.perf_counter()
+        if request.time_to_first_token is None:
+            request.time_to_first_token = now - request.submitted_at
+            report.first_token_waits.append(request.time_to_first_token)
+        else:
+            report.token_gaps.append(now - self._last_token_at)
+        self._last_token_at = now
+
+        if self._sampler.ends(token):
+            return "stop"
+        self._pieces.append(self._text.push(token))
+        if self._text.stopped:
+            return "stop"
+        return "length" if len(request.generated_tokens) == self._params.max_tokens else None

@@ -1,0 +1,52 @@
+"""A request as the scheduler sees it: tokens, some of them computed, and a use for the results."""
+
+import time
+from abc import ABC, abstractmethod
+
+from dunnock.core.sequences import Chunk
+from dunnock.engine.request import BatchRequest, Ending, RequestState
+from dunnock.engine.stats import StepReport
+from dunnock.formats.tensor import Floats
+
+
+class Job(ABC):
+    """Each kind of request is a subclass. The scheduler calls it from one thread at a time."""
+
+    def __init__(self, request: BatchRequest) -> None:
+        self.request = request
+        self.tokens = list(request.prompt_tokens)  # all that are known so far
+        # The scheduler sets the rest.
+        self.computed = 0
+        self.seq_id: int | None = None  # while it runs
+        self.rank = (0, 0)  # lower is more urgent
+        self.has_started = False
+
+    @property
+    def gap(self) -> int:
+        return len(self.tokens) - self.computed
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.request.state is RequestState.DECODING
+
+    @abstractmethod
+    def reusable(self) -> int:
+        """How many tokens, from the first, it needs no result of. Fewer than all."""
+
+    @abstractmethod
+    def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
+        """Its next tokens, at least one and at most `most`, asking for about `rows` at most."""
+
+    @abstractmethod
+    def advance(self, chunk: Chunk, results: Floats, report: StepReport) -> Ending | None:
+        """Use the rows that `chunk` asked for, perhaps adding tokens. Says if that ends it."""
+
+    @abstractmethod
+    def deliver(self) -> None:
+        """Pass on what is new since the last call, without blocking."""
+
+    def finish(self, ending: Ending, error: str | None = None) -> None:
+        request = self.request
+        request.finish_reason, request.error = ending, error
+        request.total_latency = time.perf_counter() - request.submitted_at
+        request.state = RequestState.COMPLETED if error is None else RequestState.FAILED

@@ -1,0 +1,159 @@
+"""Which jobs run, and how many of their tokens go into the next step."""
+
+import bisect
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from operator import attrgetter
+
+from dunnock.core.context import Context
+from dunnock.core.sequences import Chunk
+from dunnock.engine.budget import Budget
+from dunnock.engine.job import Job
+from dunnock.engine.request import RequestState
+
+AGEING_STEPS = 256  # waiting this long is worth one level of priority
+_HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
+_MOST_ROWS = 64  # of results for prompts in one step: each can be as wide as the vocabulary
+
+Plan = list[tuple[Job, Chunk]]
+_rank = attrgetter("rank")
+
+
+class Policy:
+    """The waiting and running jobs, each most urgent first.
+
+    Any thread may call `enqueue`. The rest is for whoever holds the context's lock.
+    """
+
+    def __init__(self, context: Context, max_concurrent: int, totals: Counter[str]) -> None:
+        self.waiting: list[Job] = []
+        self.running: list[Job] = []
+        self.budget = Budget()
+        self._context = context
+        self._sequences = context.sequences
+        self._max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
+        self._totals = totals
+        self._waiting_lock = threading.Lock()
+        self._blocked: Job | None = None  # found no room, and nothing has been freed since
+
+    def enqueue(self, jobs: Sequence[Job]) -> None:
+        # Everyone ages at the same rate, so a rank fixed on arrival keeps the right order.
+        for job in jobs:
+            due = self._totals["total_steps"] + job.request.priority * AGEING_STEPS
+            job.rank = (due, job.request.id)
+        self._wait(jobs)
+
+    def plan(self) -> Plan:
+        """The next step."""
+        self._make_room()
+        if not self.running:
+            self._blocked = None
+        plan: Plan = []
+        prefilling = []
+        for job in self.running:
+            if job.is_decoding:
+                plan.append((job, self._chunk(job, 1, 1)))
+            else:
+                prefilling.append(job)
+        if not prefilling and not self.waiting:
+            return plan
+
+        most = self._context.max_batch_len - len(plan)
+        tokens, rows = self.budget.prompt_tokens(most, streams=bool(plan)), _MOST_ROWS
+        for job in (*prefilling, *self.waiting[: self._max_running - len(self.running)]):
+            if tokens <= 0 or rows <= 0 or job is self._blocked:
+                break
+            if job.seq_id is None and not self._admit(job):
+                if job is self._blocked:
+                    break  # letting smaller ones pass could starve it
+                continue
+            chunk = self._chunk(job, tokens, rows)
+            plan.append((job, chunk))
+            tokens -= len(chunk.tokens)
+            rows -= len(chunk.outputs)
+        return plan
+
+    def stuck(self) -> Job | None:
+        """The job that the last plan found no room for, if no other will ever make some."""
+        return None if self.running else self._blocked
+
+    def remove(self, job: Job) -> None:
+        self._blocked = None
+        if job.seq_id is None:
+            with self._waiting_lock:
+                self.waiting.remove(job)
+        else:
+            self._release(job)
+
+    def preempt(self, job: Job) -> None:
+        """Take a running job's pages. It resumes from whatever the prefix cache still has."""
+        job.request.state = RequestState.WAITING
+        self._wait([job])
+        self._release(job)
+        self._totals["preemptions"] += 1
+
+    def _chunk(self, job: Job, most: int, rows: int) -> Chunk:
+        assert job.seq_id is not None
+        return job.chunk(job.seq_id, most, rows)
+
+    def _room(self) -> int:
+        """Tokens still free once every running job has computed all that it has."""
+        return self._context.n_ctx - self._sequences.used() - sum(job.gap for job in self.running)
+
+    def _make_room(self) -> None:
+        while self.running and self._room() < 0:
+            self.preempt(self.running[-1])
+
+    def _admit(self, job: Job) -> bool:
+        seq_id = self._free_sequence()
+        if seq_id is None:
+            self._blocked = job
+            return False
+        found = self._sequences.reuse(seq_id, job.tokens[: job.reusable()])
+        if not self._is_being_computed(job, found + self._sequences.reuse_unit):
+            if self._room() >= len(job.tokens) - found + _HEADROOM * len(self.running):
+                self._start(job, seq_id, found)
+                return True
+            self._blocked = job
+        self._sequences.truncate(seq_id, 0)
+        return False
+
+    def _free_sequence(self) -> int | None:
+        """Sequences that the context's owner filled by hand are left alone."""
+        taken = {job.seq_id for job in self.running}
+        ids = range(self._context.n_seq_max)
+        return next((i for i in ids if i not in taken and not self._sequences.tokens(i)), None)
+
+    def _is_being_computed(self, job: Job, length: int) -> bool:
+        """Whether a running job is about to put this job's first `length` tokens in the cache."""
+        return length <= job.reusable() and any(
+            other.computed < length <= len(other.tokens)
+            and other.tokens[:length] == job.tokens[:length]
+            for other in self.running
+        )
+
+    def _start(self, job: Job, seq_id: int, found: int) -> None:
+        job.seq_id, job.computed = seq_id, found
+        job.request.state = RequestState.PREFILLING
+        bisect.insort(self.running, job, key=_rank)
+        with self._waiting_lock:
+            self.waiting.remove(job)
+        if not job.has_started:
+            job.has_started = True
+            job.request.cached_tokens = found
+            self._totals["total_prompt_tokens"] += len(job.tokens)
+            self._totals["cache_hits"] += bool(found)
+            self._totals["cache_hit_tokens"] += found
+
+    def _wait(self, jobs: Sequence[Job]) -> None:
+        with self._waiting_lock:
+            for job in jobs:
+                bisect.insort(self.waiting, job, key=_rank)
+
+    def _release(self, job: Job) -> None:
+        assert job.seq_id is not None
+        self._sequences.truncate(job.seq_id, 0)
+        self.running.remove(job)
+        job.seq_id, job.computed = None, 0
+        self._blocked = None

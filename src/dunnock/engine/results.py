@@ -1,0 +1,43 @@
+"""An answer, whole and in pieces."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from dunnock.sampling.logprobs import Logprob
+
+FinishReason = Literal["stop", "length", "cancelled"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    text: str
+    token_ids: list[int]  # with the end token or stop string that `text` leaves out
+    finish_reason: FinishReason
+    logprobs: list[Logprob] | None  # one for each of `token_ids`, if asked for
+    prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; the first is None
+    prompt_token_ids: list[int]
+    cached_tokens: int  # of the prompt, found in the prefix cache
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Delta:
+    """What one step added to an answer. `text` is empty while it is held back."""
+
+    index: int  # the answer's place among those of its call
+    text: str
+    token_ids: list[int]
+    logprobs: list[Logprob] | None = None
+    prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of a prompt's first
+    completion: Completion | None = None  # on the last delta
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return None if self.completion is None else self.completion.finish_reason
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Comes in place of an answer's last delta."""
+
+    index: int
+    message: str

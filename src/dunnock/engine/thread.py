@@ -1,0 +1,77 @@
+"""The thread that steps a scheduler."""
+
+import logging
+import threading
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+from dunnock.engine.job import Job
+from dunnock.engine.scheduler import Scheduler
+from dunnock.errors import RequestNotFound, SchedulerError
+
+_log = logging.getLogger(__name__)
+_CLOSED = "the model has been closed"
+
+
+class Engine:
+    """Steps while there is work, and sleeps otherwise. Jobs report through their listeners.
+
+    `cancel` and `stop` take no lock, so a finalizer may call them wherever the collector runs it.
+    """
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.scheduler: Scheduler | None = scheduler  # None once the thread has let go of it
+        self.failure: str | None = None  # why the thread died, if it did
+        self._inbox: SimpleQueue[list[int] | None] = SimpleQueue()  # ids to cancel; None stops
+        self._thread = threading.Thread(target=self._main, name="dunnock-engine", daemon=True)
+        self._thread.start()
+
+    def live_scheduler(self) -> Scheduler:
+        scheduler = self.scheduler
+        if scheduler is None:
+            raise SchedulerError(self.failure or _CLOSED)
+        return scheduler
+
+    def submit(self, jobs: Sequence[Job], *, bounded: bool) -> None:
+        try:
+            self.live_scheduler().enqueue(jobs, bounded=bounded)
+        finally:
+            self._inbox.put([])
+
+    def cancel(self, request_ids: Iterable[int]) -> None:
+        self._inbox.put(list(request_ids))
+
+    def stop(self) -> None:
+        """Cancel everything once the step under way is over, and end the thread."""
+        self._inbox.put(None)
+
+    def join(self) -> None:
+        if self._thread is not threading.current_thread():
+            self._thread.join()
+
+    def _main(self) -> None:
+        scheduler = self.live_scheduler()
+        try:
+            while self._read_inbox(scheduler):
+                scheduler.step()
+                scheduler.drain_completed()
+        except BaseException as error:
+            self.failure = f"the engine has stopped: {type(error).__name__}: {error}"
+            _log.exception("the engine has stopped")
+            scheduler.close("error", self.failure)
+        else:
+            scheduler.close("cancelled", _CLOSED)
+            self.scheduler = None  # the weights and the cache go, whoever still holds the engine
+
+    def _read_inbox(self, scheduler: Scheduler) -> bool:
+        """Sleep until there is something to step. False if it is time to stop."""
+        while scheduler.is_idle or not self._inbox.empty():
+            request_ids = self._inbox.get()
+            if request_ids is None:
+                return False
+            for request_id in request_ids:
+                with suppress(RequestNotFound):  # it finished first
+                    scheduler.cancel(request_id)
+            scheduler.drain_completed()
+        return True

@@ -1,0 +1,33 @@
+"""The context that an `LLM` runs on."""
+
+import logging
+
+from dunnock.core.builder import chosen_kv_type, default_kv_tokens
+from dunnock.core.context import Context
+from dunnock.core.model import Model
+from dunnock.errors import ContextBuilderError
+
+
+def build_context(
+    model: Model, max_concurrent: int, kv_cache_tokens: int | None, kv_type: str
+) -> Context:
+    """A cache of the size asked for, or else of what the requests can use and memory allows."""
+    kv_type = chosen_kv_type(model, kv_type)
+    length = model.max_model_len
+    if kv_cache_tokens is None:
+        tokens = min(max_concurrent * length, default_kv_tokens(model, kv_type), 2**31 - 1)
+        cause = f"half of the available memory holds a KV cache of {tokens} tokens"
+    else:
+        tokens = kv_cache_tokens
+        cause = f"kv_cache_tokens is {tokens}"
+    if tokens < length and model.config.max_model_len is not None:
+        raise ContextBuilderError(
+            f"max_model_len is {length}, but {cause}: lower the first or raise kv_cache_tokens"
+        )
+    builder = model.context().with_n_ctx(tokens).with_n_seq_max(max_concurrent)
+    context = builder.with_n_batch(max(512, 2 * max_concurrent)).with_kv_type(kv_type).build()
+    if tokens < length:
+        logging.getLogger(__name__).warning(
+            "max_model_len is lowered from %d to %d, because %s", length, tokens, cause
+        )
+    return context
