@@ -1,0 +1,24 @@
+"""The default backend: kernels written in Python and compiled for this CPU."""
+
+from dunnock.backends.cpu.executor import CpuProgram
+from dunnock.backends.cpu.jit.isa import choose
+from dunnock.backends.cpu.weights import Weights
+from dunnock.core.config import ModelConfig, Source
+from dunnock.core.model import Model
+from dunnock.core.paged import load_paged
+from dunnock.errors import UnsupportedModel
+from dunnock.models.network import Network
+from dunnock.models.ops import Heads
+
+
+def load(source: Source, config: ModelConfig) -> Model:
+    def compile(network: Network) -> CpuProgram:
+        for heads in network.parts(Heads):
+            if heads.size % 8:
+                raise UnsupportedModel(
+                    f"the cpu backend needs a head size that is a multiple of 8, not {heads.size}"
+                )
+        weights = Weights(network, choose(), exact=config.precision == "f32")
+        return CpuProgram(network, weights, config.threads)
+
+    return load_paged(source, config, compile)

@@ -1,0 +1,69 @@
+"""Runs steps by replaying the plan that it recorded from the network."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.inputs import StepInputs
+from dunnock.backends.cpu.pages import Pages
+from dunnock.backends.cpu.plan import Late, Plan
+from dunnock.backends.cpu.recorder import Recorder, Rows, stride_of
+from dunnock.backends.cpu.weights import Weights
+from dunnock.core.executor import Capacity, Step, StepResult
+from dunnock.formats.tensor import Floats
+from dunnock.models.network import Network
+
+_PART_WORK = 2e10  # multiply-adds between two looks at Ctrl-C: a fifth of a second or less
+
+
+@dataclass(frozen=True)
+class CpuProgram:
+    network: Network
+    weights: Weights
+    threads: int | None
+
+    def executor(self, capacity: Capacity) -> "CpuExecutor":
+        return CpuExecutor(self, capacity)
+
+
+class CpuExecutor:
+    def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
+        network = self._network = program.network
+        self._inputs = StepInputs(network, capacity)
+        self._pages = Pages(network.caches, capacity.pages, capacity.kv_type)
+        self._token_work = sum(tensor.rows * tensor.columns for tensor in network.tensors)
+        self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
+
+        recorder = Recorder(program.weights, capacity, self._inputs, self._pages)
+        hidden = recorder.stored(network.body(recorder))
+        hidden.kept = True
+        self._logits_address, self._logits = Late(), np.empty((0, network.vocabulary), np.float32)
+        if network.head:
+            rows = Rows(self._inputs.logit_count, network.width, hidden)
+            recorder.multiply(rows, network.head, self._logits_address)
+        self._plan = Plan(recorder.launches, program.threads)
+        self._hidden = _floats(self._plan.view(hidden), network.width)
+
+    def forward(self, step: Step) -> StepResult:
+        self._inputs.fill(step)
+        if step.logits > len(self._logits):
+            memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
+            self._plan.bind(self._logits_address, memory)
+            self._logits = _floats(memory, self._network.vocabulary)
+        work = len(step.tokens) * (self._token_work + self._position_work * int(step.positions[-1]))
+        self._plan.run(parts=1 + int(work // _PART_WORK))
+        return StepResult(self._hidden[: len(step.outputs)], self._logits[: step.logits])
+
+    def read_page(self, page: int) -> list[np.ndarray]:
+        return self._pages.read(page)
+
+    def write_page(self, page: int, layers: list[np.ndarray]) -> None:
+        self._pages.write(page, layers)
+
+    def copy_page(self, source: int, target: int) -> None:
+        self._pages.copy(source, target)
+
+
+def _floats(memory: np.ndarray, width: int) -> Floats:
+    return memory.view(np.float32).reshape(-1, stride_of(width) // 4)[:, :width]

@@ -1,0 +1,218 @@
+"""Instruction sets: all that differs between CPUs is in this file."""
+
+import os
+import platform
+from dataclasses import dataclass
+from functools import cache
+from typing import Literal
+
+import llvmlite.binding as llvm
+
+from dunnock.backends.cpu.jit.trace import (
+    F16,
+    F32,
+    I8,
+    I16,
+    I32,
+    Operand,
+    Value,
+    alike,
+    constant,
+    instruction,
+    intrinsic,
+    select,
+)
+from dunnock.errors import UnsupportedModel
+
+_OVERRIDE = "DUNNOCK_ISA"
+_F16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class Isa:
+    """Vector primitives in portable LLVM. Subclasses swap in a CPU's own instructions."""
+
+    name: str
+    machine: Literal["x86_64", "aarch64", "any"] = "any"
+    features: tuple[str, ...] = ()  # as LLVM names them
+    lanes: int = 4  # of 32 bits
+    registers: int = 16
+
+    @property
+    def narrow_sums(self) -> bool:
+        """Whether `dot` sums in 16 bits: two sums a lane, over bytes 0 and 1, and 2 and 3.
+
+        They wrap, so only the finished sums have to fit, and codes must be below 128.
+        """
+        return True
+
+    @property
+    def signed_codes(self) -> bool:
+        """Whether `dot` reads its codes as signed bytes."""
+        return False
+
+    def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        """Each lane of `sums` gains the dot product of its four codes and four signed inputs."""
+        codes, inputs = codes.view(I16), inputs.view(I16)
+        low = (codes & 0xFF) * (inputs << 8).shift_signed(8)
+        return (sums.view(I16) + low + (codes >> 8) * inputs.shift_signed(8)).view(I32)
+
+    def finish(self, sums: Value) -> Value:
+        """What `dot` has summed, as one int32 a lane."""
+        if not self.narrow_sums:
+            return sums
+        return self.dot_words(constant(sums.type, 0), sums, constant(sums.type, 0x00010001))
+
+    def dot_words(self, sums: Value, x: Value, y: Value) -> Value:
+        """Each lane of `sums` gains the dot product of its two pairs of int16."""
+        products = x.view(I16).to(I32) * y.view(I16).to(I32)
+        count = products.type.lanes
+        return sums + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
+
+    def look_up(self, table: Value, indexes: Value) -> Value:
+        """The bytes of a 16-byte `table` that the bytes of `indexes` name."""
+        found = constant(I8 * indexes.type.size, 0)
+        for index in range(16):
+            found = select(indexes.view(I8).equals(index), table.lane(index), found)
+        return found.view(I32)
+
+    def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
+        x, y, z = alike(x, y, z)
+        return x * y + z
+
+    def from_half(self, bits: Value) -> Value:
+        """float16, given as int16, to float32."""
+        wide = bits.to(I32, unsigned=True)
+        size = (wide & 0x7FFF) << 13
+        finite = (size.view(F32) * 2.0**112).view(I32)
+        return (select(size < 0x7C00 << 13, finite, size | 0x7F800000) | wide >> 15 << 31).view(F32)
+
+    def to_half(self, x: Value) -> Value:
+        """float32 to the bits of the nearest finite float16. NaN stays NaN."""
+        x = select(x > _F16_MAX, _F16_MAX, x)
+        return self._round_to_half(select(x < -_F16_MAX, -_F16_MAX, x))
+
+    def _round_to_half(self, x: Value) -> Value:
+        size = x.view(I32) & 0x7FFFFFFF
+        # Adding 0.5 leaves a subnormal's bits, rounded, at the bottom of the mantissa.
+        subnormal = (size.view(F32) + 0.5).view(I32) - 0x3F000000
+        normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13
+        half = select(size < 113 << 23, subnormal, select(size > 0x7F800000, 0x7E00, normal))
+        return (half | x.view(I32) >> 31 << 15).to(I16)
+
+    def pin(self, vector: Value) -> Value:
+        """Compute `vector` here, in a register.
+
+        Left alone, LLVM does all of a tile's loads first and its sums afterwards, spilling the
+        loaded values: that halves the speed. An empty piece of assembly keeps the written order.
+        """
+        register = {"x86_64": "v", "aarch64": "w"}.get(self.machine)
+        if register is None:
+            return vector
+        return instruction(
+            vector.type, f'call {vector.type} asm sideeffect "", "={register},0"({vector})'
+        )
+
+    def pause(self) -> None:
+        """Tell the core that this is a waiting loop."""
+
+
+class _Modern(Isa):
+    """Has fused multiply-add and float16 conversion."""
+
+    def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
+        x, y, z = alike(x, y, z)
+        return intrinsic(f"fma.{x.type.suffix}", x.type, x, y, z)
+
+    def from_half(self, bits: Value) -> Value:
+        return bits.view(F16).to(F32)
+
+    def _round_to_half(self, x: Value) -> Value:
+        return x.to(F16).view(I16)
+
+
+class Avx2(_Modern):
+    def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        pairs = intrinsic("x86.avx2.pmadd.ub.sw", I16 * 16, codes.view(I8), inputs.view(I8))
+        return (sums.view(I16) + pairs).view(I32)
+
+    def dot_words(self, sums: Value, x: Value, y: Value) -> Value:
+        return sums + intrinsic("x86.avx2.pmadd.wd", sums.type, x.view(I16), y.view(I16))
+
+    def look_up(self, table: Value, indexes: Value) -> Value:
+        name = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
+        tables = table.pick([byte % 16 for byte in range(indexes.type.size)])
+        return intrinsic(name, tables.type, tables, indexes.view(I8)).view(I32)
+
+    def pause(self) -> None:
+        intrinsic("x86.sse2.pause", None)
+
+
+class Vnni(Avx2):
+    """AVX-VNNI at 8 lanes, and AVX-512 VNNI at 16."""
+
+    @property
+    def narrow_sums(self) -> bool:
+        return False
+
+    def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        name = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
+        return intrinsic(name, sums.type, sums, codes.view(I8), inputs.view(I8))
+
+    def dot_words(self, sums: Value, x: Value, y: Value) -> Value:
+        name = f"x86.avx512.vpdpwssd.{32 * self.lanes}"
+        return intrinsic(name, sums.type, sums, x.view(I16), y.view(I16))
+
+
+class Neon(_Modern):
+    @property
+    def narrow_sums(self) -> bool:
+        return False
+
+    @property
+    def signed_codes(self) -> bool:
+        return True
+
+    def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        name = "aarch64.neon.sdot.v4i32.v16i8"
+        return intrinsic(name, sums.type, sums, codes.view(I8), inputs.view(I8))
+
+    def look_up(self, table: Value, indexes: Value) -> Value:
+        return intrinsic("aarch64.neon.tbl1.v16i8", table.type, table, indexes.view(I8)).view(I32)
+
+    def pause(self) -> None:
+        intrinsic("aarch64.isb", None, constant(I32, 15))  # `yield` takes no time on most cores
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+ISAS = {  # the fastest first
+    isa.name: isa
+    for isa in (
+        Vnni("avx512", "x86_64", _AVX512, lanes=16, registers=32),
+        Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),
+        Avx2("avx2", "x86_64", _AVX2, lanes=8),
+        Neon("neon", "aarch64", ("dotprod",), registers=32),
+        Isa("generic"),
+    )
+}
+
+
+@cache
+def supported() -> tuple[Isa, ...]:
+    """The instruction sets that this CPU runs, the fastest first."""
+    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
+        present = {"dotprod"}  # every Apple chip has it, and LLVM lists no features there
+    else:
+        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
+    return tuple(isa for isa in ISAS.values() if present.issuperset(isa.features))
+
+
+def choose() -> Isa:
+    """The fastest instruction set, or the one that the environment names."""
+    choices = {isa.name: isa for isa in supported()}
+    name = os.environ.get(_OVERRIDE, "").strip().lower() or next(iter(choices))
+    if name not in choices:
+        raise UnsupportedModel(f"{_OVERRIDE} is {name!r}, but this CPU runs {', '.join(choices)}")
+    return choices[name]

@@ -1,0 +1,355 @@
+"""Attention over the paged cache.
+
+Positions are cut into spans at multiples of `SPAN`. A query's result over one span is a partial:
+[head size] weighted values, their largest score, and the sum of their weights. Partials are
+computed independently and merged in order of position, so it does not matter to the bits whether
+one item walks all spans or each span is an item of its own.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I32,
+    Address,
+    Value,
+    Variable,
+    constant,
+    constants,
+    loop,
+    select,
+    tiles,
+    when,
+)
+from dunnock.backends.cpu.kernels.cache import HeadCache
+from dunnock.backends.cpu.kernels.math import exp, fold, maximum, minimum, total
+from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.core.executor import PAGE_TOKENS
+
+SPAN = 256
+TASK_TOKENS = 24
+_TILE_ROWS = 6
+_MASKED = -1e30
+_PAGE = F32 * PAGE_TOKENS
+
+Number = TypeVar("Number", int, Value)
+
+
+class Task(NamedTuple, Generic[Number]):
+    """Some adjacent tokens of one sequence, over some spans. Stored as int32."""
+
+    row: Number  # of the first token, in the step
+    tokens: Number
+    position: Number  # of the first token
+    length: Number  # of the sequence
+    table: Number  # where the sequence's pages start in the page table
+    first_span: Number
+    stop_span: Number
+    slot: Number  # where one token's partials go to be merged later; -1 to finish here
+
+
+class Merge(NamedTuple, Generic[Number]):
+    """A token whose spans were tasks of their own. Stored as int32."""
+
+    row: Number
+    first_slot: Number
+    stop_slot: Number
+
+
+@dataclass(frozen=True)
+class Partials:
+    """Arithmetic on partials in memory."""
+
+    isa: Isa
+    size: int
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * self.size + LINE
+
+    def clear(self, partial: Address) -> None:
+        partial.store(constant(F32 * self.size, 0))
+        self.weigh(partial, constant(F32, _MASKED), constant(F32, 0))
+
+    def weigh(self, partial: Address, largest: Value, weight: Value) -> None:
+        partial.store(largest, self.size)
+        partial.store(weight, self.size + 1)
+
+    def merge(self, into: Address, partial: Address) -> None:
+        old, new = into.load(F32, self.size), partial.load(F32, self.size)
+        largest = maximum(old, new)
+        keep, take = exp(self.isa, old - largest), exp(self.isa, new - largest)
+        weights = [place.load(F32, self.size + 1) for place in (into, partial)]
+        self.weigh(into, largest, self.isa.fma(weights[0], keep, weights[1] * take))
+        vector = F32 * math.gcd(self.size, 32)
+        for i in range(self.size // vector.lanes):
+            into.store(self.isa.fma(into.load(vector, i), keep, partial.load(vector, i) * take), i)
+
+    def finish(self, partial: Address, out: Address) -> None:
+        out.store(partial.load(F32 * self.size) * (1.0 / partial.load(F32, self.size + 1)))
+
+
+@dataclass(frozen=True)
+class Attend:
+    """An item is one task for one KV head. Its rows are [tokens][query heads of the group]."""
+
+    cache: HeadCache
+    group: int
+    biased: bool
+
+    @property
+    def isa(self) -> Isa:
+        return self.cache.isa
+
+    @property
+    def partials(self) -> Partials:
+        return Partials(self.isa, self.cache.size)
+
+    @property
+    def scratch_size(self) -> int:
+        rows = _TILE_ROWS + TASK_TOKENS * self.group
+        return 4 * SPAN * _TILE_ROWS + rows * self.partials.nbytes
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        tokens: Address,  # how many in the step
+        task_count: Address,
+        tasks: Address,
+        table: Address,  # int32 pages, with one to spare at the end
+        turned: Address,
+        kv_heads: Value,
+        cache: Address,
+        page_stride: Value,
+        behind: Value,  # a token sees this many positions before its own,
+        ahead: Value,  # and this many after
+        bias: Address,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
+        reach: Value,
+        slots: Address,  # partials, [slots][heads]
+        out: Address,
+        out_stride: Value,
+    ) -> None:
+        size, group, partials = self.cache.size, self.group, self.partials
+        head, index = item // task_count.integer(), item % task_count.integer()
+        fields = len(Task._fields)
+        task = Task(*(tasks.integer(index * fields + i) for i in range(fields)))
+        queries = turned + (head * tokens.integer() + task.row) * (4 * size * group)
+        rows = task.tokens * group
+        scores, fresh = scratch, scratch + 4 * SPAN * _TILE_ROWS
+        merged = fresh + _TILE_ROWS * partials.nbytes
+
+        def position(row: Value) -> Value:
+            return task.position + row // group
+
+        def seen(first_row: Value, last_row: Value, span: Value) -> tuple[Value, Value]:
+            begin = maximum(position(first_row) - behind, span * SPAN)
+            end = minimum(position(last_row) + ahead + 1, task.length)
+            return begin, minimum(end, (span + 1) * SPAN)
+
+        def page_at(start: Value) -> Address:
+            page = table.integer(task.table + start // PAGE_TOKENS)
+            return cache + page * page_stride + head * self.cache.nbytes
+
+        def add_bias(row: Value, start: Value, scores: Value) -> Value:
+            if not self.biased:
+                return scores
+            middle = reach + PAGE_TOKENS
+            distance = minimum(maximum(start - position(row), 0 - middle), reach)
+            at = (head * group + row % group) * (2 * middle + 1) + middle + distance
+            return scores + (bias + 4 * at).load(_PAGE)
+
+        for row in loop(0, rows):
+            partials.clear(merged + row * partials.nbytes)
+        heights = sorted({_TILE_ROWS, group % _TILE_ROWS or 1, 2, 1}, reverse=True)
+        for span in loop(task.first_span, task.stop_span):
+            for top, height in tiles(rows, heights):
+                begin, end = seen(top, top + (height - 1), span)
+                first = begin - begin % PAGE_TOKENS
+                with when(begin < end):
+                    for start in loop(first, end, PAGE_TOKENS):
+                        more, values = start + PAGE_TOKENS < end, self.cache.values_offset
+                        following = select(
+                            more, page_at(start + PAGE_TOKENS), page_at(first) + values
+                        )
+                        self._score(
+                            queries + top * (4 * size),
+                            height,
+                            page_at(start),
+                            Address.of(following),
+                            scores + 4 * (start % SPAN),
+                        )
+                    for r in loop(0, height):
+                        self._soften(
+                            scores + r * (4 * SPAN),
+                            (first, end),
+                            seen(top + r, top + r, span),
+                            lambda start, x, row=top + r: add_bias(row, start, x),  # type: ignore[misc]
+                            fresh + r * partials.nbytes,
+                        )
+                    for start in loop(first, end, PAGE_TOKENS):
+                        more = start + PAGE_TOKENS < end
+                        skip = select(more, constant(start.type, self.cache.values_offset), 0)
+                        self._mix(
+                            scores + 4 * (start % SPAN),
+                            height,
+                            page_at(start) + self.cache.values_offset,
+                            (maximum(begin - start, 0), minimum(end - start, PAGE_TOKENS)),
+                            page_at(start + PAGE_TOKENS) + skip,
+                            fresh,
+                        )
+                    for r in loop(0, height):
+                        partials.merge(
+                            merged + (top + r) * partials.nbytes, fresh + r * partials.nbytes
+                        )
+
+        for row in loop(0, rows):
+            partial = merged + row * partials.nbytes
+            with when(task.slot < 0):
+                column = (head * group + row % group) * (4 * size)
+                partials.finish(partial, out + (task.row + row // group) * out_stride + column)
+            with when(task.slot >= 0):
+                slot = slots + ((task.slot * kv_heads + head) * group + row) * partials.nbytes
+                slot.store(partial.load(F32 * (size + 2)))
+
+    def _score(
+        self, queries: Address, height: int, keys: Address, following: Address, scores: Address
+    ) -> None:
+        """Scores of `height` rows against one page."""
+        size = self.cache.size
+        left, out = _Rows(queries, 4 * size), _Rows(scores, 4 * SPAN)
+        self._multiply(left, height, keys, PAGE_TOKENS, (0, size), following, out, add=False)
+
+    def _mix(
+        self,
+        weights: Address,
+        height: int,
+        values: Address,
+        slots: tuple[Value, Value],
+        following: Address,
+        partials: Address,
+    ) -> None:
+        """Add one page's weighted values. Slots outside `slots` may hold anything."""
+        left, out = _Rows(weights, 4 * SPAN), _Rows(partials, self.partials.nbytes)
+        self._multiply(left, height, values, self.cache.size, slots, following, out, add=True)
+
+    def _multiply(
+        self,
+        left: "_Rows",
+        height: int,
+        right: Address,
+        width: int,
+        depth: tuple[Value | int, Value | int],
+        following: Address,
+        out: "_Rows",
+        add: bool,
+    ) -> None:
+        """out[height, width] = left[height, depth] @ right[depth, width], fetching `following`."""
+        isa, element = self.isa, self.cache.element.size
+        vector = F32 * math.gcd(width, isa.lanes)
+        room = isa.registers * 3 // 4 // height
+        across = max(n for n in range(1, room + 1) if width // vector.lanes % n == 0)
+        step, fetched = across * vector.lanes, Variable(0)
+        for column in loop(0, width, step):
+            places = [out.start + 4 * column + r * out.stride for r in range(height)]
+            tile = [
+                [
+                    Variable(to.load(vector, v) if add else constant(vector, 0))
+                    for v in range(across)
+                ]
+                for to in places
+            ]
+            for k in loop(*depth):
+                for line in range(0, step * element, LINE):
+                    (following + fetched.value + line).prefetch()
+                fetched.value += step * element
+                row = right + (k * width + column) * element
+                xs = _Lazy(lambda r, k=k: (left.start + r * left.stride).load(F32, k, pinned=True))
+                ys = _Lazy(lambda v, row=row: self.cache.read(row, vector.lanes, v))
+                # The shorter side stays in registers while the longer one passes by.
+                cells = [(r, v) for r in range(height) for v in range(across)]
+                for r, v in cells if height > across else sorted(cells, key=lambda cell: cell[1]):
+                    tile[r][v].value = isa.pin(isa.fma(xs[r], ys[v], tile[r][v].value))
+            for to, totals in zip(places, tile, strict=True):
+                for v, sum in enumerate(totals):
+                    to.store(sum.value, v)
+
+    def _soften(
+        self,
+        scores: Address,
+        computed: tuple[Value, Value],
+        seen: tuple[Value, Value],
+        add_bias: Callable[[Value, Value], Value],
+        partial: Address,
+    ) -> None:
+        """Turn one row's scores into weights, 0 outside `seen`, and start its partial."""
+        largests, weights = Variable(constant(_PAGE, _MASKED)), Variable(constant(_PAGE, 0))
+        begin, end = (bound.to(I32) for bound in seen)
+        for start in loop(*computed, PAGE_TOKENS):
+            place = scores + 4 * (start % SPAN)
+            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
+            inside = (positions >= begin) & (positions < end)
+            masked = select(inside, add_bias(start, place.load(_PAGE)), 2 * _MASKED)
+            place.store(masked)
+            largests.value = maximum(largests.value, masked)
+        largest = fold(maximum, largests.value)
+        for start in loop(*computed, PAGE_TOKENS):
+            place = scores + 4 * (start % SPAN)
+            weight = exp(self.isa, place.load(_PAGE) - largest)
+            place.store(weight)
+            weights.value += weight
+        self.partials.clear(partial)
+        self.partials.weigh(partial, largest, total(weights.value))
+
+
+@dataclass(frozen=True)
+class MergeSpans:
+    """An item is one `Merge` for one query head."""
+
+    partials: Partials
+
+    @property
+    def isa(self) -> Isa:
+        return self.partials.isa
+
+    @property
+    def scratch_size(self) -> int:
+        return self.partials.nbytes
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        merges: Address,
+        heads: Value,
+        slots: Address,
+        out: Address,
+        out_stride: Value,
+    ) -> None:
+        fields, head, partials = len(Merge._fields), item % heads, self.partials
+        merge = Merge(*(merges.integer(item // heads * fields + i) for i in range(fields)))
+        partials.clear(scratch)
+        for slot in loop(merge.first_slot, merge.stop_slot):
+            partials.merge(scratch, slots + (slot * heads + head) * partials.nbytes)
+        partials.finish(scratch, out + merge.row * out_stride + head * (4 * partials.size))
+
+
+class _Rows(NamedTuple):
+    start: Address
+    stride: int
+
+
+class _Lazy(dict[int, Value]):
+    """Loads each value where it is first used."""
+
+    def __init__(self, load: Callable[..., Value]) -> None:
+        self._load = load
+
+    def __missing__(self, index: int) -> Value:
+        return self.setdefault(index, self._load(index))

@@ -1,0 +1,176 @@
+"""The two loops that threads run: the caller's, which replays a plan, and the workers'.
+
+They meet on a board. For each stage of the plan the caller gives every thread a contiguous range
+of items, so each streams its own part of the weights. A thread that runs out takes items from the
+others' ranges. The caller waits for the items to be done, never for a thread to show up, so one
+that is asleep or displaced only costs its share of the speed.
+
+The stage on the board changes only once all its items are done. Whoever has claimed an item can
+therefore read it safely, and no other agreement is needed.
+"""
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Generic, NamedTuple, TypeVar
+
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.trace import (
+    I32,
+    I64,
+    Address,
+    Value,
+    Variable,
+    call,
+    constant,
+    loop,
+    repeat,
+    select,
+    when,
+)
+
+STAGE_CALLS = 4  # at most
+
+# A turn of a waiting loop takes 15 to 40 ns.
+_WORKER_TURNS = 30_000  # covers the Python between two steps
+_CALLER_TURNS = 10_000
+_NAP_MICROSECONDS = 50
+
+Number = TypeVar("Number", int, Value)
+
+
+class Call(NamedTuple, Generic[Number]):
+    """One kernel in a plan, with `ceil(count / per_item) * times` items. Stored as int64."""
+
+    function: Number
+    arguments: Number
+    count: Number  # the address of an int32
+    per_item: Number
+    times: Number
+
+
+class Board(IntEnum):
+    """Places on the board, in int64. What different threads write is 128 bytes apart."""
+
+    CALLS = 0  # the stage's first call
+    THREADS = 1
+    SCRATCH = 2
+    SCRATCH_STRIDE = 3
+    ENDS = 4  # for each call of the stage, where its items end
+    DONE = 16
+    WAIT = 32  # PyThread_acquire_lock_timed, which is portable and needs no GIL
+    WAKE = 33  # PyThread_release_lock
+    SEATS = 48
+
+
+class Seat(IntEnum):
+    """Places in one thread's part of the board."""
+
+    RANGE = 0  # the next item in the low half, and the end in the high half
+    ASLEEP = 16
+    LOCK = 17  # held; releasing it wakes the thread
+    SIZE = 32
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Run stages `item` up to `stop`, as thread 0."""
+
+    isa: Isa
+
+    def run(
+        self,
+        item: Value,
+        board: Address,
+        *,
+        calls: Address,
+        stages: Address,  # int32 [stages + 1]: where each starts in `calls`
+        stop: Value,
+        threads: Value,
+    ) -> None:
+        for stage in loop(item, stop):
+            first, items = stages.integer(stage), Variable(0)
+            board.store(calls + first * (8 * len(Call._fields)), Board.CALLS)
+            for index in loop(0, stages.integer(stage + 1) - first):
+                at = calls + (first + index) * (8 * len(Call._fields))
+                count, per_item, times = at.follow(2).integer(), at.load(I64, 3), at.load(I64, 4)
+                items.value += (count + per_item - 1) // per_item * times
+                board.store(items.value, index + Board.ENDS)
+            with when(items.value.equals(1)):
+                _run(board, constant(I64, 0), constant(I64, 0))
+            with when(items.value > 1):
+                self._share(board, items.value, threads)
+
+    def _share(self, board: Address, items: Value, threads: Value) -> None:
+        done = board + 8 * Board.DONE
+        target = done.acquire() + items
+        board.store(threads, Board.THREADS)
+        for thread in loop(0, threads):
+            start, end = items * thread // threads, items * (thread + 1) // threads
+            _seat(board, thread).release(end << 32 | start)
+            asleep = _seat(board, thread) + 8 * Seat.ASLEEP
+            with when(asleep.acquire() > 0), when(asleep.update("xchg", 0) > 0):
+                call(board.follow(Board.WAKE), None, _seat(board, thread).follow(Seat.LOCK))
+        _drain(board, constant(I64, 0))
+        turns = Variable(0)
+        with repeat(lambda: done.acquire() < target):
+            self.isa.pause()
+            turns.value += 1
+            with when(turns.value > _CALLER_TURNS):  # leave the core to whoever is behind
+                _wait(board, constant(I64, 0), _NAP_MICROSECONDS)
+
+
+@dataclass(frozen=True)
+class Work:
+    """Serve the board for ever, as thread `item`."""
+
+    isa: Isa
+
+    def run(self, item: Value, board: Address) -> None:
+        seat, turns = _seat(board, item), Variable(_WORKER_TURNS)
+        with repeat(lambda: item > 0):
+            self.isa.pause()
+            turns.value += 1
+            with when(_has_items(seat.acquire())):
+                _drain(board, item)
+                turns.value = constant(I64, 0)
+            with when(turns.value > _WORKER_TURNS):
+                # A stage that starts just now misses this thread, and the next one wakes it.
+                (seat + 8 * Seat.ASLEEP).release(1)
+                _wait(board, item, -1)
+                turns.value = constant(I64, 0)
+
+
+def _seat(board: Address, thread: Value) -> Address:
+    return board + 8 * (thread * Seat.SIZE + Board.SEATS)
+
+
+def _has_items(range: Value) -> Value:
+    return range & 0xFFFFFFFF < range >> 32
+
+
+def _wait(board: Address, thread: Value, microseconds: int) -> None:
+    lock = _seat(board, thread).follow(Seat.LOCK)
+    call(board.follow(Board.WAIT), I32, lock, constant(I64, microseconds), constant(I32, 0))
+
+
+def _drain(board: Address, thread: Value) -> None:
+    threads = (board + 8 * Board.THREADS).acquire()
+    for turn in loop(0, threads):
+        seat, finished = _seat(board, (thread + turn) % threads), Variable(0)
+        with repeat(lambda seat=seat: _has_items(seat.acquire())):  # type: ignore[misc]
+            claim = seat.update("add", 1)
+            with when(_has_items(claim)):
+                _run(board, claim & 0xFFFFFFFF, thread)
+                finished.value += 1
+        with when(finished.value > 0):
+            (board + 8 * Board.DONE).update("add", finished.value)
+
+
+def _run(board: Address, item: Value, thread: Value) -> None:
+    index = Variable(0)
+    with repeat(lambda: board.load(I64, index.value + Board.ENDS) <= item):
+        index.value += 1
+    start = select(index.value > 0, board.load(I64, index.value + (Board.ENDS - 1)), 0)
+    at = board.follow(Board.CALLS) + index.value * (8 * len(Call._fields))
+    scratch = board.follow(Board.SCRATCH) + thread * board.load(I64, Board.SCRATCH_STRIDE)
+    call(at.follow(0), None, at.follow(1), item - start, scratch)

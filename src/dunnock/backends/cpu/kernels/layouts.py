@@ -1,0 +1,307 @@
+"""How each storage type lies in memory, and how a kernel reads it.
+
+A matrix is cut into panels of a few vectors' worth of rows, and a lane is one row. Within a panel
+the file's blocks follow each other, each with its fields in the file's order, but transposed: a
+field's first unit (2 or 4 bytes) for every row of the panel, then its second, and so on. So a
+packed matrix has exactly the file's size, and a lane decodes its row as the file format says.
+
+Kernels see each layout as slices of 32 columns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import ClassVar, NamedTuple
+
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constants
+
+SLICE = 32
+ONES = 0x01010101  # times a byte, that byte in all four places
+
+
+class Field(NamedTuple):
+    name: str
+    size: int  # bytes in one row's block
+    # Stored codes of this many bits run in column order. They are moved at load so that shifting
+    # a word by `bits * i` leaves four adjacent columns at the bottom of its four bytes.
+    spread_bits: int = 0
+
+    @property
+    def unit(self) -> int:
+        return 2 if self.size % 4 else 4
+
+
+class Layout(ABC):
+    """One slice of one vector of rows."""
+
+    fields: ClassVar[tuple[Field, ...]]
+    columns: ClassVar[int] = SLICE  # in a block
+
+    def __init__(self, isa: Isa, block: Address, rows: int, row: Value | int, slice: int) -> None:
+        """The vector starts at `row` of a panel's `rows`."""
+        self.isa, self.slice = isa, slice
+        self._block, self._rows, self._row = block, rows, row
+
+    @classmethod
+    def size(cls) -> int:
+        """Bytes in one row's block."""
+        return sum(field.size for field in cls.fields)
+
+    def unit(self, name: str, index: int = 0, pinned: bool = False) -> Value:
+        at = [field.name for field in self.fields].index(name)
+        unit, before = self.fields[at].unit, sum(field.size for field in self.fields[:at])
+        place = self._block + (self._row * unit + (before + index * unit) * self._rows)
+        return place.load((I32 if unit == 4 else I16) * self.isa.lanes, pinned=pinned)
+
+    def word(self, name: str, index: int = 0) -> Value:
+        return self.unit(name, index, pinned=True)
+
+    def half(self, name: str) -> Value:
+        return self.isa.from_half(self.unit(name))
+
+    @abstractmethod
+    def weights(self) -> Iterator[Value]:
+        """The slice's columns as float32, each decoded when it is asked for."""
+
+
+class Float32(Layout):
+    fields = (Field("values", 128),)
+
+    def weights(self) -> Iterator[Value]:
+        return (self.word("values", column).view(F32) for column in range(SLICE))
+
+
+class BFloat16(Layout):
+    fields = (Field("pairs", 64),)
+
+    def weights(self) -> Iterator[Value]:
+        for index in range(SLICE // 2):
+            yield (self.word("pairs", index) << 16).view(F32)
+            yield (self.word("pairs", index) & 0xFFFF0000).view(F32)
+
+
+class Float16(Layout):
+    fields = tuple(Field(str(column), 2) for column in range(SLICE))
+
+    def weights(self) -> Iterator[Value]:
+        return (self.isa.from_half(self.word(field.name)) for field in self.fields)
+
+
+class Quantized(Layout):
+    """weight = scale * (code - zero) - minimum, with a scale and minimum for each group.
+
+    Codes are below 64 and within 256 / group of `zero`, so that `Isa.dot` can sum half a group
+    in 16 bits; `signed` layouts have codes that are whole signed bytes instead.
+    """
+
+    zero: ClassVar[int] = 0
+    group: ClassVar[int] = SLICE
+    signed: ClassVar[bool] = False
+    has_minimum: ClassVar[bool] = False
+
+    @abstractmethod
+    def codes(self, quad: int) -> Value:
+        """Columns `4 * quad` and the next three, a byte each."""
+
+    def scale(self, group: int) -> Value:
+        return self.half("d")
+
+    def minimum(self, group: int) -> Value:
+        raise NotImplementedError
+
+    def weights(self) -> Iterator[Value]:
+        for group in range(SLICE // self.group):
+            scale, minimum = self.scale(group), self.minimum(group) if self.has_minimum else 0.0
+            for quad in range(group * self.group // 4, (group + 1) * self.group // 4):
+                codes = self.codes(quad)
+                for byte in range(4):
+                    yield (_signed_byte(codes, byte) - self.zero).to(F32) * scale - minimum
+
+
+def _bits(word: Value, start: int, count: int, to: int = 0) -> Value:
+    """From each byte, `count` bits from bit `start`, moved to bit `to`."""
+    moved = word >> start - to if start >= to else word << to - start
+    return moved & ((1 << count) - 1 << to) * ONES
+
+
+def _signed_byte(word: Value, index: int) -> Value:
+    return (word << 24 - 8 * index).shift_signed(24)
+
+
+def _byte(word: Value, index: int, bits: int = 8) -> Value:
+    return word >> 8 * index & (1 << bits) - 1
+
+
+class Q8_0(Quantized):
+    fields = (Field("d", 2), Field("qs", 32))
+    signed = True
+
+    def codes(self, quad: int) -> Value:
+        return self.word("qs", quad)
+
+
+class Q4_0(Quantized):
+    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qs", 16))
+    zero = 8
+
+    def codes(self, quad: int) -> Value:
+        return _bits(self.word("qs", 4 * self.slice + quad % 4), quad // 4 * 4, 4)
+
+
+class Q4_1(Q4_0):
+    fields = (Field("d", 2), Field("m", 2), Field("qs", 16))
+    zero, has_minimum = 0, True
+
+    def minimum(self, group: int) -> Value:
+        return self.half("m") * -1.0
+
+
+class Q5_0(Q4_0):
+    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qh", 4, 1), Field("qs", 16))
+    zero = 16
+
+    def codes(self, quad: int) -> Value:
+        return super().codes(quad) | _bits(self.word("qh"), quad, 1, to=4)
+
+
+class Q5_1(Q5_0):
+    fields = (Field("d", 2), Field("m", 2), Field("qh", 4, 1), Field("qs", 16))
+    has_minimum = True
+
+    def minimum(self, group: int) -> Value:
+        return self.half("d") * -float(self.zero) - self.half("m")
+
+
+class Q4_K(Quantized):
+    fields: ClassVar[tuple[Field, ...]] = (
+        *(Field("d", 2), Field("dmin", 2), Field("scales", 12)),
+        Field("qs", 128),
+    )
+    columns, has_minimum = 256, True
+
+    def codes(self, quad: int) -> Value:
+        return _bits(self.word("qs", self.slice // 2 * 8 + quad), self.slice % 2 * 4, 4)
+
+    def scale(self, group: int) -> Value:
+        return self._six_bits(0) * self.half("d")
+
+    def minimum(self, group: int) -> Value:
+        return self._six_bits(1) * self.half("dmin")
+
+    def _six_bits(self, which: int) -> Value:
+        word = self.unit("scales", which)
+        if self.slice >= 4:
+            word = _bits(self.unit("scales", 2), 4 * which, 4) | _bits(word, 6, 2, to=4)
+        return _byte(word, self.slice % 4, 6).to(F32)
+
+
+class Q5_K(Q4_K):
+    fields = (*Q4_K.fields[:3], Field("qh", 32), Field("qs", 128))
+    zero = 16
+
+    def codes(self, quad: int) -> Value:
+        return super().codes(quad) | _bits(self.word("qh", quad), self.slice, 1, to=4)
+
+    def minimum(self, group: int) -> Value:
+        return super().minimum(group) - self.scale(group) * float(self.zero)
+
+
+class Q6_K(Quantized):
+    fields = (Field("ql", 128), Field("qh", 64), Field("scales", 16), Field("d", 2))
+    columns, zero, group = 256, 32, 16
+
+    def codes(self, quad: int) -> Value:
+        half, quarter = divmod(self.slice, 4)
+        low = _bits(self.word("ql", 16 * half + quarter % 2 * 8 + quad), quarter // 2 * 4, 4)
+        return low | _bits(self.word("qh", 8 * half + quad), 2 * quarter, 2, to=4)
+
+    def scale(self, group: int) -> Value:
+        word, byte = divmod(2 * self.slice + group, 4)
+        return _signed_byte(self.unit("scales", word), byte).to(F32) * self.half("d")
+
+
+class Q2_K(Quantized):
+    fields = (Field("scales", 16), Field("qs", 64), Field("d", 2), Field("dmin", 2))
+    columns, group, has_minimum = 256, 16, True
+
+    def codes(self, quad: int) -> Value:
+        return _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
+
+    def scale(self, group: int) -> Value:
+        return self._nibble(group, 0) * self.half("d")
+
+    def minimum(self, group: int) -> Value:
+        return self._nibble(group, 4) * self.half("dmin")
+
+    def _nibble(self, group: int, shift: int) -> Value:
+        word, byte = divmod(2 * self.slice + group, 4)
+        return _byte(self.unit("scales", word) >> shift, byte, 4).to(F32)
+
+
+class Q3_K(Quantized):
+    fields = (Field("hmask", 32), Field("qs", 64), Field("scales", 12), Field("d", 2))
+    columns, zero, group = 256, 4, 16
+
+    def codes(self, quad: int) -> Value:
+        low = _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
+        return low | _bits(self.word("hmask", quad), self.slice, 1, to=2)
+
+    def scale(self, group: int) -> Value:
+        word, byte = divmod(2 * self.slice + group, 4)
+        low = _bits(self.unit("scales", word % 2), word // 2 * 4, 4)
+        six_bits = _byte(low | _bits(self.unit("scales", 2), 2 * word, 2, to=4), byte)
+        return (six_bits - 32).to(F32) * self.half("d")
+
+
+class IQ4_NL(Q4_0):
+    zero, signed = 0, True
+    _CODEBOOK = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
+
+    def codes(self, quad: int) -> Value:
+        return self.isa.look_up(constants(I8, self._CODEBOOK), super().codes(quad))
+
+
+class IQ4_XS(IQ4_NL):
+    fields = (Field("d", 2), Field("scales_h", 2), Field("scales_l", 4), Field("qs", 128))
+    columns = 256
+
+    def scale(self, group: int) -> Value:
+        low = self.unit("scales_l") >> 4 * self.slice & 15
+        high = self.unit("scales_h").to(I32) >> 2 * self.slice & 3
+        return ((low | high << 4) - 32).to(F32) * self.half("d")
+
+
+class Q1_0(Quantized):
+    fields = (Field("d", 2), Field("qs", 16, 1))
+    columns, zero = 128, 1
+
+    def codes(self, quad: int) -> Value:
+        return _bits(self.word("qs", self.slice), quad, 1, to=1)
+
+
+class Q2_0(Quantized):
+    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qs", 16, 2))
+    columns, zero = 64, 1
+
+    def codes(self, quad: int) -> Value:
+        return _bits(self.word("qs", 2 * self.slice + quad // 4), quad % 4 * 2, 2)
+
+
+class Q2_0_G128(Q2_0):
+    fields = (Field("d", 2), Field("qs", 32, 2))
+    columns = 128
+
+
+class TQ2_0(Quantized):
+    fields = (Field("qs", 64), Field("d", 2))
+    columns, zero = 256, 1
+    codes = Q2_K.codes  # type: ignore[assignment]
+
+
+_QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
+LAYOUTS: dict[str, type[Layout]] = {
+    "F32": Float32,
+    "F16": Float16,
+    "BF16": BFloat16,
+    **{layout.__name__: layout for layout in (*_QUANTIZED, Q1_0, Q2_0, Q2_0_G128, TQ2_0)},
+}

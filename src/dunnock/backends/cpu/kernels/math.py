@@ -1,0 +1,78 @@
+"""Functions of vectors. Each lane's result depends on that lane alone."""
+
+import math
+from collections.abc import Callable
+
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.trace import F32, I32, Operand, Value, alike, intrinsic, select
+from dunnock.models.ops import Activation
+
+_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+_LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
+_EXP_FLOOR = -60.0  # below it the result is 0, so no later product becomes a slow subnormal
+_EXP_CEILING = 88.0
+
+
+def minimum(x: Operand, y: Operand) -> Value:
+    x, y = alike(x, y)
+    return select(y < x, y, x)
+
+
+def maximum(x: Operand, y: Operand) -> Value:
+    """NaN in `x` is kept, and NaN in `y` is passed over."""
+    x, y = alike(x, y)
+    return select(y > x, y, x)
+
+
+def fold(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
+    """Combine the halves of `x` until `lanes` lanes are left."""
+    while (count := x.type.lanes) > lanes:
+        x = combine(x.pick(range(count // 2)), x.pick(range(count // 2, count)))
+    return x
+
+
+def total(x: Value) -> Value:
+    return fold(Value.__add__, x)
+
+
+def inverse_root(x: Value) -> Value:
+    return 1.0 / intrinsic(f"sqrt.{x.type.suffix}", x.type, x)
+
+
+def nearest(x: Value) -> Value:
+    """The nearest int32, for magnitudes below 2**22."""
+    return (x + _ROUNDER).view(I32) - 0x4B400000
+
+
+def polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:
+    """Coefficients run from the highest power down."""
+    result = isa.fma(x, coefficients[0], coefficients[1])
+    for coefficient in coefficients[2:]:
+        result = isa.fma(result, x, coefficient)
+    return result
+
+
+def exp(isa: Isa, x: Value) -> Value:
+    """Within 3e-7 of the true value, relatively, and exactly 1 at 0."""
+    x = minimum(x, _EXP_CEILING)
+    shifted = isa.fma(x, 1 / math.log(2), _ROUNDER + 127)
+    power = shifted - (_ROUNDER + 127)
+    rest = isa.fma(power, _LN2_HIGH - math.log(2), isa.fma(power, -_LN2_HIGH, x))
+    series = polynomial(isa, rest, [1 / math.factorial(n) for n in range(6, -1, -1)])
+    return select(x < _EXP_FLOOR, 0.0, series * (shifted.view(I32) << 23).view(F32))
+
+
+def activate(isa: Isa, x: Value, activation: Activation) -> Value:
+    if activation == "relu":
+        return maximum(x, 0.0)
+    if activation == "gelu":
+        # Abramowitz and Stegun 7.1.26 gives the normal distribution's tail within 1e-7.
+        size = (x.view(I32) & 0x7FFFFFFF).view(F32)
+        t = 1.0 / isa.fma(size, 0.3275911 / math.sqrt(2), 1.0)
+        terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
+        tail = polynomial(isa, t, [term / 2 for term in terms]) * t * exp(isa, x * x * -0.5)
+        return maximum(x, 0.0) - size * tail
+    slope: Operand = -1.0
+    if activation == "gelu_tanh":
+        slope = isa.fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi)
+    return x / (exp(isa, x * slope) + 1.0)

@@ -1,0 +1,135 @@
+"""Kernels that work on each token's row alone."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I32,
+    Address,
+    Value,
+    Variable,
+    constant,
+    constants,
+    loop,
+    select,
+    when,
+)
+from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
+from dunnock.backends.cpu.kernels.layouts import SLICE, Layout
+from dunnock.backends.cpu.kernels.math import activate, inverse_root, minimum, total
+from dunnock.models.ops import Activation
+
+ROW_GROUP = 4  # rows in an item
+
+Function = Literal["copy", "add", "rms_norm", "layer_norm"] | Activation
+_Slices = Callable[[Value], Value]  # a row's 32 values from a column
+
+_SLICE = F32 * SLICE
+
+
+@dataclass(frozen=True)
+class MapRows:
+    """A function of each row, stored as `arithmetic` wants its inputs, with zeros past the end."""
+
+    arithmetic: Arithmetic
+    function: Function
+    gated: bool = False  # multiply an activation by `other`
+
+    scratch_size = 0
+
+    @property
+    def isa(self) -> Isa:
+        return self.arithmetic.isa
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        tokens: Address,  # how many
+        sources: Address,  # int32 [tokens]: the row of `x` that each one reads; may be null
+        x: Address,
+        other: Address,
+        stride: Value,  # of both
+        width: Value,
+        norm: Address,  # float32: epsilon, then weights and biases in turn, a slice of each
+        out: Address,
+        out_stride: Value,
+    ) -> None:
+        def inside(values: Value, column: Value) -> Value:
+            return select(constants(I32, range(SLICE)) < (width - column).to(I32), values, 0.0)
+
+        def mean(slices: _Slices) -> Value:
+            sums = Variable(constant(_SLICE, 0))
+            for column in loop(0, width, SLICE):
+                sums.value += inside(slices(column), column)
+            return total(sums.value) / width.to(F32)
+
+        def function(row: Address, other_row: Address) -> _Slices:
+            def own(column: Value) -> Value:
+                return (row + 4 * column).load(_SLICE)
+
+            def others(column: Value) -> Value:
+                return (other_row + 4 * column).load(_SLICE)
+
+            match name := self.function:
+                case "copy":
+                    return own
+                case "add":
+                    return lambda column: own(column) + others(column)
+                case "rms_norm" | "layer_norm":
+                    centre = mean(own) if name == "layer_norm" else 0.0
+                    variance = mean(lambda column: (own(column) - centre) * (own(column) - centre))
+                    scale = inverse_root(variance + norm.load(F32))
+                    return lambda column: self.isa.fma(
+                        (own(column) - centre) * scale,
+                        *((norm + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
+                    )
+                case _ if self.gated:
+                    return lambda column: activate(self.isa, own(column), name) * others(column)
+                case _:
+                    return lambda column: activate(self.isa, own(column), name)
+
+        first = item * ROW_GROUP
+        for token in loop(first, minimum(first + ROW_GROUP, tokens.integer())):
+            source = Variable(token)
+            with when(sources.is_set):
+                source.value = sources.integer(token)
+            slices = function(x + source.value * stride, other + source.value * stride)
+            for column in loop(0, width, SLICE):
+                to = out + token * out_stride + column // SLICE * self.arithmetic.input_size
+                self.arithmetic.store_input(to, inside(slices(column), column))
+
+
+@dataclass(frozen=True)
+class LookUp:
+    """An item is a token: decode the row of a packed matrix that it names."""
+
+    layout: type[Layout]
+    panel_rows: int
+
+    isa = Isa("generic", lanes=1)
+    scratch_size = 0
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        ids: Address,  # int32 [tokens]
+        weights: Address,
+        blocks: Value,  # in a row
+        out: Address,
+        out_stride: Value,
+    ) -> None:
+        rows, row = self.panel_rows, ids.integer(item)
+        for index in loop(0, blocks):
+            block = weights + (row // rows * blocks + index) * (rows * self.layout.size())
+            to = out + item * out_stride + index * (4 * self.layout.columns)
+            for slice in range(self.layout.columns // SLICE):
+                decoder = self.layout(self.isa, block, rows, row % rows, slice)
+                for column, weight in enumerate(decoder.weights()):
+                    to.store(weight, slice * SLICE + column)

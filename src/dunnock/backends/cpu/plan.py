@@ -1,0 +1,140 @@
+"""A list of kernel calls, ordered into stages and laid out in memory once, to be replayed."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Protocol
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
+from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.pool import shared_pool
+
+
+class PlannedKernel(compiler.Kernel, Protocol):
+    @property
+    def scratch_size(self) -> int: ...
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Memory that the first call to name it fills, and that is reused after the last."""
+
+    size: int
+    kept: bool = False  # read after the plan has run
+
+
+@dataclass(eq=False)
+class Late:
+    """An address that is given with `Plan.bind`, and may change between runs."""
+
+
+Argument = int | np.ndarray | Buffer | Late | None  # an array stands for its address
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A kernel call of `ceil(count / per_item) * times` items."""
+
+    kernel: PlannedKernel
+    arguments: Mapping[str, Argument]
+    count: np.ndarray  # int32 [1], read at each run
+    per_item: int = 1
+    times: int = 1
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+
+
+class Plan:
+    def __init__(self, launches: list[Launch], threads: int | None) -> None:
+        self._stages = _into_stages(launches)  # keeps every array that they name alive
+        self._threads = threads
+        self._offsets, size = _lay_out(self._stages)
+        self._memory = machine.allocate(size)
+        self._late: dict[Late, list[int]] = defaultdict(list)
+        self._scratch_size = max(launch.kernel.scratch_size for launch in launches)
+
+        functions = compiler.load(launch.kernel for launch in launches)
+        self._words = np.zeros(sum(len(launch.arguments) for launch in launches), np.int64)
+        calls, used = [], 0
+        for launch in (launch for stage in self._stages for launch in stage):
+            arguments = self._words.ctypes.data + 8 * used
+            for name in compiler.parameters(launch.kernel):
+                self._words[used] = self._resolve(launch.arguments[name], used)
+                used += 1
+            function, count = functions[launch.kernel], launch.count.ctypes.data
+            calls.append(Call(function, arguments, count, launch.per_item, launch.times))
+        self._calls = np.array(calls, np.int64)
+        self._starts = np.cumsum([0, *map(len, self._stages)], dtype=np.int32)
+        self._replay = np.array([self._calls.ctypes.data, self._starts.ctypes.data, 0, 0], np.int64)
+        self._replay_address = self._replay.ctypes.data
+        shared_pool()  # so that the first run has nothing left to compile
+
+    def view(self, buffer: Buffer) -> np.ndarray:
+        return self._memory[self._offsets[buffer] :][: buffer.size]
+
+    def bind(self, late: Late, array: np.ndarray) -> None:
+        """The caller keeps `array` alive."""
+        self._words[self._late[late]] = array.ctypes.data
+
+    def run(self, parts: int) -> None:
+        """Between `parts`, Ctrl-C is heard and other models get their turn."""
+        pool, stages = shared_pool(), len(self._stages)
+        self._replay[3] = threads = min(self._threads or pool.size, pool.size)
+        parts = min(parts, stages)
+        for first, stop in pairwise(stages * part // parts for part in range(parts + 1)):
+            self._replay[2] = stop
+            pool.replay(self._replay_address, first, threads, self._scratch_size)
+
+    def _resolve(self, argument: Argument, word: int) -> int:
+        match argument:
+            case Buffer():
+                return self._memory.ctypes.data + self._offsets[argument]
+            case np.ndarray():
+                return argument.ctypes.data
+            case Late():
+                self._late[argument].append(word)
+                return 0
+        return argument or 0
+
+
+def _into_stages(launches: list[Launch]) -> list[list[Launch]]:
+    """Put each call in the first stage that follows the calls whose results it reads."""
+    stages: list[list[Launch]] = []
+    written: dict[Buffer, int] = {}
+    for launch in launches:
+        stage = 1 + max((written.get(buffer, -1) for buffer in launch.buffers), default=-1)
+        while stage < len(stages) and len(stages[stage]) == STAGE_CALLS:
+            stage += 1
+        if stage == len(stages):
+            stages.append([])
+        stages[stage].append(launch)
+        for buffer in launch.buffers:
+            if buffer not in written or launch.arguments.get("out") is buffer:
+                written[buffer] = stage
+    return stages
+
+
+def _lay_out(stages: list[list[Launch]]) -> tuple[dict[Buffer, int], int]:
+    """Each buffer's offset, and the size of them all."""
+    uses = [dict.fromkeys(b for launch in stage for b in launch.buffers) for stage in stages]
+    last_use = {buffer: index for index, used in enumerate(uses) for buffer in used}
+    offsets: dict[Buffer, int] = {}
+    free: dict[int, list[int]] = defaultdict(list)
+    end = 0
+    for index, used in enumerate(uses):
+        for buffer in (buffer for buffer in used if buffer not in offsets):
+            if not free[buffer.size]:
+                free[buffer.size].append(end)
+                end += -(-buffer.size // LINE) * LINE
+            offsets[buffer] = free[buffer.size].pop()
+        for buffer in used:
+            if last_use[buffer] == index and not buffer.kept:
+                free[buffer.size].append(offsets[buffer])
+    return offsets, end

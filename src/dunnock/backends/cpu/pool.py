@@ -1,0 +1,84 @@
+"""The threads that every model in the process shares."""
+
+import ctypes
+import os
+import threading
+from functools import cache
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.jit.isa import Isa, supported
+from dunnock.backends.cpu.kernels.dispatch import Board, Replay, Seat, Work
+
+_Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
+    ("PyThread_acquire_lock", ctypes.pythonapi)
+)
+
+
+class Pool:
+    """Runs one plan at a time, on the calling thread and on workers that sleep when idle."""
+
+    def __init__(self, isa: Isa, size: int) -> None:
+        self.size = size
+        replay, work = compiler.load([Replay(isa), Work(isa)]).values()
+        self._replay, self._work = _Native(replay), _Native(work)
+        self._board = machine.allocate(8 * (Board.SEATS + size * Seat.SIZE)).view(np.int64)
+        self._address = self._board.ctypes.data
+        self._scratch = machine.allocate(0)
+        self._started = 1
+        self._queue, self._running = threading.Lock(), threading.Lock()
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers read the board until exit
+
+        self._board[Board.WAIT] = _address_of("PyThread_acquire_lock_timed")
+        self._board[Board.WAKE] = _address_of("PyThread_release_lock")
+        for seat in self._board[Board.SEATS :].reshape(size, Seat.SIZE):
+            seat[Seat.LOCK] = lock = _new_lock()
+            _take_lock(lock, 1)
+
+    def replay(self, arguments: int, first_stage: int, threads: int, scratch_size: int) -> None:
+        """Run the `Replay` kernel, whose arguments are at this address."""
+        # Holding the queue while waiting stops the last runner from cutting back in.
+        self._queue.acquire()
+        queued = True
+        try:
+            with self._running:
+                queued = False
+                self._queue.release()
+                self._prepare(threads, scratch_size)
+                self._replay(arguments, first_stage, self._address)
+        finally:
+            if queued:
+                self._queue.release()
+
+    def _prepare(self, threads: int, scratch_size: int) -> None:
+        if scratch_size * self.size > len(self._scratch):
+            stride = -(-scratch_size // 4096) * 4096
+            self._scratch = machine.allocate(stride * self.size)
+            self._board[Board.SCRATCH] = self._scratch.ctypes.data
+            self._board[Board.SCRATCH_STRIDE] = stride
+        while self._started < threads:
+            arguments = (None, self._started, self._address)
+            self._started += 1
+            threading.Thread(target=self._work, args=arguments, name="dunnock", daemon=True).start()
+
+
+def _address_of(function: str) -> int | None:
+    return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value
+
+
+_creating = threading.Lock()
+
+
+def shared_pool() -> Pool:
+    with _creating:
+        return _pool_of(os.getpid())
+
+
+@cache
+def _pool_of(process: int) -> Pool:
+    """Threads do not survive a fork, so a child process makes its own pool."""
+    return Pool(supported()[0], machine.usable_cores())

@@ -1,0 +1,143 @@
+"""A network's matrices, repacked into panels as `kernels.layouts` describes them."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.kernels.arithmetic import arithmetic_for
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Layout
+from dunnock.backends.cpu.kernels.product import LINE, Product
+from dunnock.errors import ModelLoaderError
+from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.models.network import Network
+from dunnock.models.ops import Linear
+from dunnock.progress import track
+
+_LOSSLESS = {"TQ1_0": "TQ2_0", "TQ2_0_G128": "Q2_0"}
+_READERS = 4  # threads, at most: each holds a few megabytes
+_log = logging.getLogger("dunnock")
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A tensor as the kernels hold it. Rows and columns are padded with zeros."""
+
+    tensor: Tensor
+    panel_rows: int
+
+    @property
+    def layout(self) -> type[Layout]:
+        return LAYOUTS[self.tensor.kind]
+
+    @property
+    def panels(self) -> int:
+        return -(-self.tensor.rows // self.panel_rows)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.tensor.columns // self.layout.columns)
+
+    @property
+    def size(self) -> int:
+        return self.panels * self.panel_rows * self.blocks * self.layout.size()
+
+    def pack(self, start: int, stop: int, memory: Bytes) -> None:
+        """Fill in these rows of the matrix at `memory`. `start` begins a panel."""
+        height, size = self.panel_rows, self.layout.size()
+        rows = self.tensor.read(start, stop)
+        padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
+        if any(after for _, after in padding):
+            rows = np.pad(rows, padding)
+        source = rows.reshape(-1, height, self.blocks, size)
+        target = memory[start * self.blocks * size :][: rows.size]
+        target = target.reshape(-1, self.blocks, size * height)
+        offset = 0
+        for field in self.layout.fields:
+            units = _spread(source[..., offset : offset + field.size], field)
+            place = target[..., offset * height : (offset + field.size) * height]
+            shape = (*place.shape[:2], -1, height)
+            place.view(units.dtype).reshape(shape, copy=False)[:] = units.transpose(0, 2, 3, 1)
+            offset += field.size
+
+
+class Weights:
+    """One copy of each tensor, in one piece of memory, in the order of their use."""
+
+    def __init__(self, network: Network, isa: Isa, exact: bool) -> None:
+        self.isa, self._exact = isa, exact
+        multiplied = {linear.weight for linear in network.parts(Linear)}
+        matrices = {}
+        for tensor in network.tensors:
+            held = self._held(tensor)
+            # A table that is only looked up keeps its rows whole: panels of one.
+            rows = self.product(LAYOUTS[held.kind]).panel_rows if tensor in multiplied else 1
+            matrices[tensor] = Matrix(held, rows)
+        _report_conversions(matrices)
+
+        ends = np.cumsum([-(-matrix.size // LINE) * LINE for matrix in matrices.values()])
+        try:
+            memory = np.split(machine.allocate(int(ends[-1])), ends[:-1])
+        except OSError as error:
+            size = ends[-1] / 1e9
+            raise ModelLoaderError(f"there is no memory for {size:.1f} GB of weights") from error
+        self._packed = dict(zip(matrices, zip(matrices.values(), memory, strict=True), strict=True))
+        self._pack()
+
+    def __getitem__(self, tensor: Tensor) -> tuple[Matrix, Bytes]:
+        return self._packed[tensor]
+
+    def product(self, layout: type[Layout]) -> Product:
+        return Product(arithmetic_for(self.isa, layout, self._exact), layout)
+
+    def _held(self, tensor: Tensor) -> Tensor:
+        if tensor.kind in LAYOUTS:
+            return tensor
+        return tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if self._exact else "Q8_0"))
+
+    def _pack(self) -> None:
+        readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
+        try:
+            jobs = [
+                readers.submit(matrix.pack, start, stop, memory)
+                for matrix, memory in self._packed.values()
+                for start, stop in matrix.tensor.pieces(matrix.panel_rows)
+            ]
+            for job in track(jobs, "Loading weights"):
+                job.result()
+        finally:
+            readers.shutdown(cancel_futures=True)
+
+
+def _report_conversions(matrices: dict[Tensor, Matrix]) -> None:
+    changed = {old: new.tensor for old, new in matrices.items() if new.tensor is not old}
+    if changed:
+        _log.warning(
+            "There are no kernels for %s: those tensors run as %s, which takes %.0f MB more memory",
+            ", ".join(sorted({tensor.kind for tensor in changed})),
+            ", ".join(sorted({tensor.kind for tensor in changed.values()})),
+            sum(new.nbytes - old.nbytes for old, new in changed.items()) / 1e6,
+        )
+
+
+def _spread(stored: Bytes, field: Field) -> np.ndarray:
+    """The field as units, with its codes moved as `Field.spread_bits` asks."""
+    if not field.spread_bits:
+        return stored.view(f"<u{field.unit}")
+    halves, table = stored.view("<u2"), _spread_table(field.spread_bits)
+    return table[halves[..., 0::2]] | table[halves[..., 1::2]] << 4
+
+
+@cache
+def _spread_table(bits: int) -> np.ndarray:
+    """Where the codes in the low half of a word go. Those of the high half go four bits up."""
+    halves = np.arange(1 << 16, dtype=np.uint32)
+    table = np.zeros_like(halves)
+    for column in range(16 // bits):
+        code = halves >> column * bits & (1 << bits) - 1
+        table |= code << column % 4 * 8 + column // 4 * bits
+    return table

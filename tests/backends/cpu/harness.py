@@ -1,0 +1,138 @@
+"""Small networks, and a way to run them on either backend below the context."""
+
+from dataclasses import dataclass, replace
+from functools import reduce
+
+import numpy as np
+import pytest
+
+from dunnock.backends.cpu.executor import CpuProgram
+from dunnock.backends.cpu.jit.isa import ISAS, Isa, supported
+from dunnock.backends.cpu.jit.trace import I8, I32
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS
+from dunnock.backends.cpu.weights import Weights
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
+from dunnock.formats import quants
+from dunnock.formats.tensor import Tensor
+from dunnock.models.network import Network
+from dunnock.models.ops import Linear
+
+
+@dataclass(frozen=True)
+class StandIn(Isa):
+    """Another CPU's tile shapes, with its dot product as its manual defines it, in plain LLVM."""
+
+    signed: bool = False
+
+    narrow_sums = False
+    signed_codes = property(lambda self: self.signed)
+
+    def dot(self, sums, codes, inputs):
+        products = codes.view(I8).to(I32, unsigned=not self.signed) * inputs.view(I8).to(I32)
+        bytewise = (products.pick(range(byte, 4 * self.lanes, 4)) for byte in range(4))
+        return reduce(lambda x, y: x + y, bytewise, sums)
+
+
+def runnable(isa):
+    if isa in supported():
+        return isa
+    features = supported()[0].features
+    return StandIn(f"like-{isa.name}", "any", features, isa.lanes, isa.registers, isa.signed_codes)
+
+
+def isas(quick=("avx2", "generic")):
+    """Every instruction set. `make test` has the ones named, and the one that this CPU uses."""
+    return [
+        pytest.param(
+            runnable(isa),
+            id=runnable(isa).name,
+            marks=() if isa.name in quick or isa == supported()[0] else pytest.mark.heavy,
+        )
+        for isa in ISAS.values()
+    ]
+
+
+def normal(random, *shape):
+    return random.standard_normal(shape, np.float32)
+
+
+def random_tensor(random, kind, rows, columns):
+    """Random bits, so that every code and every bit of each scale is used."""
+    if kind in ("F32", "F16", "BF16"):
+        return Tensor.of(kind, normal(random, rows, columns)).converted(kind)
+    values, size = quants.block_size(kind)
+    blocks = random.integers(0, 256, (rows, columns // values, size), np.uint8)
+    offset = 0
+    for field in LAYOUTS[kind].fields:
+        if field.name in ("d", "dmin", "m"):
+            scales = normal(random, rows, columns // values, 1).astype(np.float16)
+            blocks[..., offset : offset + 2] = scales.view(np.uint8)
+        offset += field.size
+    stored = blocks.reshape(rows, -1)
+    return Tensor(kind, kind, (rows, columns), lambda start, stop: stored[start:stop])
+
+
+@dataclass(frozen=True)
+class Body:
+    """`function(ops, rows of the table, *parts)`"""
+
+    table: Tensor
+    function: object
+    parts: tuple
+
+    def __call__(self, ops):
+        return ops.outputs(self.function(ops, ops.embed(self.table, "tokens"), *self.parts))
+
+
+def network(table, width, function, *parts, length=1024):
+    table = table if isinstance(table, Tensor) else Tensor.of("table", table)
+    return Network("test", Body(table, function, parts), None, width, table.rows, length)
+
+
+def attention_network(random, heads, tokens=700):
+    """Each token has its own random queries, keys and values."""
+    widths = [heads.count * heads.size, *[heads.kv_count * heads.size] * 2]
+    tables = [Tensor.of("part", normal(random, tokens, width)) for width in widths]
+
+    def attend(ops, queries, keys, values, heads):
+        return ops.attention(queries, ops.embed(keys, "tokens"), ops.embed(values, "tokens"), heads)
+
+    return network(tables[0], widths[0], attend, *tables[1:], heads)
+
+
+def product_network(inputs, weight, bias=None):
+    return network(inputs, weight.rows, lambda ops, x, w: ops.linear(x, w), Linear(weight, bias))
+
+
+def cpu(net, isa, exact=False, threads=None):
+    return CpuProgram(net, Weights(net, isa, exact), threads)
+
+
+def run(program, sequences, chunk=None, kv_type="f16"):
+    """Each sequence's hidden states. Every step takes the next `chunk` tokens of each."""
+    longest = max(map(len, sequences))
+    chunk, width = chunk or longest, -(-longest // PAGE_TOKENS)
+    pages = np.random.default_rng(0).permutation(len(sequences) * width).reshape(-1, width)
+    capacity = Capacity(sum(min(chunk, len(s)) for s in sequences), len(pages), pages.size, kv_type)
+    executor = program.executor(capacity)
+    for page in range(pages.size):  # what an earlier, faulty request may have left
+        executor.write_page(page, [np.full_like(x, np.nan) for x in executor.read_page(page)])
+    results = [[] for _ in sequences]
+    for start in range(0, longest, chunk):
+        live = [i for i, sequence in enumerate(sequences) if len(sequence) > start]
+        parts = [sequences[i][start : start + chunk] for i in live]
+        offsets = np.cumsum([0, *map(len, parts)])
+        step = Step(
+            tokens=np.concatenate(parts),
+            positions=np.concatenate([start + np.arange(len(part)) for part in parts]),
+            token_types=np.zeros(offsets[-1]),
+            offsets=offsets,
+            pages=pages[live],
+            outputs=np.arange(offsets[-1]),
+            logits=0,
+        )
+        arrays = {k: v.astype(np.int32) for k, v in vars(step).items() if k != "logits"}
+        hidden = executor.forward(replace(step, **arrays)).hidden.copy()
+        for i, rows in zip(live, np.split(hidden, offsets[1:-1]), strict=True):
+            results[i].append(rows)
+    return [np.concatenate(rows) for rows in results]

@@ -1,0 +1,104 @@
+import numpy as np
+import pytest
+
+from dunnock.backends.cpu.jit.isa import supported
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Quantized
+from dunnock.formats import quants
+from dunnock.formats.tensor import Tensor
+from dunnock.models.ops import Linear
+from tests.backends.cpu.harness import (
+    cpu,
+    isas,
+    network,
+    normal,
+    product_network,
+    random_tensor,
+    run,
+)
+
+
+def shape(kind):
+    """No multiple of any panel, and wider than one stage."""
+    block = quants.block_size(kind)[0]
+    return 77, 1027 if block == 1 else 1024 + block
+
+
+def whole_numbers(random, tokens, columns):
+    """Inputs that 8 bits hold exactly, with another scale for each 32."""
+    x = random.integers(-127, 128, (tokens, columns)).astype(np.float32)
+    x[:, ::32] = 127
+    return x * np.repeat(2 ** normal(random, tokens, columns // 32 + 1), 32, axis=1)[:, :columns]
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
+    random, (rows, columns) = np.random.default_rng(0), shape(kind)
+    weight, x = random_tensor(random, kind, rows, columns), whole_numbers(random, 150, columns)
+    bias = normal(random, rows)
+    program = cpu(product_network(x, weight, bias), isa)
+
+    [whole] = run(program, [np.arange(150)])
+    expected = x.astype(np.float64) @ weight.floats().T + bias
+    np.testing.assert_allclose(whole, expected, atol=1e-4 * expected.std())
+    for chunk in (1, 2, 3, 4, 5, 6, 7, 11, 17):
+        [pieces] = run(program, [np.arange(34)], chunk)
+        np.testing.assert_array_equal(pieces, whole[:34])
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("kind", [k for k, v in LAYOUTS.items() if issubclass(v, Quantized)])
+def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
+    (values, size), columns = quants.block_size(kind), 256
+    # As float16 scales, these byte pairs are all finite; as codes they reach both ends.
+    fills = [(0x00, 0x00), (0xFF, 0xFF), (0x80, 0x80), (0x7F, 0x7F)]
+    stored = np.array([list(fill) * (size // 2) for fill in fills], np.uint8)
+    offset = 0
+    for field in LAYOUTS[kind].fields:
+        if field.name in ("d", "dmin", "m"):
+            stored[:, offset : offset + 2] = np.float16([1]).view(np.uint8)
+        offset += field.size
+    stored = np.tile(stored, columns // values)
+    weight = Tensor(kind, kind, (len(fills), columns), lambda i, j: stored[i:j])
+    x = np.float32([[1] * columns, [-1] * columns])
+
+    [result] = run(cpu(product_network(x, weight), isa), [np.arange(2)])
+    np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
+
+
+@pytest.mark.parametrize("kind", LAYOUTS)
+def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind):
+    random, (rows, columns) = np.random.default_rng(1), shape(kind)
+    weight = random_tensor(random, kind, rows, columns)
+    values, tokens, isa = weight.floats(), [np.arange(rows)], supported()[0]
+
+    x = normal(random, rows, columns)
+    [product] = run(cpu(product_network(x, weight), isa, exact=True), tokens)
+    expected = x.astype(np.float64) @ values.T
+    np.testing.assert_allclose(product, expected, atol=3e-6 * np.abs(expected).max())
+
+    tied = network(weight, columns, lambda ops, x, head: x, Linear(weight))
+    [looked_up] = run(cpu(tied, isa), tokens)
+    np.testing.assert_allclose(looked_up, values, atol=3e-7 * np.abs(values).max())
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "BF16"])
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
+    random = np.random.default_rng(2)
+    x = normal(random, 9, 256)
+    x[2, 5], x[4, 200], x[6], x[7] = np.nan, np.inf, 0, 1e30
+    program = cpu(product_network(x, random_tensor(random, kind, 40, 256)), supported()[0])
+    [result] = run(program, [np.arange(9)])
+    assert np.flatnonzero(~np.isfinite(result).all(axis=1)).tolist() == [2, 4]
+    assert not result[6].any()
+
+
+@pytest.mark.parametrize(("kind", "held"), [("TQ1_0", "TQ2_0"), ("MXFP4", "Q8_0")])
+def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
+    random = np.random.default_rng(3)
+    weight = Tensor.of("w", normal(random, 40, 256)).converted(kind)
+    x = whole_numbers(random, 5, 256)
+    [result] = run(cpu(product_network(x, weight), supported()[0]), [np.arange(5)])
+    expected = x @ weight.floats().T
+    np.testing.assert_allclose(result, expected, atol=0.03 * expected.std())
+    assert f"no kernels for {kind}: those tensors run as {held}" in caplog.text
