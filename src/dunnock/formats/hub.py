@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from dunnock.errors import BadModel, DunnockError, InvalidPath, ModelLoaderError
+from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
 from dunnock.formats.gguf_file import shard_names
 from dunnock.formats.hub_files import choose_gguf, folder_files
 from dunnock.formats.safetensors_file import stays_inside
@@ -25,10 +25,6 @@ _SOURCE = re.compile(
 )
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 15
-
-
-class _Unreachable(ModelLoaderError):
-    """The Hub gave no answer about the repository."""
 
 
 @dataclass(frozen=True)
@@ -78,28 +74,34 @@ class _Snapshot:
             needed = folder_files(self.source.repo, self.files, self.folder, self.weights)
         return [name for name in needed if not (self.folder / name).exists()]
 
+    def has_model(self) -> bool:
+        try:
+            self.missing()
+        except ModelLoaderError:
+            return False
+        return True
+
     def complete(self) -> bool:
-        with suppress(DunnockError):  # a newer commit may have what this one lacks
-            return self.folder.is_dir() and not self.missing()
-        return False
+        return self.has_model() and not self.missing()
 
 
 def fetch(source: HubSource, *, weights: bool = True, refresh: bool = False) -> Path:
     """The model's folder or GGUF file. The Hub is asked if the cache lacks it, or to `refresh`."""
     cached, listed = _cached(source, weights)
-    usable = cached if cached and not refresh and cached.complete() else None
-    if usable and listed:
-        return usable.target()
-    try:
+    if refresh or not cached or not cached.folder.is_dir():
         snapshot = _list(source, weights)
-        _remember(_listing(source, snapshot.commit), json.dumps(sorted(snapshot.files)))
-        if usable and usable.commit != snapshot.commit:
-            snapshot = _list(source, weights, usable.commit)  # only `refresh` replaces a model
-            _remember(_listing(source, snapshot.commit), json.dumps(sorted(snapshot.files)))
-    except (_Unreachable, InvalidPath):
-        if usable:  # another program downloaded it, so what it left is all there is to go by
-            return usable.target()
-        raise
+    elif not cached.complete():
+        # A download goes on at the commit where it began, and other GGUF files stay in reach.
+        snapshot = cached if listed and cached.has_model() else _list(source, weights)
+    elif listed:
+        return cached.target()
+    else:
+        try:
+            snapshot = _list(source, weights, cached.commit)
+        except (
+            ModelLoaderError
+        ):  # another program filled the cache, and it is all there is to go by
+            return cached.target()
     for _ in ("files", "the shards that their index lists"):
         for name in snapshot.missing():
             _download(snapshot, name)
@@ -144,19 +146,21 @@ def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snaps
             source.repo, revision=commit or source.revision, timeout=_TIMEOUT_SECONDS
         )
     if not _COMMIT.fullmatch(str(info.sha)):
-        raise _Unreachable(f"the Hub named no commit for {source.repo}")
+        raise ModelLoaderError(f"the Hub named no commit for {source.repo}")
     names = (sibling.rfilename for sibling in info.siblings or ())
-    return _Snapshot(source, str(info.sha), frozenset(filter(stays_inside, names)), weights)
+    snapshot = _Snapshot(source, str(info.sha), frozenset(filter(stays_inside, names)), weights)
+    _remember(_listing(source, snapshot.commit), json.dumps(sorted(snapshot.files)))
+    return snapshot
 
 
 def _download(snapshot: _Snapshot, name: str) -> None:
-    from huggingface_hub import constants, hf_hub_download
+    from huggingface_hub import hf_hub_download
 
     source = snapshot.source
     if name not in snapshot.files:
         raise BadModel(f"the shard {name} is missing from {source.repo}")
     with _typed_errors(source, f"needs {name}, which could not be downloaded"):
-        hf_hub_download(source.repo, name, revision=snapshot.commit, endpoint=constants.ENDPOINT)
+        hf_hub_download(source.repo, name, revision=snapshot.commit)
 
 
 @contextmanager
@@ -180,4 +184,4 @@ def _typed_errors(source: HubSource, failure: str) -> Iterator[None]:
                 "a private one needs HF_TOKEN"
             ) from error
         cause = str(error).partition("\n")[0] or type(error).__name__
-        raise _Unreachable(f"{repo} {failure}: {cause}") from error
+        raise ModelLoaderError(f"{repo} {failure}: {cause}") from error

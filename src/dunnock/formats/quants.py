@@ -63,7 +63,6 @@ _OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E4M3": 1, 
 _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 
 DECODABLE = frozenset(_LAYOUTS.keys() - _NOT_WEIGHTS)
-ENCODABLE = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0", "Q2_0", "Q1_0")
 # Type 42 is listed as llama.cpp means it; `ternary.py` finds out what a file means.
 GGUF_KINDS = {layout.type_id: kind for kind, layout in reversed(_LAYOUTS.items())}
 SAFETENSORS_KINDS = frozenset({k for k, v in _LAYOUTS.items() if v.values == 1} | {*_OTHER_SIZES})

@@ -1,0 +1,138 @@
+"""Streams a model into one GGUF file, a few megabytes at a time."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import BinaryIO, cast
+
+import gguf
+import numpy as np
+
+from dunnock.errors import BadModel, InvalidRequest
+from dunnock.export.metadata import copy_metadata, translate_metadata
+from dunnock.formats import quants
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
+from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.models.families import read_model
+from dunnock.progress import track
+
+# Each type that can be written, with llama.cpp's number for a file that is mostly of it.
+FILE_TYPES = {
+    "F32": 0,
+    "F16": 1,
+    "BF16": 32,
+    "Q8_0": 7,
+    "Q5_1": 9,
+    "Q5_0": 8,
+    "Q4_1": 3,
+    "Q4_0": 2,
+    "Q2_0": 41,
+    "Q1_0": 40,
+}
+
+
+def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
+    """Write the model to `out` with its matrices as `kind`. `out` appears whole or not at all."""
+    if kind.upper() not in FILE_TYPES:
+        raise InvalidRequest(
+            f"cannot write the type {kind!r}; choose from {', '.join(FILE_TYPES)}", param="type"
+        )
+    kind = kind.upper()
+    if not out.parent.is_dir():
+        raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
+    checkpoint = open_checkpoint(source)
+    _check_replaceable(out, checkpoint)
+    reading = read_model(checkpoint)
+    writer = gguf.GGUFWriter(None, reading.network.family)
+    if isinstance(checkpoint, GgufCheckpoint):
+        copy_metadata(writer, checkpoint)
+    else:
+        translate_metadata(writer, checkpoint, reading)
+    writer.add_file_type(FILE_TYPES[kind])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+
+    tensors = reading.weights.exported
+    kinds = _choose_kinds(tensors, kind)
+    for name, tensor in tensors.items():
+        size = tensor.converted(kinds[name]).nbytes
+        type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # it lacks Q2_0
+        writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, type_id)
+    pieces = [(name, piece) for name, tensor in tensors.items() for piece in tensor.pieces()]
+    with _draft_of(out) as draft, closing(writer):
+        writer.write_header_to_file(draft)
+        writer.write_kv_data_to_file()
+        writer.write_ti_data_to_file()
+        assert writer.fout is not None
+        file = writer.fout[0]
+        for name, (start, stop) in track(pieces, f"Writing {kind}"):
+            if start == 0:
+                _pad(file, writer.data_alignment)
+            file.write(_convert(tensors[name], start, stop, kinds[name]).tobytes())
+        _pad(file, writer.data_alignment)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check_replaceable(out: Path, checkpoint: Checkpoint) -> None:
+    if not out.exists():
+        return
+    if not out.is_file():
+        raise InvalidRequest(f"cannot write {out}: it exists and is not a file", param="out")
+    if isinstance(checkpoint, GgufCheckpoint):
+        inputs = [header.file.path for header in checkpoint.headers]
+    else:
+        inputs = [path for path in checkpoint.folder.rglob("*") if path.suffix.lower() != ".gguf"]
+    if any(path.exists() and out.samefile(path) for path in inputs):
+        raise InvalidRequest(f"{out} is part of the model being read; choose another", param="out")
+
+
+def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
+    """Vectors are float32. A matrix whose rows are not whole blocks gets the next best type."""
+    kinds, odd = {}, []
+    for name, tensor in tensors.items():
+        choices = ["F32"] if len(tensor.shape) == 1 else [wanted, "Q4_0", tensor.kind]
+        kinds[name] = next(k for k in choices if tensor.columns % quants.block_size(k)[0] == 0)
+        if kinds[name] != choices[0]:
+            odd.append(kinds[name])
+    if odd:
+        logging.getLogger(__name__).warning(
+            "%d matrices have rows that are no multiple of %d, and are written as %s instead of %s",
+            len(odd),
+            quants.block_size(wanted)[0],
+            " or ".join(sorted(set(odd))),
+            wanted,
+        )
+    return kinds
+
+
+def _convert(tensor: Tensor, start: int, stop: int, kind: str) -> Bytes:
+    rows = tensor.read(start, stop)
+    if kind == tensor.kind:
+        return rows
+    values = quants.decode(rows, tensor.kind)
+    peak = max(values.max(), -values.min())
+    if not np.isfinite(peak):
+        raise BadModel(f"tensor {tensor.name!r} holds values that are not finite")
+    if kind not in ("F32", "BF16") and peak > np.finfo(np.float16).max:  # block scales too
+        raise InvalidRequest(
+            f"tensor {tensor.name!r} reaches {peak:g}, too much for {kind}; use BF16", param="type"
+        )
+    return quants.encode(values, kind)
+
+
+def _pad(file: BinaryIO, alignment: int) -> None:
+    file.write(bytes(-file.tell() % alignment))
+
+
+@contextmanager
+def _draft_of(path: Path) -> Iterator[Path]:
+    """A path beside `path` that takes its place if the block succeeds."""
+    draft = path.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        yield draft
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

@@ -1,0 +1,58 @@
+"""A model's vital figures, for people and for scripts."""
+
+import math
+from collections import Counter
+from dataclasses import dataclass
+
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.models.families import read_model
+from dunnock.models.ops import Heads
+
+
+@dataclass(frozen=True)
+class Summary:
+    """`dunnock info --json` prints these fields, so their names are public."""
+
+    source: str
+    format: str
+    family: str
+    parameters: int
+    weight_bytes: int
+    tensor_types: dict[str, int]  # bytes of each, most first
+    layers: int
+    hidden_size: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    sliding_window: int | None
+    vocabulary: int
+    max_model_len: int
+    tied_embeddings: bool
+    kv_bytes_per_token: int  # at 16 bits
+
+
+def summarize(checkpoint: Checkpoint) -> Summary:
+    reading = read_model(checkpoint)
+    network, tensors = reading.network, reading.weights.exported
+    sizes: Counter[str] = Counter()
+    for tensor in tensors.values():
+        sizes[tensor.kind] += tensor.nbytes
+    heads = network.parts(Heads)
+    return Summary(
+        source=checkpoint.name,
+        format="gguf" if isinstance(checkpoint, GgufCheckpoint) else "safetensors",
+        family=network.family,
+        parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        weight_bytes=sizes.total(),
+        tensor_types=dict(sizes.most_common()),
+        layers=reading.settings.exported["block_count"],
+        hidden_size=network.width,
+        heads=heads[0].count,
+        kv_heads=heads[0].kv_count,
+        head_size=heads[0].size,
+        sliding_window=next((layer.window for layer in heads if layer.window), None),
+        vocabulary=network.vocabulary,
+        max_model_len=network.max_length,
+        tied_embeddings=network.head is not None and "output.weight" not in tensors,
+        kv_bytes_per_token=sum(2 * 2 * layer.kv_count * layer.size for layer in network.caches),
+    )
