@@ -1,5 +1,6 @@
 """The `dunnock` command. Each command is one file, which imports the engine only when it runs."""
 
+import io
 import logging
 import os
 import sys
@@ -7,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from dunnock.cli import bench, chat, info, pull, quantize, run
 from dunnock.errors import DunnockError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
@@ -38,8 +40,18 @@ def _root(
     """Fast inference for small language models, in pure Python."""
 
 
+app.command()(run.run)
+app.command()(chat.chat)
+app.command()(bench.bench)
+app.command()(info.info)
+app.command()(pull.pull)
+app.command()(quantize.quantize)
+
+
 def main() -> None:
     """Run a command, and turn a user's mistake into one message and a non-zero exit."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("dunnock: %(message)s"))
     logging.getLogger("dunnock").addHandler(notices)

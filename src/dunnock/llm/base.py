@@ -127,9 +127,8 @@ class BaseLLM:
         options: TemplateOptions,
         priority: int,
     ) -> Call:
-        template, params = self.model.chat_template, checked_params(params)
-        tokens = template.encode(messages, tools=tools, chat_template_kwargs=options)
-        return self._call([tokens], replace(params, stop=(*params.stop, *template.stop)), priority)
+        tokens, params = chat_prompt(self.model, messages, params, tools, options)
+        return self._call([tokens], params, priority)
 
     def _stream_call(
         self,
@@ -144,6 +143,19 @@ class BaseLLM:
         if tools is not None or options is not None:
             raise InvalidRequest("tools and chat_template_kwargs need messages, not a raw prompt")
         return self._call([prompt], params, priority)
+
+
+def chat_prompt(
+    model: Model,
+    messages: Messages,
+    params: SamplingParams | None,
+    tools: Tools = None,
+    options: TemplateOptions = None,
+) -> tuple[list[int], SamplingParams]:
+    """A conversation's tokens, and parameters that stop at the end of the next turn."""
+    template, params = model.chat_template, checked_params(params)
+    tokens = template.encode(messages, tools=tools, chat_template_kwargs=options)
+    return tokens, replace(params, stop=(*params.stop, *template.stop))
 
 
 def one_answer(params: SamplingParams | None) -> SamplingParams:

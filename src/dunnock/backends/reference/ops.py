@@ -37,8 +37,8 @@ class NumpyOps:
         if norm.centered:
             x = x - x.mean(axis=-1, keepdims=True)
         x = x / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + np.float32(norm.epsilon))
-        x = x * norm.weight
-        return x if norm.bias is None else x + norm.bias
+        y: Floats = x * norm.weight
+        return y if norm.bias is None else y + norm.bias
 
     def linear(self, x: Floats, linear: Linear, residual: Floats | None = None) -> Floats:
         y = x @ self.weights[linear.weight].T

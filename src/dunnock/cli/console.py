@@ -1,0 +1,54 @@
+"""Reading a person's text, and showing an answer as it comes."""
+
+import io
+import sys
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING
+
+from dunnock.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from dunnock.engine.results import Completion, Delta
+    from dunnock.sampling.params import SamplingParams
+
+
+def is_interactive() -> bool:
+    return sys.stdin is not None and sys.stdin.isatty()
+
+
+def piped_lines() -> Iterator[str]:
+    """Standard input as UTF-8, with or without a byte-order mark, and with any line endings."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    try:
+        yield from sys.stdin or ()
+    except UnicodeDecodeError:
+        raise InvalidRequest("standard input is not UTF-8 text") from None
+
+
+def notice(message: str) -> None:
+    print(f"dunnock: {message}", file=sys.stderr)
+
+
+def show(
+    deltas: "Generator[Delta, None, None]", params: "SamplingParams", shown: list[str]
+) -> None:
+    """Print an answer and end its line. `shown` gets the text, even if Ctrl-C cuts it short."""
+    completion = None
+    try:
+        with closing(deltas):
+            for delta in deltas:
+                shown.append(delta.text)
+                print(delta.text, end="", flush=True)
+                completion = delta.completion
+    finally:
+        print(flush=True)
+    if completion is not None:
+        warn_if_cut(completion, params)
+
+
+def warn_if_cut(completion: "Completion", params: "SamplingParams") -> None:
+    if completion.finish_reason == "length" and len(completion.token_ids) != params.max_tokens:
+        length = len(completion.prompt_token_ids) + len(completion.token_ids)
+        notice(f"the answer stops here, because the context is full at {length} tokens")
