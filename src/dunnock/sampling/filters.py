@@ -11,7 +11,7 @@ from dunnock.errors import SamplingError
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
 
-_COLUMNS = 1024
+_COLUMNS = 2048
 
 
 def require_finite(value: np.float32) -> None:
@@ -25,38 +25,53 @@ def top_k(values: Floats, k: int) -> Indices:
     if k >= len(values):
         return np.arange(len(values))
     columns = max(_COLUMNS, 4 * k)
-    rows = len(values) // columns
-    if rows < 2:
+    whole = len(values) - len(values) % columns
+    if whole < 2 * columns:
         return _largest(values, k, _kth(values, k))
-    # k columns each hold a value of at least the k-th largest column maximum, so that bounds the
-    # k-th largest value from below, and nearly always leaves little more than k candidates.
-    maxima = values[: rows * columns].reshape(rows, columns).max(axis=0)
-    candidates = (values >= _kth(maxima, k)).nonzero()[0]
-    if len(candidates) == k:
-        return candidates
-    values = values[candidates]
-    return candidates[_largest(values, k, _kth(values, k))]
+    # Seen as a grid, the k largest values lie in the columns with the k largest maxima. So one
+    # pass over the vocabulary leaves only those columns to search.
+    maxima = values[:whole].reshape(-1, columns).max(axis=0)
+    ragged = maxima[: len(values) - whole]
+    np.maximum(ragged, values[whole:], out=ragged)
+    floor = _kth(maxima, k)
+    cells = (np.arange(0, len(values), columns)[:, None] + (maxima >= floor).nonzero()[0]).ravel()
+    cells = cells[: cells.searchsorted(len(values))]
+    cells = cells[values[cells] >= floor]
+    if len(cells) == k:
+        return cells
+    values = values[cells]
+    return cells[_largest(values, k, _kth(values, k))]
 
 
 def top_p(weights: Floats, p: float) -> Indices:
     """The fewest of the largest weights, one at least, that hold the share `p` of their sum."""
     if len(weights) <= _COLUMNS:
-        return _nucleus(weights, p * weights.sum(dtype=np.float64))
+        return _nucleus(weights, p, 0.0)
     total = float(weights.sum())
-    # Weights below this cannot add up to the share that is dropped, so none of them is needed.
-    floor = (1 - p) * total / len(weights)
-    candidates = (weights >= min(floor, weights.max())).nonzero()[0]
-    return candidates[_nucleus(weights[candidates], p * total)]
+    # The weights below `floor` cannot add up to the share that is dropped, so none is needed.
+    # A model is mostly sure enough that a far higher floor will do.
+    floor = min((1 - p) * total / len(weights), float(weights.max()))
+    for factor in (256, 16, 1):
+        candidates = (weights >= floor * factor).nonzero()[0]
+        kept = weights[candidates]
+        if (rest := total - float(kept.sum())) < (1 - p) * total and len(kept):
+            break
+    return candidates[_nucleus(kept, p, max(rest, 0.0))]
 
 
-def _nucleus(weights: Floats, mass: float) -> Indices:
+def _nucleus(weights: Floats, p: float, rest: float) -> Indices:
+    """`top_p` among the largest weights, given the sum of the others."""
     descending = np.sort(weights)[::-1]
-    count = min(int(descending.cumsum(dtype=np.float64).searchsorted(mass)) + 1, len(weights))
+    running = np.add.accumulate(descending, dtype=np.float64)
+    count = min(int(running.searchsorted(p * (running[-1] + rest))) + 1, len(weights))
     return _largest(weights, count, descending[count - 1])
 
 
 def _kth(values: Floats, k: int) -> np.float32:
-    return np.float32(np.partition(values, len(values) - k)[-k])
+    values = values.copy()
+    values.partition(len(values) - k)
+    kth: np.float32 = values[-k]
+    return kth
 
 
 def _largest(values: Floats, count: int, smallest: np.float32) -> Indices:

@@ -65,6 +65,7 @@ _UNSUPPORTED = {
     "num_beams": 1,
     "suppress_tokens": [],
     "typical_p": 1,
+    "tokenizer.ggml.suppress_tokens": [],
     "general.sampling.mirostat": 0,
     "general.sampling.xtc_probability": 0,
 }

@@ -88,7 +88,7 @@ class Sampler:
         if params.top_k is not None and params.top_k > 0:
             tokens = top_k(logits, params.top_k)
             logits = logits[tokens]
-        best = logits.max()
+        best = logits[logits.argmax()]
         require_finite(best)
         weights = logits - best
         weights /= min(max(self._temperature, _COLDEST), _HOTTEST)
@@ -138,7 +138,7 @@ def _uniform(key: bytes, position: int) -> float:
 def _pick(weights: Floats, share: float) -> int:
     """The index at which the running sum of `weights` passes `share` of their total."""
     if len(weights) <= _BLOCK:
-        running = weights.cumsum(dtype=np.float64)
+        running = np.add.accumulate(weights, dtype=np.float64)
         return int(running.searchsorted(share * running[-1], side="right"))
     # A running sum is serial and slow, so find the block first.
     running = np.add.reduceat(weights, np.arange(0, len(weights), _BLOCK)).cumsum(dtype=np.float64)

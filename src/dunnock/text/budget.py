@@ -6,6 +6,7 @@ A value's size is about the length of its text: a list that holds one string twi
 import re
 import time
 from collections.abc import ItemsView, KeysView, Mapping, Sequence, ValuesView
+from string import Formatter
 from typing import Any, NoReturn, TypeVar
 
 from dunnock.errors import InvalidRequest
@@ -22,9 +23,9 @@ _COLLECTIONS = (list, tuple, set, dict, range, KeysView, ValuesView, ItemsView)
 
 _WIDE = {"center", "ljust", "rjust", "zfill", "|center", "|batch", "|slice"}
 _QUADRATIC = {"strip", "lstrip", "rstrip", "rfind", "rindex", "rsplit", "rpartition", "|trim"}
-_FORMATS = {"format", "|format", "_strftime_now"}
 # A width of four digits or more, or one that an argument supplies.
-_ANY_WIDTH = re.compile(r"%(?:\([^%]*\))?[-+ #_^.\d]{0,16}?(?:\*|\d{4})|\{[^{}]*(?:\{|\d{4})")
+_WIDE_PERCENT = re.compile(r"[%)][-+ #_^.\d]*?(?:\*|\d{4})")
+_WIDE_BRACES = re.compile(r"\{|\d{4}")
 
 
 class Budget:
@@ -109,21 +110,21 @@ def forecast_call(
     """Refuse a method, or a filter (`|name`), of `subject` if it could take too much."""
     budget.tick()
     values = [*args, *kwargs.values()]
+    budget.size(values)  # a macro can pass all of its arguments on as one
     if not values:
         return
     # The widest that an argument can be, as a count or as text.
-    sizes = [abs(value) if isinstance(value, int) else budget.size(value) for value in values]
-    widest = max(sizes)
+    widest = max(abs(value) if isinstance(value, int) else budget.size(value) for value in values)
     if name in ("replace", "|replace"):
         old = str(args[0]) if args else ""
-        new = budget.size(args[1]) if len(args) > 1 else widest
+        new = len(str(args[1] if len(args) > 1 else kwargs.get("new")))
         budget.require(str(subject).count(old) * new)
     elif name == "join" and isinstance(subject, str):
-        # An iterator has no length to check, and yields at most as many items as fit in a list.
-        count = len(args[0]) if hasattr(args[0], "__len__") else _VALUE_SIZE // _ITEM * 2
-        budget.require(count * len(subject) // (1 if hasattr(args[0], "__len__") else 4))
-    elif name in ("|join", "|sum") and hasattr(subject, "__len__"):
-        budget.require(len(subject) * (widest if name == "|join" else budget.size(subject) // 64))
+        budget.require(len(values[0]) * len(subject))
+    elif name in ("|join", "|sort", "|groupby"):
+        budget.require(len(subject) * widest)
+    elif name == "|sum":  # given a list to start from, it copies the total for each item
+        budget.require(len(subject) * (budget.size(subject) + widest) // 256)
     elif name in ("|indent", "expandtabs"):
         budget.require((len(str(subject).replace("\t", "\n").splitlines()) + 1) * widest)
     elif name in ("|tojson", "|round"):
@@ -132,14 +133,19 @@ def forecast_call(
         budget.require(widest * _ITEM)
     elif name in _QUADRATIC and isinstance(subject, str):
         budget.require(len(subject) * budget.size(values[0]) // 256)
-    elif name in _FORMATS:
-        _forecast_format(budget, str(values[0] if name == "_strftime_now" else subject), values)
+    elif name in ("format", "|format", "_strftime_now"):
+        pattern = values[0] if name == "_strftime_now" else subject
+        _forecast_format(budget, str(pattern), values, braces=name == "format")
 
 
-def _forecast_format(budget: Budget, pattern: str, values: object) -> None:
+def _forecast_format(budget: Budget, pattern: str, values: object, braces: bool = False) -> None:
     fields = pattern.count("%") + pattern.count("{")
     budget.require(fields * (budget.size(values) + 1000) // 4 + len(pattern) * 64)
-    if _ANY_WIDTH.search(pattern.replace("{{", "")):
+    if braces:
+        wide = any(_WIDE_BRACES.search(spec or "") for _, _, spec, _ in Formatter().parse(pattern))
+    else:
+        wide = bool(_WIDE_PERCENT.search(pattern))
+    if wide:
         _refuse("pads a value to a width of 1000 or more")
 
 

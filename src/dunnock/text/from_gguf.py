@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from enum import IntEnum
 from typing import Any
 
@@ -113,7 +114,10 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
                 f"the pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported; these are: "
                 + ", ".join(sorted(SPLITTERS))
             )
-        return specs.byte_level(table, keys.strings("merges"), SPLITTERS[name])
+        splitter = replace(
+            SPLITTERS[name], nfc=keys.get("normalizer.nfc", bool, SPLITTERS[name].nfc)
+        )
+        return specs.byte_level(table, keys.strings("merges"), splitter)
     if kind == "bert":
         normal = [pieces[i] for i in (types == TokenType.NORMAL).nonzero()[0].tolist()]
         cased = any("A" <= piece[:1] <= "Z" for piece in normal)
@@ -133,7 +137,10 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
     else:
         normal = (types == TokenType.NORMAL).nonzero()[0].tolist()
         merges = specs.merges_by_score({pieces[i]: i for i in normal}, scores)
-    return specs.sentencepiece(table, merges, unknown, prefix)
+    if not (scheme := keys.get("metaspace.prepend_scheme", str, "")):
+        return specs.sentencepiece(table, merges, unknown, prefix)
+    spec = specs.sentencepiece(table, merges, unknown, scheme != "never")
+    return spec | {"normalizer": None, "pre_tokenizer": specs.metaspace(scheme, split=False)}
 
 
 def _framing(keys: "_Keys", kind: str, pieces: list[Any], roles: dict[str, int]) -> Json | None:

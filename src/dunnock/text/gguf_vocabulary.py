@@ -59,7 +59,9 @@ def _keys(vocabulary: Vocabulary, size: int, ends: frozenset[int]) -> Json:
     elif model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _cannot_express("BPE with marks for the start or end of a word")
     elif any(step["type"] == "ByteLevel" for step in steps(spec["pre_tokenizer"])):
-        keys = {"model": "gpt2", "pre": _splitter_name(spec), "merges": _merges(model)}
+        nfc = bool(_only(spec, "normalizer", "NFC"))
+        keys = {"model": "gpt2", "pre": _splitter_name(spec, nfc), "normalizer.nfc": nfc}
+        keys["merges"] = _merges(model)
     else:
         keys = _sentencepiece(spec, table, types)
     keys = {"tokens": tokens, "token_type": types, **keys}
@@ -98,7 +100,7 @@ def _special_keys(
     return keys | dict(zip(free, others, strict=False))
 
 
-def _splitter_name(spec: Json) -> str:
+def _splitter_name(spec: Json, nfc: bool) -> str:
     patterns = []
     for step in steps(spec["pre_tokenizer"]):
         match step:
@@ -112,7 +114,6 @@ def _splitter_name(spec: Json) -> str:
                 patterns += [GPT2] * step.get("use_regex", True)
             case _:
                 raise _cannot_express(f"the pre-tokenizer {step}")
-    nfc = bool(_only(spec, "normalizer", "NFC"))
     wanted = _escaped(patterns), bool(spec["model"].get("ignore_merges"))
     fits = [n for n, s in SPLITTERS.items() if (_escaped(s.patterns), s.whole_words) == wanted]
     if not fits:
@@ -133,6 +134,7 @@ def _merges(model: Json) -> list[str]:
 
 
 def _sentencepiece(spec: Json, table: dict[str, int], types: Any) -> Json:
+    keys: Json = {"model": "llama", "pre": "default"}
     prefix = escapes = False
     for step in (*steps(spec["normalizer"]), *steps(spec["pre_tokenizer"])):
         match step:
@@ -142,6 +144,7 @@ def _sentencepiece(spec: Json, table: dict[str, int], types: Any) -> Json:
                 escapes = True
             case {"type": "Metaspace", "replacement": "▁"}:
                 escapes, prefix = True, step.get("prepend_scheme") != "never"
+                keys["metaspace.prepend_scheme"] = step.get("prepend_scheme", "always")
             case {"type": "Split", "pattern": {"String": " "}} if escapes:
                 pass  # Gemma's, which finds no space left to split at
             case _:
@@ -153,8 +156,7 @@ def _sentencepiece(spec: Json, table: dict[str, int], types: Any) -> Json:
     for rank, merge in reversed(list(enumerate(merges))):  # a piece's earliest merge counts
         scores[table[merge.replace(" ", "")]] = -rank
     types[[token for piece, token in table.items() if BYTE_PIECE.fullmatch(piece)]] = TokenType.BYTE
-    keys = {"model": "llama", "pre": "default", "add_space_prefix": prefix}
-    return keys | {"scores": scores, "merges": merges}
+    return keys | {"add_space_prefix": prefix, "scores": scores, "merges": merges}
 
 
 def _wordpiece(spec: Json, tokens: list[str], types: Any) -> Json:

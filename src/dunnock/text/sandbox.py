@@ -9,6 +9,7 @@ import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from datetime import datetime
+from types import GeneratorType
 from typing import Any, ClassVar, NoReturn
 
 import jinja2
@@ -73,6 +74,14 @@ class _Environment(ImmutableSandboxedEnvironment):
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         return attr not in _BARRED_METHODS and super().is_safe_attribute(obj, attr, value)
 
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _budget.get().tick()  # a filter may follow a path of any length for each item
+        return super().getitem(obj, argument)
+
+    def call_test(self, name: str, value: Any, *args: Any, **kwargs: Any) -> Any:
+        _budget.get().tick()  # `select` may try every item before it yields one
+        return super().call_test(name, value, *args, **kwargs)
+
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
         budget = _budget.get()
         forecast_operator(budget, operator, left, right)
@@ -83,6 +92,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         given = {key: value for key, value in kwargs.items() if not key.endswith("_vars")}
         name = getattr(method, "__name__", "")
+        args = tuple(map(_listed, args))
         forecast_call(budget, name, getattr(method, "__self__", None), args, given)
         return budget.charge(super().call(context, function, *args, **kwargs))
 
@@ -135,6 +145,12 @@ def _steps(items: Iterable[Any]) -> Iterator[Any]:
         yield item
 
 
+def _listed(value: Any) -> Any:
+    """A filter's lazy result as a list, which has a size. Any other value stays as it is."""
+    is_lazy = isinstance(value, GeneratorType)
+    return _budget.get().charge(list(value)) if is_lazy else value
+
+
 def _text(value: Any) -> str:
     budget = _budget.get()
     return budget.charge(str(budget.charge(value)))
@@ -146,9 +162,7 @@ def _metered(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()  # fails while compiling, which keeps Jinja from folding constants
-        subject, rest = args[skip], args[skip + 1 :]
-        if isinstance(subject, Iterator):
-            subject = budget.charge(list(_steps(subject)))
+        subject, rest = _listed(args[skip]), args[skip + 1 :]
         forecast_call(budget, f"|{name}", subject, rest, kwargs)
         result = function(*args[:skip], subject, *rest, **kwargs)
         return _steps(result) if isinstance(result, Iterator) else budget.charge(result)
@@ -191,16 +205,21 @@ def _environment() -> _Environment:
     filters = {**environment.filters, "tojson": _tojson}
     environment.filters = {
         **{name: _metered(name, f) for name, f in filters.items() if name not in _BARRED_FILTERS},
-        "_steps": lambda items: _budget.get() and _steps(items),
+        "_steps": _steps,
         "_text": _text,
         "_value": lambda value: _budget.get().charge(value),
     }
+    # Jinja's own apply `%` to anything, and on a string that pads.
+    environment.tests |= {
+        "divisibleby": lambda value, num: +value % num == 0,
+        "even": lambda value: +value % 2 == 0,
+        "odd": lambda value: +value % 2 == 1,
+    }
     environment.globals = {
+        **{name: environment.globals[name] for name in ("cycler", "joiner", "range")},
         "dict": lambda *args, **kwargs: dict(*args, **kwargs),
-        "joiner": environment.globals["joiner"],
         "namespace": lambda *args, **kwargs: _Namespace(*args, **kwargs),
         "raise_exception": _raise_exception,
-        "range": environment.globals["range"],
         "strftime_now": _strftime_now,
     }
     return environment

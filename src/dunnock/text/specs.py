@@ -50,6 +50,11 @@ def sentencepiece(table: Table, merges: Sequence[Any], unknown: str | None, pref
     }
 
 
+def metaspace(scheme: str, split: bool) -> Json:
+    """Escapes spaces, and starts with one the stretches of text that `scheme` names."""
+    return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
+
+
 def merges_by_score(table: Table, scores: Sequence[float]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scored piece. This lists them so."""
     return [
@@ -89,8 +94,7 @@ def unigram(
     scored: Sequence[tuple[str, float]], unknown: int, charsmap: bytes, prefix: bool, squeeze: bool
 ) -> Json:
     """SentencePiece's unigram model. With `squeeze`, runs of whitespace count as one space."""
-    scheme = "always" if prefix else "never"
-    escape = {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": True}
+    escape = metaspace("always" if prefix else "never", split=True)
     words = {"type": "Sequence", "pretokenizers": [{"type": "WhitespaceSplit"}, escape]}
     rules = {"type": "Precompiled", "precompiled_charsmap": base64.b64encode(charsmap).decode()}
     return {

@@ -1,0 +1,58 @@
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from dunnock.text.stream import TextStream
+from dunnock.text.tokenizer import Tokenizer
+from tests.text.vocabularies import TEXTS, byte_level, sentencepiece, write_folder
+
+
+@pytest.fixture(scope="module", params=[byte_level, sentencepiece])
+def tokenizer(request, tmp_path_factory):
+    return Tokenizer.load(write_folder(tmp_path_factory.mktemp("tokenizer"), request.param()))
+
+
+def pieces(stream, ids):
+    return [*map(stream.push, ids), stream.flush()]
+
+
+def test_a_prompt_and_its_continuation_join_to_the_text_wherever_it_is_cut(tokenizer):
+    for text in TEXTS:
+        ids = tokenizer.encode(text, parse_special=False)
+        for cut in range(len(ids)):
+            start = tokenizer.decode(ids[:cut]).rstrip("\ufffd")
+            assert (
+                start + "".join(pieces(TextStream(tokenizer, prompt=ids[:cut]), ids[cut:])) == text
+            )
+
+
+@settings(derandomize=True, deadline=None)
+@given(ids=st.lists(st.integers(0, 266), max_size=30))
+def test_any_tokens_stream_to_what_they_decode_to(tokenizer, ids):
+    assert "".join(pieces(TextStream(tokenizer), ids)) == tokenizer.decode(ids)
+
+
+@settings(derandomize=True, deadline=None, max_examples=200)
+@given(
+    text=st.text("the🦩 ", max_size=30),
+    stops=st.lists(st.text("the🦩 ", min_size=1, max_size=3), max_size=3),
+    min_tokens=st.integers(0, 4),
+)
+def test_stop_strings_agree_with_searching_the_whole_text(tokenizer, text, stops, min_tokens):
+    ids = tokenizer.encode(text)
+    wanted, stopped = text, False
+    free = len(tokenizer.decode(ids[:min_tokens]).rstrip("\ufffd"))
+    for count in range(len(ids) + 1):
+        seen = tokenizer.decode(ids[:count])
+        for start in range(len(seen)):
+            if not stopped and any(
+                seen.startswith(s, start) and start + len(s) > free for s in stops
+            ):
+                wanted, stopped = seen[:start], True
+    stream = TextStream(tokenizer, stops, min_tokens=min_tokens)
+    assert ("".join(pieces(stream, ids)), stream.stopped) == (wanted, stopped)
+
+
+def test_text_is_held_only_while_it_may_be_a_stop_string(tokenizer):
+    ids = tokenizer.encode("xacab")[-5:]
+    assert pieces(TextStream(tokenizer, ["abc"]), ids) == ["x", "", "ac", "", "", "ab"]
