@@ -97,6 +97,14 @@ def test_only_a_finished_refresh_replaces_a_model(hub):
     assert hub.downloads.count("model.safetensors") == 1
 
 
+def test_a_refresh_without_the_hub_says_so(hub, caplog):
+    hub.publish(NEEDED)
+    folder = locate("org/repo")
+    hub.refusal = 503, "Down"
+    assert locate("org/repo", refresh=True) == folder
+    assert "keeping the cached copy" in caplog.text
+
+
 def test_a_cache_that_another_program_filled(hub):
     hub.publish(NEEDED)
     folder = open_checkpoint("org/repo").folder
@@ -175,7 +183,7 @@ def test_a_shard_that_the_repository_lacks(hub, ggufs):
         ("org/repo:Q4_NL", r"no GGUF file for 'Q4_NL'.*m-Q4_K_M\.gguf"),
         ("org/repo@v9", "no revision 'v9'"),
         ("org/repo@../v9", "not a file, a folder or a Hub id"),
-        ("org/other", "org/other is neither"),
+        ("org/other", "org/other is no file or folder here, and the Hub does not serve it"),
     ],
 )
 def test_no_such_model(hub, ggufs, source, cause):
@@ -192,7 +200,8 @@ def test_a_repository_of_pickles_is_refused_before_any_download(hub):
 
 
 @pytest.mark.parametrize(
-    ("refusal", "cause"), [((403, "GatedRepo"), "gated"), ((503, "Down"), "cannot be reached")]
+    ("refusal", "cause"),
+    [((403, "GatedRepo"), "gated"), ((503, "Down"), "could not be fetched.*503")],
 )
 def test_the_hub_refuses(hub, refusal, cause):
     hub.refusal = refusal

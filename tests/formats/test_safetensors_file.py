@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from dunnock.errors import BadModel, ModelLoaderError, UnsupportedModel
+from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
 from tests.gguf_files import mutations
 
@@ -97,6 +97,9 @@ def test_bad_entries(tmp_path, entry, error, cause):
 
 def test_a_folder_without_safetensors(tmp_path):
     with pytest.raises(BadModel, match="no weights"):
+        open_checkpoint(tmp_path)
+    (tmp_path / "small.gguf").touch()
+    with pytest.raises(InvalidPath, match=r"name one, such as .*small\.gguf"):
         open_checkpoint(tmp_path)
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(UnsupportedModel, match="pickle"):

@@ -6,10 +6,10 @@ it needs from that list is there.
 """
 
 import json
+import logging
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -82,26 +82,25 @@ class _Snapshot:
         return True
 
     def complete(self) -> bool:
-        return self.has_model() and not self.missing()
+        return self.has_model() and self.folder.is_dir() and not self.missing()
 
 
 def fetch(source: HubSource, *, weights: bool = True, refresh: bool = False) -> Path:
     """The model's folder or GGUF file. The Hub is asked if the cache lacks it, or to `refresh`."""
     cached, listed = _cached(source, weights)
-    if refresh or not cached or not cached.folder.is_dir():
-        snapshot = _list(source, weights)
-    elif not cached.complete():
-        # A download goes on at the commit where it began, and other GGUF files stay in reach.
-        snapshot = cached if listed and cached.has_model() else _list(source, weights)
-    elif listed:
-        return cached.target()
-    else:
-        try:
-            snapshot = _list(source, weights, cached.commit)
-        except (
-            ModelLoaderError
-        ):  # another program filled the cache, and it is all there is to go by
+    if cached and cached.complete():
+        if listed and not refresh:
             return cached.target()
+        try:  # without the list, another program filled the cache, and may have left files out
+            snapshot = _list(source, weights, None if refresh else cached.commit)
+        except ModelLoaderError as error:
+            if refresh:
+                logging.getLogger(__name__).warning("keeping the cached copy: %s", error)
+            return cached.target()
+    elif cached and listed and not refresh and cached.has_model():
+        snapshot = cached  # a download goes on at the commit where it began
+    else:
+        snapshot = _list(source, weights)
     for _ in ("files", "the shards that their index lists"):
         for name in snapshot.missing():
             _download(snapshot, name)
@@ -139,14 +138,19 @@ def _cached(source: HubSource, weights: bool) -> tuple[_Snapshot | None, bool]:
 
 
 def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snapshot:
-    from huggingface_hub import HfApi
+    from huggingface_hub import HfApi, errors
 
-    with _typed_errors(source, "is not fully cached, and the Hub cannot be reached"):
+    repo = source.repo
+    try:
         info = HfApi().model_info(
-            source.repo, revision=commit or source.revision, timeout=_TIMEOUT_SECONDS
+            repo, revision=commit or source.revision, timeout=_TIMEOUT_SECONDS
         )
+    except errors.RevisionNotFoundError as error:
+        raise InvalidPath(f"{repo} has no revision {source.revision!r}") from error
+    except Exception as error:  # the HTTP library under the client differs between its releases
+        raise InvalidPath(f"{repo} is no file or folder here, and {_cause(error)}") from error
     if not _COMMIT.fullmatch(str(info.sha)):
-        raise ModelLoaderError(f"the Hub named no commit for {source.repo}")
+        raise ModelLoaderError(f"the Hub named no commit for {repo}")
     names = (sibling.rfilename for sibling in info.siblings or ())
     snapshot = _Snapshot(source, str(info.sha), frozenset(filter(stays_inside, names)), weights)
     _remember(_listing(source, snapshot.commit), json.dumps(sorted(snapshot.files)))
@@ -156,32 +160,22 @@ def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snaps
 def _download(snapshot: _Snapshot, name: str) -> None:
     from huggingface_hub import hf_hub_download
 
-    source = snapshot.source
+    repo = snapshot.source.repo
     if name not in snapshot.files:
-        raise BadModel(f"the shard {name} is missing from {source.repo}")
-    with _typed_errors(source, f"needs {name}, which could not be downloaded"):
-        hf_hub_download(source.repo, name, revision=snapshot.commit)
+        raise BadModel(f"the shard {name} is missing from {repo}")
+    try:
+        hf_hub_download(repo, name, revision=snapshot.commit)
+    except Exception as error:
+        raise ModelLoaderError(f"{repo} needs {name}, but {_cause(error)}") from error
 
 
-@contextmanager
-def _typed_errors(source: HubSource, failure: str) -> Iterator[None]:
+def _cause(error: Exception) -> str:
     from huggingface_hub import errors
 
-    repo = source.repo
-    try:
-        yield
-    except errors.GatedRepoError as error:
-        raise ModelLoaderError(
-            f"{repo} is gated: accept its terms on the Hub, then set HF_TOKEN"
-        ) from error
-    except errors.RevisionNotFoundError as error:
-        raise InvalidPath(f"{repo} has no revision {source.revision!r}") from error
-    except Exception as error:  # the HTTP library under the client differs between its releases
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
-            raise InvalidPath(
-                f"{repo} is neither a file or folder here nor a repository that the Hub serves; "
-                "a private one needs HF_TOKEN"
-            ) from error
-        cause = str(error).partition("\n")[0] or type(error).__name__
-        raise ModelLoaderError(f"{repo} {failure}: {cause}") from error
+    if isinstance(error, errors.GatedRepoError):
+        return "the repository is gated: accept its terms on the Hub, then set HF_TOKEN"
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    if status in (401, 403, 404) or isinstance(error, errors.HFValidationError):
+        return "the Hub does not serve it (a private repository needs HF_TOKEN)"
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    return f"it could not be fetched from the Hub: {detail}"

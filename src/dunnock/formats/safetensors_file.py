@@ -37,6 +37,8 @@ def read_folder(folder: Path) -> dict[str, Tensor]:
     if not (folder / INDEX).exists():
         if pickled := next(folder.glob("pytorch_model*.bin"), None):
             raise UnsupportedModel(f"{pickled} is a pickle; only safetensors and GGUF are read")
+        if gguf := min(folder.glob("*.gguf"), default=None):
+            raise InvalidPath(f"{folder} is a folder of GGUF files; name one, such as {gguf}")
         raise BadModel(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
     index = read_index(folder)
     tensors: dict[str, Tensor] = {}

@@ -6,7 +6,7 @@ from dunnock.formats.tensor import Tensor
 from dunnock.models.blocks import Attention, Decoder, DecoderLayer, GatedMlp
 from dunnock.models.network import Network
 from dunnock.models.ops import Activation, Heads, Linear, Rope
-from dunnock.models.rope import LAYER_TYPES, read_rope
+from dunnock.models.rope import DIVISORS, LAYER_TYPES, read_rope
 from dunnock.models.settings import Settings
 from dunnock.models.weights import TensorNames, Weights
 
@@ -64,6 +64,7 @@ class Variant:
     mlp_bias: bool | None = False
     head_norms: bool = False  # queries and keys are normed head by head
     paired_rows: bool = False  # GGUF stores Q and K with each RoPE pair side by side
+    rope_divisors: bool = False  # GGUF has a place for Llama 3's RoPE scaling
     first_window: int | None = None  # config.json's sliding_window holds from this layer on
 
 
@@ -78,6 +79,8 @@ def read_decoder(family: str, settings: Settings, weights: Weights, variant: Var
         weights.check(f"blk.{index}.attn_q.weight", (count * size, width))
     windows = _windows(settings, depth, variant.first_window)
     ropes, reach = _ropes(settings, weights, size, windows)
+    if DIVISORS in weights.exported and not variant.rope_divisors:
+        settings.inexpressible.append("Llama 3's RoPE scaling in this family")
 
     def layer(name: str, window: int | None) -> DecoderLayer:
         def linear(part: str, outputs: int, inputs: int, bias: bool | None) -> Linear:

@@ -13,6 +13,7 @@ def _build(settings: Settings, weights: Weights) -> Network:
         output_bias=settings.switch("attention_bias"),
         mlp_bias=settings.switch("mlp_bias"),
         paired_rows=True,
+        rope_divisors=True,
         first_window=0 if settings.stored.get("model_type") == "mistral" else None,
     )
     return read_decoder("llama", settings, weights, variant)

@@ -10,6 +10,8 @@ from dunnock.models.weights import Weights
 
 def _build(settings: Settings, weights: Weights) -> Network:
     bias = settings.switch("attention_bias")
+    if bias:
+        settings.inexpressible.append("attention biases in this family")
     variant = Variant(
         qkv_bias=bias, output_bias=bias, head_norms=True, first_window=first_window(settings)
     )

@@ -14,7 +14,7 @@ from dunnock.models.weights import Weights
 
 LAYER_TYPES = ("full_attention", "sliding_attention")
 _THETA = 10_000.0  # what both formats mean when they give none, as Llama 2's files do
-_DIVISORS = "rope_freqs.weight"
+DIVISORS = "rope_freqs.weight"
 _YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
 
 
@@ -67,7 +67,7 @@ def read_rope(settings: Settings, weights: Weights, size: int, layer_type: str) 
             rope = _from_gguf(settings.stored, weights, size)
         else:
             rope = _from_config(settings, size, layer_type)
-        if rope.theta <= 1 or not np.isfinite(rope.build().frequencies).all():
+        if rope.theta <= 1 or not np.isfinite(rope.build().frequencies * MAX_COUNT).all():
             raise BadModel(f"{settings.source}: its RoPE theta or scaling factors are out of range")
     _export(rope, settings, weights)
     return rope
@@ -95,7 +95,7 @@ def _from_gguf(values: Values, weights: Weights, size: int) -> RopeSettings:
         fast, slow = (values.number(f"rope.scaling.yarn_{k}", v) for k, v in _YARN_BETAS.items())
         yarn = Yarn(length, fast, slow)
         magnitude *= _yarn_magnitude(factor)
-    divisors = tuple(weights.vector(_DIVISORS, size // 2)) if _DIVISORS in weights else None
+    divisors = tuple(weights.vector(DIVISORS, size // 2)) if DIVISORS in weights else None
     theta = values.number("rope.freq_base", _THETA)
     return RopeSettings(size, theta, factor, magnitude, yarn, divisors)
 
@@ -162,5 +162,5 @@ def _export(rope: RopeSettings, settings: Settings, weights: Weights) -> None:
         if not rope.yarn.truncate:
             settings.inexpressible.append("YaRN with truncate set to false")
     if rope.divisors:
-        weights.exported[_DIVISORS] = Tensor.of(_DIVISORS, np.array(rope.divisors, np.float32))
+        weights.exported[DIVISORS] = Tensor.of(DIVISORS, np.array(rope.divisors, np.float32))
     settings.exported |= {f"rope.{key}": value for key, value in keys.items()}

@@ -8,7 +8,14 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 
 MAX_COUNT = 1 << 24  # float32 holds every position up to here
+_MAX_ITEMS = 1 << 16
 _FLOAT32 = np.finfo(np.float32)
+
+
+def _plain(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return value.tolist() if value.size <= _MAX_ITEMS else f"{value.size:,} numbers"
 
 
 class Values:
@@ -16,11 +23,7 @@ class Values:
 
     def __init__(self, where: str, values: Mapping[str, Any], prefix: str = "") -> None:
         self._where, self._prefix = where, prefix  # how messages name the file and its keys
-        self._values = {
-            key: value.tolist() if isinstance(value, np.ndarray) else value
-            for key, value in values.items()
-            if value is not None
-        }
+        self._values = {key: _plain(value) for key, value in values.items() if value is not None}
         self._read: set[str] = set()
 
     def __contains__(self, key: str) -> bool:

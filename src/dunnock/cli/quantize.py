@@ -1,0 +1,25 @@
+"""`dunnock quantize`"""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from dunnock.cli.options import ModelSource
+
+_TYPES = "F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 or Q1_0, in any letter case."
+
+
+def quantize(
+    model: ModelSource,
+    out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],
+    kind: Annotated[str, typer.Option("--type", metavar="TYPE", help=_TYPES)] = "Q8_0",
+) -> None:
+    """Write a model as a GGUF file that llama.cpp also loads."""
+    from rich.filesize import decimal
+
+    from dunnock.export.quantize import write_gguf
+
+    write_gguf(model, out, kind)
+    print(f"Wrote {out} ({decimal(out.stat().st_size)})", file=sys.stderr)

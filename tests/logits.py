@@ -1,0 +1,116 @@
+"""A prompt's logits, [tokens, vocabulary], from dunnock and from its two oracles."""
+
+import numpy as np
+
+from dunnock import ModelConfig, Tokenizer
+
+BACKENDS = ["reference", "cpu"]
+TOKENS = np.random.default_rng(0).integers(3, 320, 96).tolist()  # for tests.tiny's models
+
+_LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_LLAMA3 |= {"original_max_position_embeddings": 64}
+_YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
+_LAYERS = {"use_sliding_window": True, "sliding_window": 24}
+# Overrides for `tiny_model`. TOKENS runs past every window and original length in them.
+PORTABLE = {
+    "llama": {},
+    "llama-tied": {"tie_word_embeddings": True, "num_key_value_heads": 4, "head_dim": 24},
+    "llama-biases": {"attention_bias": True, "mlp_bias": True},
+    "llama-theta": {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}},
+    "llama-linear-older": {"rope_scaling": {"type": "linear", "factor": 4.0}},
+    "llama-linear": {"rope_parameters": {"rope_type": "linear", "factor": 4.0, "rope_theta": 3e3}},
+    "llama3-older": {"rope_scaling": _LLAMA3},
+    "llama3": {"rope_parameters": _LLAMA3 | {"rope_theta": 3e3}},
+    "llama-yarn": {"rope_scaling": _YARN | {"attention_factor": 1.5}},
+    "mistral": {"family": "mistral"},
+    "qwen2": {"family": "qwen2", "sliding_window": 24, "max_window_layers": 0},
+    "qwen2-yarn": {"family": "qwen2", "rope_scaling": _YARN | {"mscale": 2, "mscale_all_dim": 1}},
+    "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
+    "qwen3-yarn-older": {"family": "qwen3", "rope_scaling": _YARN},
+    "qwen3-yarn": {"family": "qwen3", "rope_parameters": _YARN | {"rope_theta": 3e3}},
+}
+# GGUF holds these, but llama.cpp does not run them.
+OURS_ALONE = {
+    "mistral-window": {"family": "mistral", "sliding_window": 24},
+    "qwen2-window": {"family": "qwen2", **_LAYERS, "max_window_layers": 1},
+    "qwen3-betas": {"family": "qwen3", "rope_scaling": _YARN | {"beta_fast": 4, "beta_slow": 0.5}},
+}
+INEXPRESSIBLE = {
+    "qwen3-biases": {"family": "qwen3", "attention_bias": True},
+    "qwen2-llama3": {"family": "qwen2", "rope_scaling": _LLAMA3},
+    "llama-gelu": {"hidden_act": "gelu"},
+    "llama-gelu-tanh": {"hidden_act": "gelu_pytorch_tanh"},
+    "llama-relu": {"hidden_act": "relu"},
+    "qwen3-untruncated": {"family": "qwen3", "rope_scaling": _YARN | {"truncate": False}},
+}
+
+
+def from_dunnock(source, tokens=TOKENS, backend="reference", precision="f32"):
+    model = ModelConfig(backend=backend, precision=precision).load(source)
+    context = model.context().with_n_ctx(len(tokens)).with_n_batch(len(tokens)).build()
+    batch = context.new_batch(tokens=len(tokens), sequences=1)
+    for position, token in enumerate(tokens):
+        batch.add(token, position, seq_ids=[0], logits=True)
+    context.decode(batch)
+    return np.stack([context.logits(index) for index in range(len(tokens))])
+
+
+def from_transformers(source, tokens=TOKENS):
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
+
+
+def from_llama_cpp(path, tokens=TOKENS):
+    import llama_cpp
+
+    model = llama_cpp.Llama(
+        str(path),
+        n_ctx=256,
+        n_threads=1,
+        n_threads_batch=1,
+        logits_all=True,
+        type_k=llama_cpp.GGML_TYPE_F32,
+        type_v=llama_cpp.GGML_TYPE_F32,
+        verbose=False,
+    )
+    model.eval(tokens)
+    logits = model.scores[: len(tokens)].copy()
+    model.close()
+    return logits
+
+
+def requantize(source, out, kind):
+    """Have llama.cpp write `source` again as `kind`, such as Q4_K_M."""
+    import llama_cpp
+
+    options = llama_cpp.llama_model_quantize_default_params()
+    options.ftype = getattr(
+        llama_cpp, "LLAMA_FTYPE_" + ("ALL_" if kind == "F32" else "MOSTLY_") + kind
+    )
+    options.allow_requantize, options.nthread = True, 2
+    assert llama_cpp.llama_model_quantize(bytes(source), bytes(out), options) == 0
+    return out
+
+
+def mean_kl(expected, actual):
+    def log_softmax(logits):
+        shifted = logits.astype(np.float64) - logits.max(axis=-1, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+
+    p, q = log_softmax(expected), log_softmax(actual)
+    return (np.exp(p) * (p - q)).sum(axis=-1).mean()
+
+
+def prose(source):
+    """About a hundred tokens of English."""
+    return Tokenizer.load(source).encode(
+        "The dunnock is a small brown bird that spends most of its day under hedges, where it "
+        "looks for beetles, spiders and seeds. People often take it for a sparrow, although its "
+        "bill is thinner and its head is grey. In spring the female builds a nest of twigs and "
+        "moss, and lays 4 or 5 bright blue eggs, which hatch after about 14 days.\n\n"
+        "Question: What colour are the eggs?\nAnswer: They are bright blue."
+    )
