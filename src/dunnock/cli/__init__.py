@@ -67,6 +67,11 @@ def main() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(_BROKEN_PIPE)
     except (DunnockError, OSError) as error:
-        sys.exit(f"dunnock: error: {error}")
+        _fail(str(error))
     except MemoryError:
-        sys.exit("dunnock: error: out of memory")
+        _fail("out of memory")
+
+
+def _fail(message: str) -> None:
+    print(f"dunnock: error: {message}", file=sys.stderr)
+    sys.exit(1)

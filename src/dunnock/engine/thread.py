@@ -1,6 +1,7 @@
 """The thread that steps a scheduler."""
 
 import logging
+import os
 import threading
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -21,26 +22,28 @@ class Engine:
     """
 
     def __init__(self, scheduler: Scheduler) -> None:
-        self.scheduler: Scheduler | None = scheduler  # None once the thread has let go of it
+        self._scheduler: Scheduler | None = scheduler  # None once the thread has let go of it
+        self._pid = os.getpid()
         self.failure: str | None = None  # why the thread died, if it did
         self._inbox: SimpleQueue[list[int] | None] = SimpleQueue()  # ids to cancel; None stops
         self._thread = threading.Thread(target=self._main, name="dunnock-engine", daemon=True)
         self._thread.start()
 
     def live_scheduler(self) -> Scheduler:
-        scheduler = self.scheduler
+        scheduler = self._scheduler
         if scheduler is None:
-            raise SchedulerError(self.failure or _CLOSED)
+            raise SchedulerError(_CLOSED)
+        if os.getpid() != self._pid:
+            raise SchedulerError("the engine's thread does not survive fork: load the model again")
         return scheduler
 
     def submit(self, jobs: Sequence[Job], *, bounded: bool) -> None:
-        try:
-            self.live_scheduler().enqueue(jobs, bounded=bounded)
-        finally:
-            self._inbox.put([])
+        self.live_scheduler().enqueue(jobs, bounded=bounded)
+        self._inbox.put([])
 
     def cancel(self, request_ids: Iterable[int]) -> None:
-        self._inbox.put(list(request_ids))
+        if self.failure is None:  # or nobody would ever empty the inbox
+            self._inbox.put(list(request_ids))
 
     def stop(self) -> None:
         """Cancel everything once the step under way is over, and end the thread."""
@@ -62,7 +65,7 @@ class Engine:
             scheduler.close("error", self.failure)
         else:
             scheduler.close("cancelled", _CLOSED)
-            self.scheduler = None  # the weights and the cache go, whoever still holds the engine
+            self._scheduler = None  # the weights and the cache go, whoever still holds the engine
 
     def _read_inbox(self, scheduler: Scheduler) -> bool:
         """Sleep until there is something to step. False if it is time to stop."""

@@ -1,0 +1,75 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+from dunnock import LLM, SamplingParams
+from tests.cli.commands import arguments, dunnock
+from tests.contexts import tiny_folder
+
+SHORT = ("--max-tokens", 6, "--seed", 1)
+PARAMS = SamplingParams(max_tokens=6, seed=1)
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(tiny_folder(), backend="reference") as llm:
+        yield llm
+
+
+def test_it_answers_as_the_library_does(llm):
+    messages = [{"role": "system", "content": "Be brief"}, {"role": "user", "content": "Hi"}]
+    chatted, raw = llm.chat(messages, PARAMS).text, llm.generate("Hi", PARAMS)[0].text
+    assert dunnock("run", "Hi", "--system", "Be brief", *SHORT) == (0, chatted + "\n", "")
+    assert dunnock("run", "Hi", "--raw", *SHORT) == (0, raw + "\n", "")
+
+
+@pytest.mark.parametrize("stdin", [b"a\nb", b"a\nb\n", b"\xef\xbb\xbfa\r\nb\r\n"])
+def test_a_piped_prompt_is_read_however_it_was_saved(llm, stdin):
+    result = json.loads(dunnock("run", "--raw", "--json", *SHORT, stdin=stdin).out)
+    assert result["prompt_token_ids"] == llm.tokenizer.encode("a\nb")
+
+
+def test_json_has_a_line_for_each_answer():
+    flags = ("--n", 2, "--logprobs", 1, "--prompt-logprobs", 0, "--logit-bias", "70=100")
+    answers = list(map(json.loads, dunnock("run", "Hi", "--json", *flags, *SHORT).out.splitlines()))
+    assert [answer["token_ids"] for answer in answers] == [[70] * 6] * 2
+    assert len(answers[1]["logprobs"][0]["top"]) == 1 and answers[1]["prompt_logprobs"][0] is None
+
+
+def test_a_full_context_is_reported():
+    result = dunnock("run", "Hi", "--raw", "--ignore-eos", "--kv-cache-tokens", 9)
+    assert "lowered from 512 to 9" in result.err and "full at 9 tokens" in result.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "stdin", "message"),
+    [
+        ([], b"", "prompt is empty"),
+        ([], b"\xff\xfeH\0", "not UTF-8"),
+        (["\udcff"], b"", "Unicode"),
+        (["Hi", "--temperature", "nan"], b"", "temperature"),
+        (["Hi", "--logit-bias", "5"], b"", "ID=BIAS"),
+        (["Hi", "--logit-bias", "5=1", "--logit-bias", "5=2"], b"", "twice"),
+        (["Hi", "--n", 2], b"", "--json"),
+        (["Hi", "--raw", "--system", "x"], b"", "--system"),
+        (["Hi", "--precision", "f8"], b"", "precision"),
+        (["Hi", "--max-model-len", 4], b"", "at most 4"),
+    ],
+)
+def test_a_mistake_gets_one_line(flags, stdin, message):
+    code, out, err = dunnock("run", *flags, stdin=stdin)
+    assert (code, out, err.count("\n")) == (1, "", 1) and message in err
+
+
+def test_a_closed_pipe_ends_it_quietly():
+    command = [sys.executable, "-m", "dunnock", *arguments("run", "Hi", "--ignore-eos")]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert process.stderr.read() == b"" and process.wait() != 0
+
+
+def test_version():
+    shown = subprocess.check_output([sys.executable, "-m", "dunnock", "--version"], text=True)
+    assert shown.startswith("dunnock 0.")

@@ -1,0 +1,76 @@
+"""Tiny models and contexts on them, for tests of the layer and the engine."""
+
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+
+from dunnock import ModelConfig, Scheduler
+from tests.tiny import tiny_model
+
+BACKENDS = ["reference", "cpu"]
+VOCABULARY = 320
+_FOLDER = tempfile.TemporaryDirectory(prefix="dunnock-tests-")
+
+
+@cache
+def tiny_folder(seed=0):
+    return tiny_model(Path(_FOLDER.name) / str(seed), seed=seed)
+
+
+@cache
+def load(backend="reference", seed=0, **config):
+    return ModelConfig(backend=backend, **config).load(tiny_folder(seed))
+
+
+def new_context(model, n_ctx=512, n_batch=128, n_seq_max=4, kv_type="auto"):
+    builder = model.context().with_n_ctx(n_ctx).with_n_batch(n_batch)
+    return builder.with_n_seq_max(n_seq_max).with_kv_type(kv_type).build()
+
+
+def random_tokens(count, seed=0):
+    return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
+
+
+def feed(context, tokens, seq_id=0):
+    """Append tokens to a sequence, and return the logits of the last."""
+    for start in range(0, len(tokens), context.max_batch_len):
+        batch = context.new_batch()
+        first = len(context.tokens(seq_id))
+        for pos, token in enumerate(tokens[start : start + context.max_batch_len], first):
+            batch.add(token, pos, seq_ids=[seq_id], logits=True)
+        context.decode(batch)
+    return context.logits(batch.n_tokens - 1)
+
+
+def alone(model, tokens, params):
+    """The finished request, from a scheduler that has seen nothing else."""
+    scheduler = Scheduler(new_context(model, n_batch=512))
+    request = scheduler.submit(tokens, params)
+    scheduler.run_to_completion()
+    return request
+
+
+def assert_same(model, got, expected):
+    """Bit for bit on the CPU backend. NumPy's sums depend on the shape of the batch."""
+    if model.config.backend == "cpu":
+        np.testing.assert_array_equal(got, expected)
+    else:
+        np.testing.assert_allclose(got, expected, atol=5e-3)
+
+
+def before_each_pass(context, hook):
+    """Call `hook(step)` where the backend is about to compute a step."""
+    sequences = context.sequences
+    executor = sequences._executor
+
+    class Hooked:
+        def forward(self, step):
+            hook(step)
+            return executor.forward(step)
+
+        def __getattr__(self, name):
+            return getattr(executor, name)
+
+    sequences._executor = Hooked()
