@@ -31,7 +31,7 @@ def smollm_gguf(smollm, tmp_path_factory):
 
 
 def assert_same_weights(path, backend="reference"):
-    """llama.cpp rounds activations beside quantized weights, so it runs its own decoding of them."""
+    """llama.cpp rounds activations beside quantized weights, so it gets them decoded."""
     decoded = logits.requantize(path, path.with_name("decoded.gguf"), "F32")
     actual = logits.from_dunnock(path, backend=backend)
     np.testing.assert_allclose(actual, logits.from_llama_cpp(decoded), atol=2e-3, equal_nan=False)

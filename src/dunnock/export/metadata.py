@@ -51,7 +51,7 @@ def copy_metadata(writer: gguf.GGUFWriter, checkpoint: GgufCheckpoint) -> None:
 
 def _item_type(checkpoint: GgufCheckpoint, key: str, value: Any) -> gguf.GGUFValueType | None:
     if isinstance(value, np.ndarray):
-        return _Type[value.dtype.name.upper()]
+        return gguf.GGUFValueType[value.dtype.name.upper()]
     if not isinstance(value, list):
         return None
     if value and not isinstance(value[0], str):

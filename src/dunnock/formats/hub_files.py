@@ -18,11 +18,12 @@ _SETTINGS = (
     "added_tokens.json",
     "chat_template.jinja",
     "chat_template.json",
+    "additional_chat_templates/tool_use.jinja",
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
 )
-_OLDER_TOKENIZERS = ("vocab.json", "merges.txt", "vocab.txt", "tokenizer.model")
+_OLDER_TOKENIZERS = ("vocab.json", "merges.txt", "vocab.txt")
 # sentence-transformers saves each module after the first in a folder such as 1_Pooling.
 _MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors)")
 

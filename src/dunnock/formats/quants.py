@@ -177,7 +177,8 @@ def _rounded(values: Floats) -> NDArray[np.int8]:
 
 
 def _encode_q8_0(blocks: Floats) -> tuple[Floats, Bytes]:
-    scales = np.abs(_extremes(blocks)) / np.float32(127)
+    scales = np.abs(_extremes(blocks))
+    scales /= 127
     return scales, _rounded(_divided(blocks, scales)).view(np.uint8)
 
 
@@ -190,7 +191,8 @@ def _encode_q4_0(blocks: Floats) -> tuple[Floats, Bytes]:
 def _encode_q2_0(blocks: Floats) -> tuple[Floats, Bytes]:
     scales = np.abs(_extremes(blocks))
     codes = (_rounded(_divided(blocks, scales)) + 1).view(np.uint8)
-    return scales, codes[:, ::4] | codes[:, 1::4] << 2 | codes[:, 2::4] << 4 | codes[:, 3::4] << 6
+    packed: Bytes = codes.reshape(len(codes), 16, 4) @ np.array([1, 4, 16, 64], np.uint8)
+    return scales, packed
 
 
 def _encode_q1_0(blocks: Floats) -> tuple[Floats, Bytes]:

@@ -43,7 +43,7 @@ class RopeSettings:
     def build(self) -> Rope:
         frequencies = _unscaled(self.size, self.theta)
         if self.divisors:
-            frequencies = frequencies / np.array(self.divisors, np.float32)
+            frequencies /= np.array(self.divisors, np.float32)
         slowed = self._ramp(self.yarn) if self.yarn else np.float32(1)
         frequencies = frequencies / np.float32(self.factor) * slowed + frequencies * (1 - slowed)
         return Rope(frequencies, self.magnitude)
@@ -127,7 +127,7 @@ def _from_config(settings: Settings, size: int, layer_type: str) -> RopeSettings
 
 def _parameters(settings: Settings, layer_type: str) -> Values:
     """The current `rope_parameters` and the older `rope_scaling`, which wins, as one table."""
-    merged = {}
+    merged: dict[str, object] = {}
     for key in ("rope_parameters", "rope_scaling"):
         table = settings.stored.table(key)
         if any(name in table for name in LAYER_TYPES):

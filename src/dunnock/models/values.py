@@ -9,7 +9,7 @@ from dunnock.errors import BadModel, UnsupportedModel
 
 MAX_COUNT = 1 << 24  # float32 holds every position up to here
 _MAX_ITEMS = 1 << 16
-_FLOAT32 = np.finfo(np.float32)
+_SMALLEST, _LARGEST = 1e-37, 1e37  # inside the range of float32
 
 
 def _plain(value: Any) -> Any:
@@ -43,7 +43,7 @@ class Values:
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not 0 < value <= float(_FLOAT32.max):
+        if type(value) not in (int, float) or not _SMALLEST <= value <= _LARGEST:
             raise self.bad(key, "a positive number")
         return float(value)
 
