@@ -146,6 +146,14 @@ def test_quoting_changes_nothing_around_the_quote(tmp_path, scheme):
     assert chat.encode(messages) == tokenizer.encode(chat.render(messages))
 
 
+def test_the_longest_marker_wins_beside_a_quote(tmp_path):
+    markers = ["<a>", "<a>b", "<aaaaaaaaaaaaaaa>", "<aaaaaaaaaaaaaaa>b"]
+    template = "".join(markers) + "{{ messages[0].content }}"
+    tokenizer, chat = chat_with(tmp_path, template, byte_level([*MARKERS, *markers]))
+    quoted = tokenizer.encode("<a>b", add_special=False, parse_special=False)
+    assert chat.encode([user("<a>b")]) == [1, 5, 6, 7, 8, *quoted]
+
+
 @pytest.mark.parametrize("template", [CHATML, "{{ bos_token }}" + CHATML])
 def test_there_is_exactly_one_bos(tmp_path, template):
     ids = chat_with(tmp_path, template)[1].encode([user("<s>")])

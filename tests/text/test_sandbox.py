@@ -68,7 +68,7 @@ def repeated(step, start="'xx'"):
         repeated("{% set n.v = (n.v, n.v) %}"),
         repeated("{% set n.v = n.v | tojson %}"),
         repeated("{% set n.v = n.v * n.v %}", start="3"),
-        "{% macro f(n) %}{{ f(n - 1, varargs, varargs) if n else varargs }}{% endmacro %}{{ f(60) }}",
+        "{% macro f(n) %}{{ f(n-1, varargs, varargs) if n else varargs }}{% endmacro %}{{ f(60) }}",
         "{{ '\\ud800' }}",
     ],
     ids=lambda source: source[-60:],
@@ -93,7 +93,7 @@ def test_a_template_that_cannot_be_compiled_is_a_bad_model(source):
 @pytest.mark.parametrize(
     "source",
     [
-        "{% for a, b in {'x': 1, 'y': 2} | dictsort if b %}{{ loop.revindex }}{{ a ~ b }}{% endfor %}",
+        "{% for a, b in {'x': 1, 'y': 2} | dictsort if b %}{{ loop.revindex ~ a ~ b }}{% endfor %}",
         "{% for a in items %}{{ loop.last }}{{ loop.nextitem }}{{ loop.cycle(1, 2) }}{% endfor %}",
         "{{ items[::-1] | map('string') | join(', ') }}{{ '-'.join(items | map('string')) }}",
         "{{ '%s %5.2f' % ('a', 1) }}{{ '{} {x:>3} {{'.format(1, x=2) }}{{ '%s' | format(none) }}",

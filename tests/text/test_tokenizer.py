@@ -199,6 +199,14 @@ def test_bad_gguf_keys_are_refused(changes, error, cause):
         from_keys(**changes)
 
 
+def test_a_gguf_may_list_a_text_twice_or_mark_ids_unused():
+    tokens = [*byte_level()["model"]["vocab"], "a", "[PAD]", "<é 1>"]
+    types = np.array([1] * (len(tokens) - 2) + [5, 4])
+    tokenizer = from_keys(tokens=tokens, token_type=types)
+    assert tokenizer.encode("a<é 1>") == [267, 269]
+    assert tokenizer.decode([tokens.index("a"), 267, 268, 269]) == "aa<é 1>"
+
+
 def test_gguf_keys_name_end_tokens_and_normalization():
     assert from_keys(eos_token_id=7, eot_token_id=8, eom_token_id=9).end_tokens == {7, 8, 9}
     for pre, text in (("qwen2", "é"), ("gpt-2", "e\u0301")):

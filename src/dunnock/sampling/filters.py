@@ -34,7 +34,8 @@ def top_k(values: Floats, k: int) -> Indices:
     ragged = maxima[: len(values) - whole]
     np.maximum(ragged, values[whole:], out=ragged)
     floor = _kth(maxima, k)
-    cells = (np.arange(0, len(values), columns)[:, None] + (maxima >= floor).nonzero()[0]).ravel()
+    rows = np.arange(0, len(values), columns)
+    cells: Indices = (rows[:, None] + (maxima >= floor).nonzero()[0]).ravel()
     cells = cells[: cells.searchsorted(len(values))]
     cells = cells[values[cells] >= floor]
     if len(cells) == k:

@@ -10,7 +10,7 @@ from dunnock.sampling.filters import Floats, require_finite, top_k
 
 @dataclass(frozen=True)
 class Logprob:
-    """One token's log-probability. `top` has the likeliest (token id, logprob) pairs, best first."""
+    """A token's log-probability. `top` has the likeliest (token id, logprob) pairs, best first."""
 
     token_id: int
     logprob: float

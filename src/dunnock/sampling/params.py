@@ -21,7 +21,7 @@ MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 100
 _MAX_INT32 = 2**31 - 1
 
-_INTEGERS = {
+_INTEGERS: dict[str, Any] = {
     "max_tokens": (0, 2**63 - 1),
     "min_tokens": (0, _MAX_INT32),
     "top_k": (-1, _MAX_INT32),
@@ -30,7 +30,7 @@ _INTEGERS = {
     "logprobs": (0, MAX_TOP_LOGPROBS),
     "prompt_logprobs": (0, MAX_TOP_LOGPROBS),
 }
-_NUMBERS = {
+_NUMBERS: dict[str, Any] = {
     "temperature": (0, math.inf),
     "top_p": (0, 1),
     "min_p": (0, 1),
@@ -56,7 +56,7 @@ _GGUF_KEYS = {
     "repetition_penalty": "penalty_repeat",
 }
 # Settings that would change an answer and that no sampler here has, each with its value for "off".
-_UNSUPPORTED = {
+_UNSUPPORTED: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
     "epsilon_cutoff": 0,
@@ -135,7 +135,7 @@ def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
         if source.get("do_sample") is False:
             values["temperature"] = 0
     for key, off in _UNSUPPORTED.items():
-        if source.get(key) is not None and not np.array_equal(source[key], off):
+        if source.get(key) is not None and _listed(source[key]) != off:
             logging.getLogger(__name__).warning(
                 "%s sets %s, which dunnock does not apply", checkpoint.name, key
             )
@@ -152,7 +152,7 @@ def resolve(params: SamplingParams, defaults: SamplingParams, vocabulary: int) -
             raise InvalidRequest(
                 f"{name} has token {token}, but the model's ids end at {vocabulary - 1}", param=name
             )
-    values = {
+    values: dict[str, Any] = {
         name: next(
             v for v in (getattr(params, name), getattr(defaults, name), last) if v is not None
         )
@@ -183,11 +183,14 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
     raise _invalid(name, f"a finite number {limits}", value)
 
 
+def _listed(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray) else value
+
+
 def _items(name: str, value: Any, limit: int) -> list[Any]:
     if value is None:
         return []
-    if isinstance(value, np.ndarray):
-        value = value.tolist()
+    value = _listed(value)
     if not isinstance(value, Sequence | Set) or isinstance(value, str | bytes):
         raise _invalid(name, "a list", value)
     if len(value) > limit:

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
@@ -35,7 +36,7 @@ class ChatTemplate:
         self._compiled: dict[str, Template] = {}
         markers = tokenizer._markers
         self._longest = max(map(len, markers), default=0)
-        self._openings = {marker[:end] for marker in markers for end in range(1, len(marker))}
+        self._markers = sorted(markers)
         is_chatml = tokenizer._templates["default"] == CHATML
         self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
 
@@ -120,9 +121,13 @@ class ChatTemplate:
         # The start of a special token could be completed by the next string that is rendered.
         end = len(text.rstrip())
         starts = range(max(0, end - self._longest), end)
-        cuts += [start + 1 for start in starts if text[start:end] in self._openings]
+        cuts += [start + 1 for start in starts if self._begins_marker(text[start:end])]
         edges = [0, *sorted(set(cuts)), len(text)]
         return wedge.join(text[start:stop] for start, stop in pairwise(edges))
+
+    def _begins_marker(self, text: str) -> bool:
+        index = bisect_right(self._markers, text)
+        return index < len(self._markers) and self._markers[index].startswith(text)
 
     def _encode(self, text: str, wedge: str) -> list[int]:
         tokenizer = self._tokenizer

@@ -21,6 +21,9 @@ class Encoder:
         self._anchor = f"<{secrets.token_hex(16)}>"
         added = [*spec["added_tokens"], added_token(count, self._anchor, {})]
         document = {"version": "1.0", **spec, "added_tokens": added}
+        if isinstance(table := spec["model"]["vocab"], dict):
+            # Left to choose its id, the library counts the table, which may have gaps.
+            document["model"] = spec["model"] | {"vocab": table | {self._anchor: count}}
         self._lock = threading.Lock()
         try:
             library: Any = tokenizers.Tokenizer.from_str(json.dumps(document, check_circular=False))

@@ -30,19 +30,19 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
     assert document is not None
     model = dict(document["model"])
     scored = isinstance(model["vocab"], list)  # Unigram lists (piece, score) in the order of ids
-    table = {row[0]: i for i, row in enumerate(model["vocab"])} if scored else dict(model["vocab"])
+    table: Json = (
+        {row[0]: i for i, row in enumerate(model["vocab"])} if scored else dict(model["vocab"])
+    )
 
-    entries = {entry["content"]: entry for entry in document.get("added_tokens") or ()}
+    entries: Json = {entry["content"]: entry for entry in document.get("added_tokens") or ()}
     for token, entry in (settings.get("added_tokens_decoder") or {}).items():
         entries[entry["content"]] = entries.get(entry["content"], {"id": int(token)}) | entry
     extras = settings.get("additional_special_tokens") or ()
     for content in (*roles.values(), *map(_content, extras)):
         if content in entries or content in table:
             entries[content] = entries.get(content, {}) | {"special": True}
-    added = [
-        added_token(table.setdefault(content, entry.get("id", -1)), content, entry)
-        for content, entry in entries.items()
-    ]
+    table |= {content: entry["id"] for content, entry in entries.items() if content not in table}
+    added = [added_token(table[content], content, entry) for content, entry in entries.items()]
     if not scored:
         model["vocab"] = table
     if model.get("dropout"):

@@ -1,6 +1,7 @@
 """A vocabulary from GGUF metadata alone, read as llama.cpp reads it."""
 
 import json
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from enum import IntEnum
@@ -109,6 +110,10 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
     unknown = pieces[roles["unk_token"]] if "unk_token" in roles else None
     if kind == "gpt2":
         name = keys.get("pre", str, "default")
+        if f"{PREFIX}pre" not in keys.metadata:
+            logging.getLogger(__name__).warning(
+                "this GGUF names no pre-tokenizer, so text may not split as it did in training"
+            )
         if name not in SPLITTERS:
             raise UnsupportedModel(
                 f"the pre-tokenizer {name!r} (tokenizer.ggml.pre) is not supported; these are: "
@@ -149,7 +154,7 @@ def _framing(keys: "_Keys", kind: str, pieces: list[Any], roles: dict[str, int])
 
     if kind == "bert":
         return specs.framing(pieces, token("cls_token"), token("sep_token"), [], 1)
-    bos = SPLITTERS[keys.get("pre", str)].bos if kind == "gpt2" else kind != "t5"
+    bos = SPLITTERS[keys.get("pre", str, "default")].bos if kind == "gpt2" else kind != "t5"
     before = token("bos_token") if keys.get("add_bos_token", bool, bos) else []
     after = token("eos_token") if keys.get("add_eos_token", bool, kind == "t5") else []
     between = token("sep_token") if keys.get("add_sep_token", bool, False) else []

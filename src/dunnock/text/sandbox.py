@@ -87,7 +87,7 @@ class _Environment(ImmutableSandboxedEnvironment):
         forecast_operator(budget, operator, left, right)
         return budget.charge(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         budget = _budget.get()
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps str.format
         given = {key: value for key, value in kwargs.items() if not key.endswith("_vars")}
@@ -117,7 +117,7 @@ class _Metering(NodeTransformer):
         return node
 
 
-def _through(name: str, node: nodes.Expr) -> nodes.Expr:
+def _through(name: str, node: nodes.Node) -> nodes.Expr:
     return nodes.Filter(node, name, [], [], None, None, lineno=node.lineno)
 
 

@@ -46,17 +46,18 @@ _GROUPS = {
     "olmo mpt modern-bert": Splitter((GPT2,), nfc=True),
     "smollm starcoder refact codeshell exaone minerva-7b": Splitter((_DIGIT, GPT2)),
     "command-r": Splitter((_DIGIT, GPT2), nfc=True),
-    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 pixtral lfm2": Splitter(
+    "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitter(
         (_words(_THREE_DIGITS),), whole_words=True, bos=True
     ),
     "dbrx smaug-bpe glm4 chatglm-bpe": Splitter((_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Splitter((_words(_DIGIT),), nfc=True),
     "stablelm2 hunyuan": Splitter((_words(_DIGIT),)),
     "qwen35": Splitter((_QWEN35,), nfc=True),
-    "tekken": Splitter((_cased_words(_DIGIT),), whole_words=True, bos=True),
+    "tekken pixtral": Splitter((_cased_words(_DIGIT),), whole_words=True, bos=True),
     "gpt-4o llama4": Splitter((_cased_words(_THREE_DIGITS, _ENDINGS + "?"),)),
     "deepseek-coder": Splitter(_DEEPSEEK_CODER),
     "deepseek-v3 hunyuan-dense": Splitter(_DEEPSEEK_V3),
+    "default": Splitter((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),
     "falcon": Splitter((r"[\p{P}$+<=>^~|`]+", GPT2, "[0-9][0-9][0-9]")),
 }
 SPLITTERS = {name: splitter for names, splitter in _GROUPS.items() for name in names.split()}

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from itertools import groupby
 
 from dunnock.errors import (
     BadModel,
@@ -21,6 +22,8 @@ from dunnock.text.from_gguf import read_gguf_vocabulary
 from dunnock.text.speller import Speller
 from dunnock.text.turns import CHATML, turn_ends
 from dunnock.text.vocabulary import Vocabulary, frame
+
+MAX_MARKER_LENGTH = 256
 
 
 class Tokenizer:
@@ -40,6 +43,8 @@ class Tokenizer:
             raise BadModel("a chat template is not a string")
         self._added = {entry["id"] for entry in spec["added_tokens"]}
         self._markers = {e["content"]: e for e in spec["added_tokens"] if e["special"]}
+        if not all(0 < len(marker) <= MAX_MARKER_LENGTH for marker in self._markers):
+            raise BadModel(f"a special token must have 1 to {MAX_MARKER_LENGTH} characters")
         self._special = {entry["id"] for entry in self._markers.values()}
         model = spec["model"]
         unknown = self._markers.get(model.get("unk_token"), {}).get("id", model.get("unk_id"))
@@ -111,8 +116,7 @@ class Tokenizer:
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
         """Matches a special token's text, the longest where several start together."""
-        longest_first = sorted(self._markers, key=len, reverse=True)
-        return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
+        return re.compile(f"({_any_of(sorted(self._markers), depth=12) or '(?!)'})")
 
     def _as_text(self, ids: list[int]) -> list[int]:
         """Spell out any special token that the model reached as an ordinary piece of its table."""
@@ -126,6 +130,17 @@ class Tokenizer:
                 letters = [t for t in found if t is not None and t not in self._control]
             spelled += letters
         return spelled
+
+
+def _any_of(words: list[str], depth: int) -> str:
+    """A pattern for the longest of sorted `words`: a trie, as `re` tries branches one by one."""
+    if depth == 0 or len(words) < 2:
+        return "|".join(map(re.escape, reversed(words)))
+    branches = [
+        f"{re.escape(first)}(?:{_any_of([word[1:] for word in group], depth - 1)})" if first else ""
+        for first, group in groupby(words, key=lambda word: word[:1])
+    ]
+    return "|".join(reversed(branches))
 
 
 def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:

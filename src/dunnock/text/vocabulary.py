@@ -75,7 +75,7 @@ def frame(spec: Json) -> tuple[list[int], list[int]]:
         if step["type"] in ("BertProcessing", "RobertaProcessing"):
             before, after = [step["cls"][1], *before], [*after, step["sep"][1]]
         elif step["type"] == "TemplateProcessing":
-            parts = [
+            parts: list[list[Any]] = [
                 step["special_tokens"][part["SpecialToken"]["id"]]["ids"]
                 if "SpecialToken" in part
                 else [None]
