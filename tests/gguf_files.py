@@ -4,6 +4,9 @@ import struct
 
 import numpy as np
 
+from dunnock.errors import ModelLoaderError
+from dunnock.formats.checkpoint import open_checkpoint
+
 _CODES = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}
 
 
@@ -55,9 +58,24 @@ def write_split(folder, stem, metadata, tensors, count):
     return paths
 
 
-def mutations(data, span, count, seed=0):
+def assert_survives_fuzzing(source, path, span):
+    """However `path` is damaged, `source` gives a typed error or tensors that the file holds."""
+    refused = 0
+    for data in _mutations(path.read_bytes(), span, 2000):
+        path.write_bytes(data)
+        try:
+            checkpoint = open_checkpoint(source)
+        except ModelLoaderError:
+            refused += 1
+        else:
+            for tensor in checkpoint.tensors.values():
+                assert tensor.read(0, tensor.rows).size == tensor.nbytes <= len(data)
+    assert 500 < refused < 2000
+
+
+def _mutations(data, span, count):
     """Copies of `data` that are cut short, or damaged within their first `span` bytes."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     extremes = [b"\xff" * 8, b"\xff\xff\xff\x7f", bytes(4), b"\x09\0\0\0", b"\x2a\0\0\0", b"-1"]
     for _ in range(count):
         at, way = int(random.integers(span)), random.integers(4)

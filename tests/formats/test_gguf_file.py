@@ -8,7 +8,7 @@ import gguf
 import numpy as np
 import pytest
 
-from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
+from dunnock.errors import BadModel, InvalidPath, UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
 from tests import gguf_files
 from tests.gguf_files import write, write_split
@@ -201,14 +201,4 @@ def test_a_renamed_shard(tmp_path, path):
 def test_fuzzed_files_open_or_give_a_typed_error(path):
     metadata = {"general.alignment": 32, "words": ["a", "bc"], "ids": [1, 2], "deep": [[1.0]]}
     tensors = {"q": (8, (2, 32), bytes(68)), "t": (42, (16, 128), bytes(576)), "f": np.ones(8)}
-    refused = 0
-    for data in gguf_files.mutations(write(path, metadata, tensors).read_bytes(), 300, 2000):
-        path.write_bytes(data)
-        try:
-            checkpoint = open_checkpoint(path)
-        except ModelLoaderError:
-            refused += 1
-        else:
-            for tensor in checkpoint.tensors.values():
-                assert tensor.read(0, tensor.rows).size == tensor.nbytes <= len(data)
-    assert 500 < refused < 2000
+    gguf_files.assert_survives_fuzzing(path, write(path, metadata, tensors), 300)

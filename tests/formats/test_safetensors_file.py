@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
+from dunnock.errors import BadModel, InvalidPath, UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
-from tests.gguf_files import mutations
+from tests.gguf_files import assert_survives_fuzzing
 
 TENSORS = {"a": np.arange(12, dtype="f4").reshape(3, 4), "b": np.arange(5, dtype="f2")}
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
@@ -124,14 +124,4 @@ def test_a_damaged_text_file_is_named(sharded, content):
 def test_fuzzed_files_open_or_give_a_typed_error(tmp_path):
     path = tmp_path / "model.safetensors"
     save_file(TENSORS, path)
-    refused = 0
-    for data in mutations(path.read_bytes(), 150, 2000):
-        path.write_bytes(data)
-        try:
-            checkpoint = open_checkpoint(tmp_path)
-        except ModelLoaderError:
-            refused += 1
-        else:
-            for tensor in checkpoint.tensors.values():
-                assert tensor.read(0, tensor.rows).size == tensor.nbytes <= len(data)
-    assert 500 < refused < 2000
+    assert_survives_fuzzing(tmp_path, path, 150)
