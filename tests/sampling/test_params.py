@@ -91,6 +91,7 @@ def test_defaults_from_a_folder(tmp_path, caplog):
     settings = {"temperature": 0.6, "top_k": 20, "repetition_penalty": 1.1}
     assert folder_defaults(tmp_path, **settings, max_new_tokens=5) == SamplingParams(**settings)
     assert folder_defaults(tmp_path, **settings, do_sample=False, num_beams=1).temperature == 0
+    assert folder_defaults(tmp_path, top_k=20.0).top_k == 20
     assert not caplog.text
     folder_defaults(tmp_path, no_repeat_ngram_size=3, bad_words_ids=[[1], [2, 3]])
     assert "no_repeat_ngram_size" in caplog.text and "bad_words_ids" in caplog.text

@@ -112,7 +112,7 @@ def test_added_tokens_keep_their_declared_ids(tmp_path):
 def test_end_tokens_are_the_union_of_all_that_are_named(tmp_path):
     files = {
         "config.json": {"eos_token_id": 10, "text_config": {"eos_token_id": 50256}},
-        "generation_config.json": {"eos_token_id": [11, 12]},
+        "generation_config.json": {"eos_token_id": [11, 12.0]},
     }
     assert Tokenizer.load(write_folder(tmp_path, byte_level(), files)).end_tokens == {
         2,
@@ -121,6 +121,11 @@ def test_end_tokens_are_the_union_of_all_that_are_named(tmp_path):
         11,
         12,
     }
+
+
+def test_an_end_token_that_is_not_an_id_is_refused_by_name(tmp_path):
+    with pytest.raises(BadModel, match="eos_token_id"):
+        Tokenizer.load(write_folder(tmp_path, byte_level(), {"config.json": {"eos_token_id": "2"}}))
 
 
 def test_an_unknown_end_of_turn_marker_is_found_in_the_template(tmp_path):

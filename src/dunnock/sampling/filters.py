@@ -37,7 +37,7 @@ def top_k(values: Floats, k: int) -> Indices:
     rows = np.arange(0, len(values), columns)
     cells: Indices = (rows[:, None] + (maxima >= floor).nonzero()[0]).ravel()
     cells = cells[: cells.searchsorted(len(values))]
-    cells = cells[values[cells] >= floor]
+    cells = cells.compress(values.take(cells) >= floor)
     if len(cells) == k:
         return cells
     values = values[cells]

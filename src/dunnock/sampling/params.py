@@ -134,6 +134,8 @@ def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
         values = {name: source.get(name) for name in _FALLBACKS}
         if source.get("do_sample") is False:
             values["temperature"] = 0
+    if isinstance(k := values["top_k"], float) and k.is_integer():
+        values["top_k"] = int(k)
     for key, off in _UNSUPPORTED.items():
         if source.get(key) is not None and _listed(source[key]) != off:
             logging.getLogger(__name__).warning(

@@ -63,7 +63,10 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
     generation = checkpoint.json("generation_config.json") or {}
     for source in (config, config.get("text_config") or {}, generation):
         named = source.get("eos_token_id")
-        ends.update(() if named is None else named if isinstance(named, list) else [named])
+        for token in () if named is None else named if isinstance(named, list) else [named]:
+            if type(token) not in (int, float) or token % 1:
+                raise BadModel(f"eos_token_id must be a token id or a list of them, not {token!r}")
+            ends.add(int(token))
     roles = {role: content for role, content in roles.items() if content in table}
     return Vocabulary(spec, pieces, roles, frozenset(ends), _templates(checkpoint, settings))
 
