@@ -4,11 +4,11 @@ import io
 import logging
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, NoReturn
 
 import typer
 
-from dunnock.cli import bench, chat, info, pull, quantize, run
+from dunnock.cli import bench, chat, info, pull, quantize, run, serve
 from dunnock.errors import DunnockError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
@@ -42,6 +42,7 @@ def _root(
 
 app.command()(run.run)
 app.command()(chat.chat)
+app.command()(serve.serve)
 app.command()(bench.bench)
 app.command()(info.info)
 app.command()(pull.pull)
@@ -50,6 +51,8 @@ app.command()(quantize.quantize)
 
 def main() -> None:
     """Run a command, and turn a user's mistake into one message and a non-zero exit."""
+    if sys.stdout is None:
+        _fail("standard output is closed")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may say what the locale cannot
     notices = logging.StreamHandler()
@@ -72,6 +75,6 @@ def main() -> None:
         _fail("out of memory")
 
 
-def _fail(message: str) -> None:
+def _fail(message: str) -> NoReturn:
     print(f"dunnock: error: {message}", file=sys.stderr)
     sys.exit(1)

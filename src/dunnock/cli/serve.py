@@ -1,0 +1,68 @@
+"""`dunnock serve`"""
+
+import logging
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dunnock.cli.options import Flags, LlmFlags, with_flags
+
+_KEY_VARIABLE = "DUNNOCK_API_KEY"
+
+
+@dataclass(frozen=True)
+class ServerFlags(Flags):
+    host: Annotated[str | None, Option(help="The address; 127.0.0.1 by default.")] = None
+    port: Annotated[int | None, Option(help="8000 by default; 0 takes a free one.")] = None
+    api_key: Annotated[
+        str | None, Option(help=f"Guards every route but /health. Or set {_KEY_VARIABLE}.")
+    ] = None
+    allowed_hosts: Annotated[
+        list[str] | None,
+        Option("--allowed-host", metavar="NAME", help="Accept this Host header. Repeatable."),
+    ] = None
+    cors_origins: Annotated[
+        list[str] | None,
+        Option("--cors-origin", metavar="URL", help="Let this site's pages call. Repeatable."),
+    ] = None
+    max_body_bytes: Annotated[int | None, Option(help="The largest request; 4 MiB by default.")] = (
+        None
+    )
+    drain_seconds: Annotated[
+        int | None, Option(help="The time that requests get to finish on SIGTERM; 30 by default.")
+    ] = None
+
+
+@dataclass(frozen=True)
+class ServedFlags(LlmFlags):
+    max_queue_size: Annotated[
+        int | None, Option(help="The most requests that wait for a model; 1024 by default.")
+    ] = None
+
+
+@with_flags
+def serve(
+    models: Annotated[
+        list[str] | None,
+        Argument(metavar="MODEL...", help="A model source, or NAME=SOURCE to give it a name."),
+    ] = None,
+    *,
+    config: Annotated[
+        Path | None, Option(metavar="FILE", help="TOML, with a table of options for each model.")
+    ] = None,
+    server: ServerFlags,
+    flags: ServedFlags,
+) -> None:
+    """Serve models over HTTP, to any OpenAI client."""
+    from dunnock.server import running
+    from dunnock.server.config import model_entries
+    from dunnock.server.settings import Settings
+
+    # An empty variable is refused and not taken as unset, which would leave the server open.
+    settings = Settings(**{"api_key": os.environ.get(_KEY_VARIABLE), **server.given()})
+    entries = model_entries(models or (), flags.given(), config)
+    logging.getLogger("dunnock.server").setLevel(logging.INFO)
+    running.serve(entries, settings)

@@ -1,0 +1,80 @@
+"""The models of one process, and which of them a request means."""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from dunnock.core.checks import shown
+from dunnock.errors import DunnockError, InvalidRequest
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.sampling.params import SamplingParams
+from dunnock.server.errors import ApiError
+
+GENERATE = "generate"
+DEFAULT_QUEUE_SIZE = 1024
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """A model to load. `options` are those of `AsyncLLM`."""
+
+    name: str
+    source: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    name: str
+    llm: AsyncLLM
+    tasks: tuple[str, ...]  # its main task first
+    created: int
+
+
+class Models:
+    def __init__(self, served: Sequence[ServedModel]) -> None:
+        self._by_name = {model.name: model for model in served}
+
+    def __iter__(self) -> Iterator[ServedModel]:
+        return iter(self._by_name.values())
+
+    def choose(self, name: str | None, task: str | None = None) -> ServedModel:
+        """The model that a request names, or else the first whose main task is `task`."""
+        if name and len(self._by_name) > 1:
+            if name not in self._by_name:
+                message = f"there is no model {shown(name)}; there are {', '.join(self._by_name)}"
+                raise ApiError(404, "model_not_found", message, "model")
+            model = self._by_name[name]
+        else:
+            model = min(self, key=lambda each: (task != each.tasks[0], task not in each.tasks))
+        if task is not None and task not in model.tasks:
+            raise InvalidRequest(
+                f"{model.name} lacks the task {task}; its tasks are {', '.join(model.tasks)}",
+                param="model",
+            )
+        return model
+
+    async def warm_up(self) -> None:
+        """Do all that is done on first use, so that no request waits for a compiler."""
+        for model in self:
+            if GENERATE in model.tasks:
+                with suppress(DunnockError):  # only chat needs the template, and says what is wrong
+                    model.llm.model.chat_template.encode([{"role": "user", "content": "Hi"}])
+                tokens = min(2, model.llm.max_model_len - 1)
+                params = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=1)
+                await model.llm.generate([[0]], params)
+
+    async def close(self) -> None:
+        """Requests that are under way fail with status 503."""
+        for model in self:
+            await model.llm.close()
+
+
+def load_models(entries: Sequence[ModelEntry]) -> Models:
+    served = []
+    for entry in entries:
+        llm = AsyncLLM(entry.source, **{"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options})
+        served.append(ServedModel(entry.name, llm, (GENERATE,), int(time.time())))
+    return Models(served)

@@ -1,0 +1,5 @@
+"""Every route that takes or gives JSON. Each group of them is one file."""
+
+from dunnock.server.routes import chat, completions, status, tokens
+
+ROUTES = (*chat.ROUTES, *completions.ROUTES, *tokens.ROUTES, *status.ROUTES)

@@ -1,0 +1,85 @@
+"""`/tokenize` and `/detokenize`"""
+
+from typing import Any, ClassVar
+
+from pydantic import Field, SkipValidation
+
+from dunnock.core.checks import token_ids
+from dunnock.errors import InvalidRequest
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.server.body import Request
+from dunnock.server.route import Exchange, Json, Route
+from dunnock.server.routes.chat import Messages
+from dunnock.server.routes.logprobs import token_text
+from dunnock.text.tokenizer import encode_prompt
+
+
+class TokenizeRequest(Request):
+    prompt: str | None = Field(None, description="Give this or `messages`.")
+    messages: Messages | None = Field(None, description="A conversation, for the chat template.")
+    add_special_tokens: bool | None = Field(
+        None, description="For `prompt`: add what the model expects around it. True by default."
+    )
+    add_generation_prompt: bool | None = Field(
+        None, description="For `messages`: open the assistant's turn. True by default."
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="For `messages`: variables for the chat template."
+    )
+    return_token_strs: bool | None = Field(None, description="Also give each token's text.")
+
+    neutral: ClassVar = {"continue_final_message": (False,), "tools": ([],)}
+
+
+class DetokenizeRequest(Request):
+    tokens: SkipValidation[list[int]] = Field(description="Token ids.")
+
+
+async def tokenize(request: TokenizeRequest, exchange: Exchange) -> Json:
+    """Give the `tokens` of a prompt or conversation, their `count`, and `max_model_len`."""
+    return await exchange.compute(_tokenize, request, exchange.models.choose(request.model).llm)
+
+
+async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Json:
+    """Give the text of token ids as `prompt`, special tokens included."""
+    return await exchange.compute(_detokenize, request, exchange.models.choose(request.model).llm)
+
+
+def _tokenize(request: TokenizeRequest, llm: AsyncLLM) -> Json:
+    if request.messages is not None and request.prompt is None:
+        if request.add_special_tokens:
+            why = "add_special_tokens is for a prompt; the chat template adds its own"
+            raise InvalidRequest(why, param="add_special_tokens")
+        tokens = llm.model.chat_template.encode(
+            request.messages,
+            chat_template_kwargs=request.chat_template_kwargs,
+            add_generation_prompt=request.add_generation_prompt is not False,
+        )
+    elif request.prompt is None or request.messages is not None:
+        raise InvalidRequest("give either prompt or messages", param="prompt")
+    elif request.chat_template_kwargs or request.add_generation_prompt:
+        name = "chat_template_kwargs" if request.chat_template_kwargs else "add_generation_prompt"
+        raise InvalidRequest(f"{name} needs messages, not a prompt", param=name)
+    elif request.add_special_tokens is False:
+        tokens = llm.tokenizer.encode(request.prompt, add_special=False)
+    else:
+        tokens = encode_prompt(llm.tokenizer, request.prompt)
+    names = [token_text(llm.tokenizer, t) for t in tokens] if request.return_token_strs else None
+    return {
+        "count": len(tokens),
+        "max_model_len": llm.max_model_len,
+        "tokens": tokens,
+        "token_strs": names,
+    }
+
+
+def _detokenize(request: DetokenizeRequest, llm: AsyncLLM) -> Json:
+    tokenizer = llm.tokenizer
+    ids = token_ids(request.tokens, len(tokenizer), lambda why: InvalidRequest(why, param="tokens"))
+    return {"prompt": tokenizer.decode(ids, special=True)}
+
+
+ROUTES = (
+    Route("POST", "/tokenize", TokenizeRequest, tokenize),
+    Route("POST", "/detokenize", DetokenizeRequest, detokenize),
+)

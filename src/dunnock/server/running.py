@@ -1,0 +1,120 @@
+"""The server's life: take the port, load, warm up, serve, drain."""
+
+import asyncio
+import gc
+import logging
+import socket
+import sys
+import time
+from collections.abc import Sequence
+from types import FrameType
+from typing import Any
+
+import uvicorn
+from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+from dunnock.errors import InvalidRequest
+from dunnock.server.app import build_app
+from dunnock.server.models import ModelEntry, Models, load_models
+from dunnock.server.settings import Settings, is_loopback
+
+_log = logging.getLogger(__name__)
+_LAST_WORDS_SECONDS = 2  # for requests that outlast the drain to be told so
+
+
+def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
+    """Be the process's server until SIGTERM or Ctrl-C."""
+    with bind(settings) as listener:  # first, so that a port in use is told before a slow load
+        models = load_models(entries)
+        asyncio.run(models.warm_up())
+        # The engine gives up the GIL many times a step, and waits this long each time to get it
+        # back from a thread that is reading a large body.
+        sys.setswitchinterval(0.0005)
+        server = Server(models, settings, listener)
+        gc.collect()
+        gc.freeze()  # or each full collection stalls every stream to walk the vocabularies
+        server.run([listener])
+
+
+def bind(settings: Settings) -> socket.socket:
+    """A socket that holds the port, and refuses connections until the server is ready."""
+    host, port = settings.host, settings.port
+    listener = socket.socket(
+        socket.AF_INET6 if ":" in host else socket.AF_INET,
+        socket.SOCK_STREAM,
+        socket.IPPROTO_TCP,  # asyncio turns Nagle's delay off only where this is named
+    )
+    try:
+        if sys.platform != "win32":  # there, it would let two servers share the port
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind((host, port))
+    except (OSError, TypeError) as error:
+        listener.close()
+        raise InvalidRequest(f"cannot listen on {host} port {port}: {error}") from None
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Closes its models when it stops."""
+
+    def __init__(self, models: Models, settings: Settings, listener: socket.socket) -> None:
+        address, port = listener.getsockname()[:2]
+        self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+        self._models = models
+        self._drain_seconds = settings.drain_seconds
+        if not is_loopback(address) and settings.api_key is None:
+            _log.warning("anyone who can reach %s can use it, as there is no --api-key", self.url)
+        config = uvicorn.Config(
+            build_app(models, settings, on_loopback=is_loopback(address)),
+            http=_impatient_protocol(settings.stall_seconds),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            # Longer than clients keep a connection, or they race to reuse one as it closes.
+            timeout_keep_alive=75,
+        )
+        super().__init__(config)
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        _log.info("serving %s at %s", ", ".join(model.name for model in self._models), self.url)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal starts the drain, and a second cuts it short."""
+        if self.should_exit:
+            self._drain_seconds = 0
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        _log.info("stopping; open requests have %d seconds to finish", self._drain_seconds)
+        started = time.monotonic()
+        draining = asyncio.create_task(super().shutdown(sockets))
+        while not draining.done() and time.monotonic() - started < self._drain_seconds:
+            await asyncio.wait([draining], timeout=0.1)
+        await self._models.close()
+        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await draining
+
+
+def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
+    """Drops a client that has stopped reading, which ASGI gives an application no way to do."""
+    base: Any = AutoHTTPProtocol
+
+    class Impatient(base):  # type: ignore[misc]
+        _stall: asyncio.TimerHandle | None = None
+
+        def pause_writing(self) -> None:
+            super().pause_writing()
+            self._stall = asyncio.get_running_loop().call_later(seconds, self.transport.abort)
+
+        def resume_writing(self) -> None:
+            super().resume_writing()
+            if self._stall is not None:
+                self._stall.cancel()
+
+    return Impatient

@@ -1,0 +1,58 @@
+"""How the server meets the network."""
+
+import ipaddress
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from urllib.parse import urlsplit
+
+from dunnock.core.checks import whole
+from dunnock.errors import InvalidRequest
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int = 8000  # 0 takes any free port
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: Sequence[str] = ()  # names for the Host header, beside those of loopback
+    cors_origins: Sequence[str] = ()
+    max_body_bytes: int = 4 * 2**20
+    max_open_requests: int = 4096  # with a body, from its first byte to the reply's last
+    stall_seconds: float = 30  # that a client may send or read nothing in mid-request
+    drain_seconds: int = 30
+
+    def __post_init__(self) -> None:
+        whole("port", self.port, 0, 65535, InvalidRequest)
+        whole("max_body_bytes", self.max_body_bytes, 1, None, InvalidRequest)
+        whole("drain_seconds", self.drain_seconds, 0, 86400, InvalidRequest)
+        key = self.api_key
+        if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
+            raise InvalidRequest("the API key must be printable ASCII, not empty, with no spaces")
+        object.__setattr__(self, "cors_origins", tuple(map(_origin, self.cors_origins)))
+        for name in self.allowed_hosts:
+            if not host_name(name) or "/" in name or "*" in name:
+                raise InvalidRequest(f"an allowed host looks like llm.example.com, not {name!r}")
+
+
+def host_name(authority: str) -> str:
+    """The name in a Host header, in lower case and with no port. Empty if there is none."""
+    try:
+        return "" if "@" in authority else urlsplit(f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")
+
+
+def _origin(given: str) -> str:
+    """As a browser sends it."""
+    origin = given.lower().removesuffix("/")
+    scheme, _, authority = origin.partition("://")
+    if origin != "*" and not (scheme and host_name(authority) and not {*"/*"} & {*authority}):
+        raise InvalidRequest(f"a CORS origin looks like https://example.com, not {given!r}")
+    return origin
