@@ -68,7 +68,9 @@ class BaseLLM:
         queue = sys.maxsize if max_queue_size is None else max_queue_size
         queue = whole("max_queue_size", queue, 1, None, InvalidRequest)
         if kv_cache_tokens is not None:
-            kv_cache_tokens = whole("kv_cache_tokens", kv_cache_tokens, 1, None, InvalidRequest)
+            kv_cache_tokens = whole(
+                "kv_cache_tokens", kv_cache_tokens, 1, 2**31 - 1, InvalidRequest
+            )
         one_of("kv_type", kv_type, KV_TYPES, InvalidRequest)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
