@@ -1,7 +1,9 @@
 """A list of kernel calls, ordered into stages and laid out in memory once, to be replayed."""
 
+import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Protocol
@@ -13,6 +15,7 @@ from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.pool import shared_pool
+from dunnock.formats.tensor import Tensor
 
 
 class PlannedKernel(compiler.Kernel, Protocol):
@@ -40,15 +43,23 @@ Argument = int | np.ndarray | Buffer | Late | None  # an array stands for its ad
 class Launch:
     """A kernel call of `ceil(count / per_item) * times` items."""
 
+    label: str  # for profiles
     kernel: PlannedKernel
     arguments: Mapping[str, Argument]
     count: np.ndarray  # int32 [1], read at each run
     per_item: int = 1
     times: int = 1
+    weight: Tensor | None = None  # that it multiplies by, for profiles
 
     @property
     def buffers(self) -> list[Buffer]:
         return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+
+
+# If set, it is told each stage that runs, and its seconds.
+observer: ContextVar[Callable[[list[Launch], float], None] | None] = ContextVar(
+    "observer", default=None
+)
 
 
 class Plan:
@@ -72,7 +83,9 @@ class Plan:
             calls.append(Call(function, arguments, count, launch.per_item, launch.times))
         self._calls = np.array(calls, np.int64)
         self._starts = np.cumsum([0, *map(len, self._stages)], dtype=np.int32)
-        self._replay = np.array([self._calls.ctypes.data, self._starts.ctypes.data, 0, 0], np.int64)
+        self._ticks = np.zeros(len(self._stages), np.int64)
+        tables = [self._calls.ctypes.data, self._starts.ctypes.data]
+        self._replay = np.array([*tables, 0, 0, 0], np.int64)  # the arguments of `Replay`
         self._replay_address = self._replay.ctypes.data
         shared_pool()  # so that the first run has nothing left to compile
 
@@ -87,10 +100,15 @@ class Plan:
         """Between `parts`, Ctrl-C is heard and other models get their turn."""
         pool, stages = shared_pool(), len(self._stages)
         self._replay[3] = threads = min(self._threads or pool.size, pool.size)
-        parts = min(parts, stages)
+        parts, observe, started = min(parts, stages), observer.get(), time.perf_counter()
+        self._replay[4] = self._ticks.ctypes.data if observe else 0
         for first, stop in pairwise(stages * part // parts for part in range(parts + 1)):
             self._replay[2] = stop
             pool.replay(self._replay_address, first, threads, self._scratch_size)
+        if observe:
+            tick = (time.perf_counter() - started) / max(1, self._ticks.sum())
+            for stage, ticks in zip(self._stages, self._ticks.tolist(), strict=True):
+                observe(stage, ticks * tick)
 
     def _resolve(self, argument: Argument, word: int) -> int:
         match argument:

@@ -66,8 +66,8 @@ class Pool:
             threading.Thread(target=self._work, args=arguments, name="dunnock", daemon=True).start()
 
 
-def _address_of(function: str) -> int | None:
-    return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value
+def _address_of(function: str) -> int:
+    return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value or 0
 
 
 _creating = threading.Lock()

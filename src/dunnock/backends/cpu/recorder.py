@@ -67,7 +67,8 @@ class Recorder:
             "out": out.source,
             "out_stride": stride_of(out.width),
         }
-        self.launches.append(Launch(LookUp(matrix.layout, matrix.panel_rows), arguments, out.count))
+        kernel = LookUp(matrix.layout, matrix.panel_rows)
+        self.launches.append(Launch("look up", kernel, arguments, out.count))
         return out
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
@@ -75,7 +76,8 @@ class Recorder:
         return Rows(x.count, x.width, self.stored(x), function, norm=_norm_numbers(norm, SLICE))
 
     def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
-        return Rows(x.count, x.width, self.stored(x), activation, times and self.stored(times))
+        other = self.stored(times) if times else None
+        return Rows(x.count, x.width, self.stored(x), activation, other)
 
     def add(self, x: Rows, y: Rows) -> Rows:
         return Rows(x.count, x.width, self.stored(x), "add", self.stored(y))
@@ -85,7 +87,7 @@ class Recorder:
 
     def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows:
         out = self._rows(x.count, linear.weight.rows)
-        self.multiply(x, linear, out.source, residual and self.stored(residual))
+        self.multiply(x, linear, out.source, self.stored(residual) if residual else None)
         return out
 
     def multiply(
@@ -106,7 +108,10 @@ class Recorder:
             "out": out,
             "out_stride": stride_of(linear.weight.rows),
         }
-        self.launches.append(Launch(product, arguments, x.count, TOKEN_GROUP, matrix.panels))
+        weight = matrix.tensor
+        label = f"{weight.kind} {weight.rows}x{weight.columns}"
+        launch = Launch(label, product, arguments, x.count, TOKEN_GROUP, matrix.panels, weight)
+        self.launches.append(launch)
 
     def attention(self, queries: Rows, keys: Rows, values: Rows, heads: Heads) -> Rows:
         inputs, group = self._inputs, heads.count // heads.kv_count
@@ -121,10 +126,11 @@ class Recorder:
 
         query_norm, key_norm = heads.query_norm, heads.key_norm
         pairs = len(heads.rope.frequencies) if heads.rope else 0
-        centered = (query_norm and query_norm.centered, key_norm and key_norm.centered)
+        centered = tuple(norm.centered if norm else None for norm in (query_norm, key_norm))
         no_norm = Norm(np.ones(heads.size, np.float32), 0.0)
         norms = [_norm_numbers(norm or no_norm, heads.size) for norm in (query_norm, key_norm)]
-        arguments = common | {
+        arguments: dict[str, Argument] = {
+            **common,
             "positions": inputs.positions,
             "pages": inputs.token_pages,
             "queries": self.stored(queries),
@@ -134,10 +140,10 @@ class Recorder:
             "kv_stride": stride_of(keys.width),
             "group": group,
             "numbers": np.concatenate([[heads.scale], *norms], dtype=np.float32),
-            "rope": heads.rope and inputs.rope_tables[heads.rope],
+            "rope": inputs.rope_tables[heads.rope] if heads.rope else None,
         }
         store = StoreHeads(cache, pairs, centered)
-        self.launches.append(Launch(store, arguments, queries.count, STORE_GROUP, heads.kv_count))
+        self.launches.append(Launch("store heads", store, arguments, queries.count, STORE_GROUP, heads.kv_count))
 
         bias, sight = heads.distance_bias, (heads.window or _UNLIMITED) - 1
         attend = Attend(cache, group, biased=bias is not None)
@@ -159,10 +165,10 @@ class Recorder:
             "bias": None if bias is None else _edged(bias),
             "reach": None if bias is None else bias.shape[1] // 2,
         }
-        self.launches.append(Launch(attend, arguments, inputs.task_count, times=heads.kv_count))
-        arguments = results | {"merges": inputs.merges, "heads": heads.count}
+        self.launches.append(Launch("attend", attend, arguments, inputs.task_count, times=heads.kv_count))
+        arguments = {**results, "merges": inputs.merges, "heads": heads.count}
         merge = MergeSpans(attend.partials)
-        self.launches.append(Launch(merge, arguments, inputs.merge_count, times=heads.count))
+        self.launches.append(Launch("merge spans", merge, arguments, inputs.merge_count, times=heads.count))
         return out
 
     def stored(self, x: Rows) -> Buffer:
@@ -189,7 +195,7 @@ class Recorder:
                 "out_stride": out_stride,
             }
             kernel = MapRows(arithmetic, x.function, gated=x.other is not None)
-            self.launches.append(Launch(kernel, arguments, x.count, ROW_GROUP))
+            self.launches.append(Launch(x.function, kernel, arguments, x.count, ROW_GROUP))
             x.forms[arithmetic] = out, out_stride
         return x.forms[arithmetic]
 

@@ -129,7 +129,7 @@ def _spread(stored: Bytes, field: Field) -> np.ndarray:
     if not field.spread_bits:
         return stored.view(f"<u{field.unit}")
     halves, table = stored.view("<u2"), _spread_table(field.spread_bits)
-    return table[halves[..., 0::2]] | table[halves[..., 1::2]] << 4
+    return np.asarray(table[halves[..., 0::2]] | table[halves[..., 1::2]] << 4)
 
 
 @cache

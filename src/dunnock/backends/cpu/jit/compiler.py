@@ -43,7 +43,7 @@ _addresses: dict[Kernel, int] = {}
 
 
 def parameters(kernel: Kernel) -> dict[str, type]:
-    return _keywords(type(kernel).run)  # type: ignore[arg-type]
+    return _keywords(type(kernel).run)
 
 
 @cache

@@ -54,7 +54,7 @@ class StoreHeads:
 
     cache: HeadCache
     pairs: int  # that RoPE turns
-    centered: tuple[bool | None, bool | None]  # the queries' and the keys' norm; None: no norm
+    centered: tuple[bool | None, ...]  # the queries' and the keys' norm; None: no norm
 
     @property
     def isa(self) -> Isa:

@@ -22,6 +22,7 @@ from dunnock.backends.cpu.jit.trace import (
     Variable,
     call,
     constant,
+    intrinsic,
     loop,
     repeat,
     select,
@@ -39,11 +40,11 @@ Number = TypeVar("Number", int, Value)
 
 
 class Call(NamedTuple, Generic[Number]):
-    """One kernel in a plan, with `ceil(count / per_item) * times` items. Stored as int64."""
+    """One kernel in a plan, with `ceil(things / per_item) * times` items. Stored as int64."""
 
     function: Number
     arguments: Number
-    count: Number  # the address of an int32
+    things: Number  # the address of an int32
     per_item: Number
     times: Number
 
@@ -86,8 +87,11 @@ class Replay:
         stages: Address,  # int32 [stages + 1]: where each starts in `calls`
         stop: Value,
         threads: Value,
+        ticks: Address,  # int64 [stages]: how long each took; may be null
     ) -> None:
         for stage in loop(item, stop):
+            with when(ticks.is_set):
+                ticks.store(intrinsic("readcyclecounter", I64), stage)
             first, items = stages.integer(stage), Variable(0)
             board.store(calls + first * (8 * len(Call._fields)), Board.CALLS)
             for index in loop(0, stages.integer(stage + 1) - first):
@@ -99,6 +103,8 @@ class Replay:
                 _run(board, constant(I64, 0), constant(I64, 0))
             with when(items.value > 1):
                 self._share(board, items.value, threads)
+            with when(ticks.is_set):
+                ticks.store(intrinsic("readcyclecounter", I64) - ticks.load(I64, stage), stage)
 
     def _share(self, board: Address, items: Value, threads: Value) -> None:
         done = board + 8 * Board.DONE

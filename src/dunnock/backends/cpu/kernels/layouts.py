@@ -63,6 +63,11 @@ class Layout(ABC):
     def weights(self) -> Iterator[Value]:
         """The slice's columns as float32, each decoded when it is asked for."""
 
+    def store_row(self, to: Address) -> None:
+        """Write the slice as float32, where the vector is a single row."""
+        for column, weight in enumerate(self.weights()):
+            to.store(weight, column)
+
 
 class Float32(Layout):
     fields = (Field("values", 128),)
@@ -116,6 +121,14 @@ class Quantized(Layout):
                 codes = self.codes(quad)
                 for byte in range(4):
                     yield (_signed_byte(codes, byte) - self.zero).to(F32) * scale - minimum
+
+    def store_row(self, to: Address) -> None:
+        for quad in range(SLICE // 4):
+            to.store(self.codes(quad), quad)
+        groups = [to.load(I8 * self.group, group) for group in range(SLICE // self.group)]
+        for group, codes in enumerate(groups):
+            minimum = self.minimum(group) if self.has_minimum else 0.0
+            to.store((codes - self.zero).to(F32) * self.scale(group) - minimum, group)
 
 
 def _bits(word: Value, start: int, count: int, to: int = 0) -> Value:
@@ -295,7 +308,7 @@ class Q2_0_G128(Q2_0):
 class TQ2_0(Quantized):
     fields = (Field("qs", 64), Field("d", 2))
     columns, zero = 256, 1
-    codes = Q2_K.codes  # type: ignore[assignment]
+    codes = Q2_K.codes
 
 
 _QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)

@@ -20,7 +20,7 @@ from dunnock.backends.cpu.kernels.math import minimum
 
 TOKEN_GROUP = 144  # tokens whose inputs stay in the L2 cache while all panels pass over them
 LINE = 64
-_AHEAD = 2048  # bytes between the weights in use and those being fetched
+_AHEAD = 1024  # bytes between the end of the block in use and those being fetched
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
 
 
@@ -91,14 +91,13 @@ class Product:
         self, weights: Address, blocks: Value, inputs: list[Address], totals: Address
     ) -> None:
         vectors, lines = range(self.arithmetic.vectors), range(0, self._block_size, LINE)
+        share = -(-len(lines) // self._slices)
         tile = [[Variable(constant(self._vector, 0)) for _ in vectors] for _ in inputs]
         for index in loop(0, blocks):
             block = weights + index * self._block_size
             for slice in range(self._slices):
-                for line in lines[len(lines) * slice // self._slices :][
-                    : -(-len(lines) // self._slices)
-                ]:
-                    (block + (_AHEAD + line)).prefetch()
+                for line in lines[slice * share : (slice + 1) * share]:
+                    (block + (self._block_size + _AHEAD + line)).prefetch()
                 at = (index * self._slices + slice) * self.arithmetic.input_size
                 operands = [self._operands(block, v, slice) for v in vectors]
                 self.arithmetic.accumulate(tile, operands, [x + at for x in inputs])

@@ -131,5 +131,4 @@ class LookUp:
             to = out + item * out_stride + index * (4 * self.layout.columns)
             for slice in range(self.layout.columns // SLICE):
                 decoder = self.layout(self.isa, block, rows, row % rows, slice)
-                for column, weight in enumerate(decoder.weights()):
-                    to.store(weight, slice * SLICE + column)
+                decoder.store_row(to + slice * _SLICE.size)

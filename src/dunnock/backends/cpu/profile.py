@@ -1,0 +1,79 @@
+"""Where a step's time goes, and how fast this machine could go."""
+
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit.isa import choose
+from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
+from dunnock.backends.cpu.plan import Launch, Plan, observer
+
+_READ_ITEMS = 1024  # a gigabyte: far more than any cache
+
+
+@dataclass
+class Operation:
+    seconds: float = 0.0
+    weight_bytes: int = 0
+    multiply_adds: int = 0
+
+
+@dataclass(frozen=True)
+class Ceilings:
+    """Each for one second."""
+
+    bytes_read: float
+    byte_multiply_adds: float
+    float_multiply_adds: float
+
+
+@contextmanager
+def profiling() -> Iterator[dict[str, Operation]]:
+    """Totals by operation for the steps that this thread runs inside the block."""
+    operations: dict[str, Operation] = defaultdict(Operation)
+
+    def observe(stage: list[Launch], seconds: float) -> None:
+        if running := [launch for launch in stage if launch.count[0]]:
+            operation = operations[", ".join(dict.fromkeys(launch.label for launch in running))]
+            operation.seconds += seconds
+            for launch in running:
+                if launch.weight is not None:
+                    operation.weight_bytes += launch.weight.nbytes
+                    size = launch.weight.rows * launch.weight.columns
+                    operation.multiply_adds += size * int(launch.count[0])
+
+    token = observer.set(observe)
+    try:
+        yield operations
+    finally:
+        observer.reset(token)
+
+
+def ceilings(threads: int | None) -> Ceilings:
+    isa = choose()
+    memory = machine.allocate(min(_READ_ITEMS * READ_BYTES, machine.available_memory() // 2))
+    memory[:] = 1
+    read = Launch("", ReadMemory(isa), {"memory": memory}, _count(len(memory) // READ_BYTES))
+    rates = [READ_BYTES * _items_a_second(read, threads)]
+    for kernel in (MultiplyAdd(isa, floats=False), MultiplyAdd(isa, floats=True)):
+        launch = Launch("", kernel, {"zeros": machine.allocate(64)}, _count(256))
+        rates.append(kernel.per_item * _items_a_second(launch, threads))
+    return Ceilings(*rates)
+
+
+def _count(items: int) -> np.ndarray:
+    return np.array([items], np.int32)
+
+
+def _items_a_second(launch: Launch, threads: int | None) -> float:
+    plan, seconds = Plan([launch], threads), []
+    for _ in range(7):
+        started = time.perf_counter()
+        plan.run(parts=1)
+        seconds.append(time.perf_counter() - started)
+    return int(launch.count[0]) / float(np.median(seconds))
