@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from dunnock.formats.tensor import Floats
 
 Ints = NDArray[np.int32]
-KvType = Literal["f32", "f16"]
+KvType = Literal["f32", "f16", "q8_0"]
 
 PAGE_TOKENS = 32
 
@@ -23,9 +23,14 @@ class Capacity:
     """The most that an executor will be asked for. It takes memory only as it is used."""
 
     tokens: int  # in one step
-    sequences: int  # in one step
+    sequences: int  # in one step, and the number of slots for their states
     pages: int  # of KV cache; 0 for a network that keeps nothing
     kv_type: KvType
+
+
+def ring_pages(window: int, step_tokens: int, max_length: int) -> int:
+    """The pages that a windowed layer cycles through in each slot: its window and one step."""
+    return min(-(-(window - 1 + step_tokens) // PAGE_TOKENS) + 1, -(-max_length // PAGE_TOKENS))
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ class Step:
     token_types: Ints  # [tokens]
     offsets: Ints  # [sequences + 1]: sequence s has rows offsets[s] to offsets[s + 1]
     pages: Ints  # [sequences, pages]: position p is in pages[s, p // PAGE_TOKENS]; 0 past the end
+    slots: Ints  # [sequences]: where each keeps its state, which starts afresh at position 0
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
 
@@ -53,18 +59,31 @@ class Executor(Protocol):
     """The KV cache and scratch memory of one context. One thread uses it at a time."""
 
     def forward(self, step: Step) -> StepResult:
-        """If this raises, only the slots of the step's own tokens may have changed."""
+        """If this raises, the step's states are lost, and pages have changed at most at the
+        step's own positions.
+        """
 
     def read_page(self, page: int) -> list[np.ndarray]:
         """For each of the network's caches, [2, PAGE_TOKENS, KV heads, head size] in `kv_type`.
 
-        Keys come first, then values. Slots that were never written hold anything.
+        Keys come first, then values. Positions that were never written hold anything. For q8_0
+        the last axis is a head's bytes, as GGUF's Q8_0 blocks.
         """
 
     def write_page(self, page: int, layers: list[np.ndarray]) -> None:
         """The inverse of `read_page`."""
 
     def copy_page(self, source: int, target: int) -> None: ...
+
+    def read_state(self, slot: int, length: int) -> list[np.ndarray]:
+        """A copy of each of the network's states, for the sequence of `length` tokens in `slot`.
+
+        A windowed layer's is like a page of its last `min(length, window - 1)` tokens. The others
+        are float32, in the shapes that their operations give.
+        """
+
+    def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
+        """The inverse of `read_state`."""
 
 
 class Program(Protocol):

@@ -58,7 +58,7 @@ class PagedSequences:
         rows = min(limits.n_batch, limits.n_ctx)
         self._zeros = np.zeros(rows, np.int32)
         self._executor = program.executor(
-            Capacity(rows, min(limits.n_seq_max, rows), pages, cast(KvType, limits.kv_type))
+            Capacity(rows, limits.n_seq_max, pages, cast(KvType, limits.kv_type))
         )
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
@@ -245,6 +245,7 @@ class PagedSequences:
             token_types=self._zeros[: len(tokens)],
             offsets=np.array(offsets, np.int32),
             pages=self._table[[chunk.seq_id for chunk in chunks], :width],
+            slots=np.array([chunk.seq_id for chunk in chunks], np.int32),
             outputs=np.array(logits + hidden, np.int32),
             logits=len(logits),
         )

@@ -5,10 +5,13 @@ from dataclasses import dataclass, fields, is_dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
 
-from dunnock.formats.tensor import Tensor
-from dunnock.models.ops import Heads, Linear, Ops, T
+import numpy as np
+
+from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.ops import Convolution, DeltaRule, Heads, Linear, Ops, T
 
 Part = TypeVar("Part")
+Stateful = Heads | Convolution | DeltaRule
 
 
 class Body(Protocol):
@@ -28,11 +31,35 @@ class Network:
     width: int  # of a hidden state
     vocabulary: int  # token ids are below this
     max_length: int  # positions are below this
+    token_types: int = 1  # they are below this
+    logit_scale: float = 1.0
+    logit_cap: float | None = None  # scaled logits become `cap * tanh(logits / cap)`
 
     @cached_property
     def caches(self) -> tuple[Heads, ...]:
-        """The layers that keep keys and values, in order."""
-        return tuple(heads for heads in self.parts(Heads) if heads.causal)
+        """The layers that keep every token's keys and values, in pages."""
+        return tuple(heads for heads in self._keeping if heads.window is None)
+
+    @cached_property
+    def states(self) -> tuple[Stateful, ...]:
+        """The layers that keep a bounded state for each sequence. Dumps rely on this order."""
+        windowed = (heads for heads in self._keeping if heads.window is not None)
+        return (*windowed, *self.parts(Convolution), *self.parts(DeltaRule))
+
+    @property
+    def _keeping(self) -> list[Heads]:
+        return [heads for heads in self.parts(Heads) if heads.causal and heads.source is None]
+
+    def finish_logits(self, logits: Floats) -> Floats:
+        """Scale and cap what `head` gave, in place."""
+        if self.logit_cap is None and self.logit_scale == 1:
+            return logits
+        for row in logits:  # one at a time, so that NumPy treats each alike in any batch
+            row *= np.float32(self.logit_scale / (self.logit_cap or 1))
+            if self.logit_cap is not None:
+                np.tanh(row, out=row)
+                row *= np.float32(self.logit_cap)
+        return logits
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:

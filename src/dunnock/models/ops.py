@@ -16,7 +16,7 @@ from dunnock.formats.tensor import Floats, Tensor
 
 T = TypeVar("T")
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "relu"]
+Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 Index = Literal["tokens", "positions", "token_types"]
 
 
@@ -52,12 +52,12 @@ class Rope:
         """[positions, 2, pairs]: cosines, then sines. Angles round as in transformers."""
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
         turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        return (turns * self.magnitude).astype(np.float32)
+        return np.asarray(turns * self.magnitude, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
 class Heads:
-    """One layer's attention. A causal layer keeps its keys and values in the paged cache.
+    """One layer's attention. A causal layer keeps its keys and values.
 
     Queries and keys are normed head by head, then turned. Query head `h` reads KV head
     `h // (count // kv_count)`.
@@ -72,10 +72,45 @@ class Heads:
     key_norm: Norm | None = None
     window: int | None = None  # a token sees only positions less than this far from its own
     causal: bool = True  # if not, a step holds whole sequences and nothing is kept
-    distance_bias: Floats | None = None  # [count, 2 * reach + 1], see below
+    value_norm: Norm | None = None
+    query_scales: Floats | None = None  # [positions]: multiplies the queries at each
+    source: "Heads | None" = None  # an earlier causal layer whose keys and values this one reads
+    # [count, 2 * reach + 1]. A scaled score gains the entry of its head at
+    # `reach + clip(key position - query position, -reach, reach)`.
+    distance_bias: Floats | None = None
 
-    # `distance_bias[h, reach + clip(key position - query position, -reach, reach)]` is added to
-    # each scaled score.
+
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Each column is mixed with itself at earlier positions, which count as 0 before the first.
+
+    A sequence's state is its last inputs, oldest first: [taps - 1, width].
+    """
+
+    weight: Floats  # [taps, width]; the last tap meets the token itself
+    bias: Floats | None = None  # [width]
+    activation: Activation = "identity"
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule:
+    """Gated DeltaNet. A sequence's state is `S`, [count, key_size, value_size], at first 0.
+
+    Head `h` reads query and key head `h // (count // key_count)`. For each token, with q and k
+    divided by `sqrt(their sum of squares + 1e-6)`, and q by `sqrt(key_size)` too:
+
+        S *= exp(rate * softplus(decay + decay_bias))
+        S += outer(k, sigmoid(strength) * (v - k @ S))
+        output = norm(q @ S)
+    """
+
+    count: int
+    key_count: int
+    key_size: int
+    value_size: int
+    rates: Floats  # [count], negative
+    decay_bias: Floats  # [count]
+    norm: Norm  # over one head's output
 
 
 class Ops(Protocol[T]):
@@ -94,8 +129,20 @@ class Ops(Protocol[T]):
 
     def add(self, x: T, y: T) -> T: ...
 
-    def attention(self, queries: T, keys: T, values: T, heads: Heads) -> T:
-        """Store the step's keys and values, then attend to them as stored."""
+    def scale(self, x: T, factor: float) -> T: ...
+
+    def columns(self, x: T, start: int, stop: int) -> T: ...
+
+    def attention(self, queries: T, keys: T | None, values: T | None, heads: Heads) -> T:
+        """Store the step's keys and values, then attend to them as stored.
+
+        They are None for heads with a `source`.
+        """
+
+    def convolve(self, x: T, convolution: Convolution) -> T: ...
+
+    def delta(self, x: T, decays: T, strengths: T, rule: DeltaRule) -> T:
+        """A row of `x` is all queries, all keys, then all values. The others are [count] wide."""
 
     def outputs(self, x: T) -> T:
-        """Only the rows that the step wants. Attention cannot follow this."""
+        """Only the rows that the step wants. No operation across tokens can follow this."""

@@ -128,6 +128,7 @@ def run(program, sequences, chunk=None, kv_type="f16"):
             token_types=np.zeros(offsets[-1]),
             offsets=offsets,
             pages=pages[live],
+            slots=np.array(live),
             outputs=np.arange(offsets[-1]),
             logits=0,
         )
