@@ -21,8 +21,9 @@ def arguments(command, *rest):
     return [command, str(tiny_folder()), "--backend", "reference", *map(str, rest)]
 
 
-def dunnock(command, *rest, stdin=b""):
+def dunnock(command, *rest, stdin=b"", terminal=False):
     out, err = io.StringIO(), io.StringIO()
+    out.isatty = lambda: terminal
     with (
         patch.object(sys, "argv", ["dunnock", *arguments(command, *rest)]),
         patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),

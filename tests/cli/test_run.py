@@ -38,6 +38,12 @@ def test_json_has_a_line_for_each_answer():
     assert len(answers[1]["logprobs"][0]["top"]) == 1 and answers[1]["prompt_logprobs"][0] is None
 
 
+def test_control_characters_reach_a_pipe_but_not_a_terminal(llm):
+    flags = ("--max-tokens", 1, "--logit-bias", f"{llm.tokenizer.encode(chr(27))[0]}=100")
+    assert dunnock("run", "Hi", *flags).out == "\x1b\n"
+    assert dunnock("run", "Hi", *flags, terminal=True).out == "\N{SYMBOL FOR ESCAPE}\n"
+
+
 def test_a_full_context_is_reported():
     result = dunnock("run", "Hi", "--raw", "--ignore-eos", "--kv-cache-tokens", 9)
     assert "lowered from 512 to 9" in result.err and "full at 9 tokens" in result.err

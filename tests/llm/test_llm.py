@@ -184,6 +184,12 @@ def test_an_llm_that_is_dropped_leaves_no_thread_but_its_stream_keeps_it():
     assert not thread.is_alive() and model() is None
 
 
+def test_a_forked_process_gets_an_error_instead_of_waiting_forever(llm, monkeypatch):
+    monkeypatch.setattr(llm._engine, "_pid", -1)
+    with pytest.raises(errors.SchedulerError, match="fork"):
+        llm.generate([5], PARAMS)
+
+
 def test_an_idle_engine_takes_no_steps(llm):
     llm.generate([5], PARAMS)
     llm._engine.live_scheduler().step = lambda: pytest.fail("it stepped")

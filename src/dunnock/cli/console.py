@@ -13,6 +13,11 @@ if TYPE_CHECKING:
     from dunnock.sampling.params import SamplingParams
 
 
+# A terminal would obey control characters, so an answer's are shown as their Unicode pictures.
+_VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
+_VISIBLE |= dict.fromkeys(range(0x7F, 0xA0), 0xFFFD)
+
+
 def is_interactive() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
@@ -36,11 +41,12 @@ def show(
 ) -> None:
     """Print an answer and end its line. `shown` gets the text, even if Ctrl-C cuts it short."""
     completion = None
+    table = _VISIBLE if sys.stdout.isatty() else {}
     try:
         with closing(deltas):
             for delta in deltas:
                 shown.append(delta.text)
-                print(delta.text, end="", flush=True)
+                print(delta.text.translate(table), end="", flush=True)
                 completion = delta.completion
     finally:
         print(flush=True)

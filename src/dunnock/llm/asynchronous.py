@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import AsyncGenerator, Callable, Sequence
 from functools import partial
 from typing import Self
+from weakref import WeakValueDictionary
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
@@ -13,17 +14,42 @@ from dunnock.llm.call import Call
 from dunnock.sampling.params import SamplingParams
 
 
+class _Bell:
+    """Wakes all of an event loop's readers at one go, since a step has a delta for each."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._readers: deque[asyncio.Event] = deque()
+        self._is_due = False
+
+    def ring(self, reader: asyncio.Event) -> None:
+        """Any thread may call this. It raises once the loop has closed."""
+        self._readers.append(reader)
+        if not self._is_due or self._loop.is_closed():
+            self._is_due = True
+            self._loop.call_soon_threadsafe(self._wake)
+
+    def _wake(self) -> None:
+        self._is_due = False  # first, so that a reader that comes too late rings again
+        while self._readers:
+            self._readers.popleft().set()
+
+
+_bells: WeakValueDictionary[asyncio.AbstractEventLoop, _Bell] = WeakValueDictionary()
+
+
 class _Mailbox:
     """From the engine's thread to one reader on an event loop. Putting never blocks."""
 
     def __init__(self) -> None:
-        self._loop = asyncio.get_running_loop()
+        loop = asyncio.get_running_loop()
+        self._bell = _bells.setdefault(loop, _Bell(loop))
         self._events: deque[Delta | Failure | None] = deque()
         self._arrived = asyncio.Event()
 
     def put(self, event: Delta | Failure) -> None:
         self._events.append(event)
-        self._loop.call_soon_threadsafe(self._arrived.set)
+        self._bell.ring(self._arrived)
 
     def close(self) -> None:
         self._events.append(None)

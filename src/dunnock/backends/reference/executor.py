@@ -1,12 +1,10 @@
-"""Weights as float32 arrays, and KV pages as arrays in the order that the seam describes."""
-
-import math
+"""Weights as float32 arrays, and a step computed one operation at a time."""
 
 import numpy as np
 
+from dunnock.backends.reference.memory import Memory
 from dunnock.backends.reference.ops import NumpyOps
-from dunnock.core.executor import PAGE_TOKENS, Capacity, Step, StepResult
-from dunnock.machine import allocate
+from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.models.network import Network
 
 
@@ -22,27 +20,30 @@ class ReferenceProgram:
 class ReferenceExecutor:
     def __init__(self, program: ReferenceProgram, capacity: Capacity) -> None:
         self._program = program
-        self._caches = {}
-        dtype = np.dtype(np.float16 if capacity.kv_type == "f16" else np.float32)
-        for heads in program.network.caches:
-            shape = (capacity.pages, 2, PAGE_TOKENS, heads.kv_count, heads.size)
-            memory = allocate(math.prod(shape) * dtype.itemsize)
-            self._caches[heads] = memory.view(dtype).reshape(shape)
+        self._memory = Memory(program.network, capacity)
 
     def forward(self, step: Step) -> StepResult:
         network = self._program.network
-        ops = NumpyOps(step, self._program.weights, self._caches)
+        ops = NumpyOps(step, self._program.weights, self._memory)
         hidden = network.body(ops)
         if network.head is None:
             return StepResult(hidden, np.empty((0, network.vocabulary), np.float32))
-        return StepResult(hidden, ops.linear(hidden[: step.logits], network.head))
+        logits = ops.linear(hidden[: step.logits], network.head)
+        return StepResult(hidden, network.finish_logits(logits))
 
     def read_page(self, page: int) -> list[np.ndarray]:
-        return [cache[page].copy() for cache in self._caches.values()]
+        return [cache[page].copy() for cache in self._memory.caches.values()]
 
     def write_page(self, page: int, layers: list[np.ndarray]) -> None:
-        for cache, layer in zip(self._caches.values(), layers, strict=True):
+        for cache, layer in zip(self._memory.caches.values(), layers, strict=True):
             cache[page] = layer
 
     def copy_page(self, source: int, target: int) -> None:
         self.write_page(target, self.read_page(source))
+
+    def read_state(self, slot: int, length: int) -> list[np.ndarray]:
+        return [self._memory.states[layer, slot].copy() for layer in self._program.network.states]
+
+    def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
+        for layer, state in zip(self._program.network.states, layers, strict=True):
+            self._memory.states[layer, slot] = state.copy()

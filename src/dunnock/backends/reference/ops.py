@@ -1,15 +1,16 @@
 """Each operation of `dunnock.models.ops.Ops`, computed at once on [tokens, width] arrays."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from itertools import pairwise
 
 import numpy as np
 
-from dunnock.core.executor import PAGE_TOKENS, Ints, Step
+from dunnock.backends.reference.memory import Memory
+from dunnock.core.executor import Ints, Step
 from dunnock.formats.tensor import Floats, Tensor
-from dunnock.models.ops import Activation, Heads, Index, Linear, Norm, Rope
+from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm, Rope
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -18,6 +19,8 @@ _ACTIVATIONS: dict[Activation, Callable[[np.ndarray], np.ndarray]] = {
     "gelu": lambda x: x / 2 * (1 + _erf(x / math.sqrt(2))),
     "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
     "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: np.exp(-np.logaddexp(0, -x)),
+    "identity": lambda x: x,
 }
 
 
@@ -27,7 +30,8 @@ class NumpyOps:
 
     step: Step
     weights: Mapping[Tensor, Floats]
-    caches: Mapping[Heads, np.ndarray]  # [pages, 2, PAGE_TOKENS, KV heads, head size]
+    memory: Memory
+    _seen: dict[tuple[Heads, int], Floats] = field(default_factory=dict)  # by layer and sequence
 
     def embed(self, table: Tensor, index: Index) -> Floats:
         rows: Ints = getattr(self.step, index)
@@ -53,21 +57,77 @@ class NumpyOps:
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
 
-    def attention(self, queries: Floats, keys: Floats, values: Floats, heads: Heads) -> Floats:
+    def scale(self, x: Floats, factor: float) -> Floats:
+        return x * np.float32(factor)
+
+    def columns(self, x: Floats, start: int, stop: int) -> Floats:
+        return x[:, start:stop]
+
+    def attention(
+        self, queries: Floats, keys: Floats | None, values: Floats | None, heads: Heads
+    ) -> Floats:
         queries = self._heads(queries, heads.size, heads.query_norm, heads.rope)
-        keys = self._heads(keys, heads.size, heads.key_norm, heads.rope)
-        values = self._heads(values, heads.size, None, None)
+        if heads.query_scales is not None:
+            queries = queries * heads.query_scales[self.step.positions, None, None]
+        if keys is not None and values is not None:
+            self._store(keys, values, heads)
         mixed = np.empty_like(queries)
-        for pages, (start, stop) in zip(self.step.pages, pairwise(self.step.offsets), strict=True):
-            positions = self.step.positions[start:stop]
-            seen = np.stack([keys[start:stop], values[start:stop]], axis=1)
-            if heads.causal:
-                seen = _store(self.caches[heads], pages, positions, seen)
-            mixed[start:stop] = _attend(queries[start:stop], positions, seen, heads)
+        for sequence, rows in self._sequences():
+            seen = self._seen[heads.source or heads, sequence]
+            mixed[rows] = _attend(queries[rows], self.step.positions[rows], seen, heads)
         return mixed.reshape(len(mixed), -1)
+
+    def convolve(self, x: Floats, convolution: Convolution) -> Floats:
+        y, (taps, width) = np.empty_like(x), convolution.weight.shape
+        for sequence, rows in self._sequences():
+            inputs = np.concatenate([self._state(convolution, sequence, taps - 1, width), x[rows]])
+            count = rows.stop - rows.start
+            y[rows] = sum(w * inputs[tap : tap + count] for tap, w in enumerate(convolution.weight))
+            self.memory.states[convolution, self.step.slots[sequence]] = inputs[count:].copy()
+        if convolution.bias is not None:
+            y += convolution.bias
+        return self.activate(y, convolution.activation)
+
+    def delta(self, x: Floats, decays: Floats, strengths: Floats, rule: DeltaRule) -> Floats:
+        split = 2 * rule.key_count * rule.key_size
+        units = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
+        units = units / np.sqrt(np.square(units).sum(axis=-1, keepdims=True) + np.float32(1e-6))
+        queries, keys = np.repeat(units, rule.count // rule.key_count, axis=2).swapaxes(0, 1)
+        queries = queries * np.float32(rule.key_size**-0.5)
+        values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
+        kept = np.exp(rule.rates * np.logaddexp(0, decays + rule.decay_bias))[..., None, None]
+        strengths = self.activate(strengths, "sigmoid")[..., None, None]
+        y = np.empty_like(values)
+        for sequence, rows in self._sequences():
+            state = self._state(rule, sequence, rule.count, rule.key_size, rule.value_size)
+            for t in range(rows.start, rows.stop):
+                state = state * kept[t]
+                state += keys[t].swapaxes(1, 2) * (strengths[t] * (values[t] - keys[t] @ state))
+                y[t] = queries[t] @ state
+            self.memory.states[rule, self.step.slots[sequence]] = state
+        return self.norm(y, rule.norm).reshape(len(x), -1)
 
     def outputs(self, x: Floats) -> Floats:
         return x[self.step.outputs]
+
+    def _sequences(self) -> Iterator[tuple[int, slice]]:
+        return enumerate(slice(start, stop) for start, stop in pairwise(self.step.offsets))
+
+    def _state(self, layer: Convolution | DeltaRule, sequence: int, *shape: int) -> Floats:
+        if self.step.positions[self.step.offsets[sequence]] == 0:
+            return np.zeros(shape, np.float32)
+        return self.memory.states[layer, self.step.slots[sequence]]
+
+    def _store(self, keys: Floats, values: Floats, heads: Heads) -> None:
+        keys = self._heads(keys, heads.size, heads.key_norm, heads.rope)
+        new = np.stack([keys, self._heads(values, heads.size, heads.value_norm, None)], axis=1)
+        for sequence, rows in self._sequences():
+            seen, positions = new[rows], self.step.positions[rows]
+            if heads.causal and heads.window is None:
+                seen = self.memory.store_pages(heads, self.step.pages[sequence], positions, seen)
+            elif heads.causal:
+                seen = self.memory.store_window(heads, self.step.slots[sequence], positions, seen)
+            self._seen[heads, sequence] = seen
 
     def _heads(self, x: Floats, size: int, norm: Norm | None, rope: Rope | None) -> Floats:
         """[tokens, heads, size], normed and turned."""
@@ -80,18 +140,6 @@ class NumpyOps:
         cos, sin = table[:, :1], table[:, 1:]
         first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
-
-
-def _store(cache: np.ndarray, pages: Ints, positions: Ints, new: Floats) -> Floats:
-    """Store one sequence's `new` keys and values, and return all of its own as stored.
-
-    Both are [tokens, 2, KV heads, head size].
-    """
-    largest = np.finfo(cache.dtype).max
-    page, slot = np.divmod(np.arange(positions[-1] + 1), PAGE_TOKENS)
-    cache[pages[page[positions]], :, slot[positions]] = np.clip(new, -largest, largest)
-    stored: Floats = cache[pages[page], :, slot].astype(np.float32)
-    return stored
 
 
 def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Floats:

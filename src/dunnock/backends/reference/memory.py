@@ -1,0 +1,53 @@
+"""What outlasts a step: KV pages, and each slot's states, laid out as the seam describes."""
+
+import math
+
+import numpy as np
+
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints
+from dunnock.formats import quants
+from dunnock.formats.tensor import Floats
+from dunnock.machine import allocate
+from dunnock.models.network import Network, Stateful
+from dunnock.models.ops import Heads
+
+_DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
+
+
+class Memory:
+    """Keys and values come and go as [tokens, 2, KV heads, head size]."""
+
+    def __init__(self, network: Network, capacity: Capacity) -> None:
+        self._blocks = capacity.kv_type == "q8_0"
+        self._dtype = np.dtype(_DTYPES[capacity.kv_type])
+        self.caches = {heads: self._pages(heads, capacity.pages) for heads in network.caches}
+        self.states: dict[tuple[Stateful, int], np.ndarray] = {}  # by layer and slot
+
+    def store_pages(self, heads: Heads, pages: Ints, positions: Ints, new: Floats) -> Floats:
+        """Store one sequence's `new` keys and values, and return all of its own as stored."""
+        cache = self.caches[heads]
+        page, row = np.divmod(np.arange(positions[-1] + 1), PAGE_TOKENS)
+        cache[pages[page[positions]], :, row[positions]] = self._encode(new)
+        return self._decode(cache[pages[page], :, row])
+
+    def store_window(self, heads: Heads, slot: int, positions: Ints, new: Floats) -> Floats:
+        """Like `store_pages`, but older tokens than the window's are forgotten."""
+        assert heads.window is not None
+        seen = self._encode(new).swapaxes(0, 1)
+        if positions[0]:
+            seen = np.concatenate([self.states[heads, slot], seen], axis=1)
+        self.states[heads, slot] = seen[:, max(0, seen.shape[1] - heads.window + 1) :].copy()
+        return self._decode(seen.swapaxes(0, 1))
+
+    def _pages(self, heads: Heads, count: int) -> np.ndarray:
+        size = quants.row_bytes("Q8_0", heads.size) if self._blocks else heads.size
+        shape = (count, 2, PAGE_TOKENS, heads.kv_count, size)
+        return allocate(math.prod(shape) * self._dtype.itemsize).view(self._dtype).reshape(shape)
+
+    def _encode(self, values: Floats) -> np.ndarray:
+        largest = np.finfo(np.float16 if self._blocks else self._dtype).max
+        values = np.clip(values, -largest, largest)
+        return quants.encode(values, "Q8_0") if self._blocks else values.astype(self._dtype)
+
+    def _decode(self, stored: np.ndarray) -> Floats:
+        return quants.decode(stored, "Q8_0") if self._blocks else stored.astype(np.float32)
