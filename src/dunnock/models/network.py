@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.classifier import Classifier, Dense
 from dunnock.models.ops import Convolution, DeltaRule, Heads, Linear, Ops, T
 
 Part = TypeVar("Part")
@@ -34,6 +35,8 @@ class Network:
     token_types: int = 1  # they are below this
     logit_scale: float = 1.0
     logit_cap: float | None = None  # scaled logits become `cap * tanh(logits / cap)`
+    classifier: Classifier | None = None
+    projection: tuple[Dense, ...] = ()  # a GGUF's Dense modules, which follow pooling
 
     @cached_property
     def caches(self) -> tuple[Heads, ...]:
