@@ -91,7 +91,7 @@ def serving(sources, options=None, **settings):
                 with client:
                     yield Served(server, models, port, http, client)
         finally:
-            server.should_exit = True
+            server.stop()
             thread.join()
 
 

@@ -2,7 +2,7 @@ import pytest
 
 from dunnock.errors import InvalidRequest
 from dunnock.server.config import model_entries
-from dunnock.server.models import ModelEntry
+from dunnock.server.models import ModelEntry, load_models
 
 
 @pytest.fixture
@@ -54,3 +54,9 @@ def test_a_table_wins_over_the_flags_and_may_add_a_model(config):
 def test_a_mistake_is_named(config, arguments, text, cause):
     with pytest.raises(InvalidRequest, match=cause):
         model_entries(arguments, {}, config(text))
+
+
+def test_a_bad_value_names_its_model(config, folder):
+    entries = model_entries([f"tiny={folder}"], {}, config('[tiny]\nmax_model_len = "64"'))
+    with pytest.raises(InvalidRequest, match="tiny: max_model_len must be a whole number"):
+        load_models(entries)

@@ -1,7 +1,9 @@
 import pytest
 
 from dunnock import SamplingParams
-from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving
+from dunnock.errors import InvalidRequest
+from dunnock.server.models import Models, ServedModel
+from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving, until
 from tests.tiny import tiny_model
 
 # The client marks its text completions as deprecated.
@@ -258,3 +260,32 @@ def test_several_models_are_told_apart_by_name(folder, tmp_path):
         error = error_of(served.http.post(TEXT, json={"prompt": "a", "model": "three"}), 404)
         assert (error["code"], error["param"]) == ("model_not_found", "model")
         error_of(served.http.get("/v1/models/three"), 404)
+
+
+def test_a_model_is_chosen_by_its_task():
+    tasks = {"vectors": ("embed",), "both": ("score", "generate"), "chat": ("generate", "embed")}
+    models = Models([ServedModel(name, None, its, 0) for name, its in tasks.items()])
+    chosen = [models.choose(None, task).name for task in ("generate", "embed", "score", None)]
+    assert chosen == ["chat", "vectors", "both", "vectors"]
+    with pytest.raises(
+        InvalidRequest, match="vectors lacks the task generate; its tasks are embed"
+    ):
+        models.choose("vectors", "generate")
+
+
+def test_a_busy_model_does_not_starve_its_neighbour(folder):
+    with serving({"busy": folder, "other": folder}, {"backend": "cpu"}) as served:
+        flood = {"model": "busy", "prompt": ["a"] * 2048, "max_tokens": 500, "ignore_eos": True}
+        with served.send(TEXT, flood):
+            until(lambda: served.metric("dunnock_generated_tokens_total", model="busy") > 0)
+            assert len(served.events(TEXT, model="other", prompt="a", ignore_eos=True)) == 16
+            assert served.metric("dunnock_requests", model="busy") > 0
+
+
+@pytest.mark.heavy
+def test_a_real_model_answers_the_openai_client(smollm):
+    with serving(smollm, {"backend": "cpu"}) as served:
+        messages = [{"role": "user", "content": "What is the capital of France?"}]
+        reply = served.client.chat.completions.create(model="x", messages=messages, temperature=0)
+    assert "Paris" in reply.choices[0].message.content
+    assert reply.choices[0].finish_reason == "stop"

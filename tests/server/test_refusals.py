@@ -110,6 +110,7 @@ def test_what_clients_always_send_changes_nothing(served):
         "store": False,
         "top_logprobs": 0,
         "priority": -1,
+        "max_tokens": 5.0,
     }
     plain, full = (post(served, CHAT, each).json() for each in (body, body | usual))
     assert full["choices"] == plain["choices"]

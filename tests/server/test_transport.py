@@ -63,13 +63,21 @@ def test_a_full_queue_is_a_429_until_there_is_room(folder):
         assert served.http.post(TEXT, json=SHORT | {"n": 4}).status_code == 200
 
 
-def test_a_body_that_never_comes_holds_its_place_only_so_long(folder):
-    with serving(folder, stall_seconds=0.5, max_open_requests=1) as served:
-        with served.send_bytes(TEXT, b"{", "Content-Length: 9\r\nExpect: 100-continue") as stalled:
+def test_an_unsent_body_counts_as_open_until_its_client_leaves(folder):
+    with serving(folder, max_open_requests=1) as served:
+        with served.send_bytes(TEXT, b"", "Content-Length: 9\r\nExpect: 100-continue") as stalled:
             assert stalled.recv(1000).startswith(b"HTTP/1.1 100")
             assert error_of(served.http.post(TEXT, json=SHORT), 429)["code"] == "too_many_requests"
-            assert stalled.recv(12) == b"HTTP/1.1 408"
+        until(lambda: served.metric("dunnock_http_requests_total", status="499") == 1)
         assert served.http.post(TEXT, json=SHORT).status_code == 200
+
+
+def test_a_body_that_stops_coming_is_a_408(folder):
+    with (
+        serving(folder, stall_seconds=0.05) as served,
+        served.send_bytes(TEXT, b"{", "Content-Length: 9") as stalled,
+    ):
+        assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
 def test_a_client_that_stops_reading_delays_nobody_and_is_dropped(folder):
@@ -152,7 +160,7 @@ def test_requests_that_outlast_the_drain_are_told(folder):
         whole = pool.submit(served.http.post, TEXT, json=LONG)
         streamed = pool.submit(served.events, TEXT, **LONG)
         until(lambda: served.metric("dunnock_requests") == 2)
-        served.server.should_exit = True
+        served.server.stop()
         until(lambda: not any(each.is_serving() for each in served.server.servers))
         steps.allow()
         assert "shutting down" in error_of(whole.result(), 503)["message"]

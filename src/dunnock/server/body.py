@@ -22,7 +22,7 @@ def _describe_idle_fields(schema: dict[str, Any], fields: Any) -> None:
 
 
 class Fields(BaseModel):
-    """A JSON object. No value is coerced, and no field is passed over in silence."""
+    """A JSON object. No text is read as a number, and no field is passed over in silence."""
 
     model_config = ConfigDict(
         strict=True, extra="forbid", frozen=True, json_schema_extra=_describe_idle_fields
@@ -47,7 +47,7 @@ class Fields(BaseModel):
             if value not in cls.neutral[name]:
                 allowed = " or ".join(map(json.dumps, cls.neutral[name]))
                 raise _Unsupported(name, f"{name} is not supported, except as {allowed}")
-        return {name: value for name, value in data.items() if name in known}
+        return {name: _whole(value) for name, value in data.items() if name in known}
 
 
 class Request(Fields):
@@ -81,6 +81,11 @@ def read_request(schema: type[R], body: bytes) -> R:
         raise InvalidRequest(message, param=name[:64]) from None
     except ValidationError as error:
         raise _first_fault(error) from None
+
+
+def _whole(value: object) -> object:
+    """JSON has one kind of number, and some clients write 16 as 16.0."""
+    return int(value) if type(value) is float and value.is_integer() else value
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

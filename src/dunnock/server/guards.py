@@ -60,7 +60,7 @@ class HostCheck:
 
     def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
         self._app = app
-        self._allowed = frozenset(map(host_name, allowed))
+        self._allowed = frozenset(map(host_name, allowed)) - {""}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         name = host_name(Headers(scope=scope).get("host", "localhost"))  # HTTP/1.0 needs none

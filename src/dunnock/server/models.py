@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dunnock.core.checks import shown
-from dunnock.errors import DunnockError, InvalidRequest
+from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.errors import ApiError
@@ -75,6 +75,9 @@ class Models:
 def load_models(entries: Sequence[ModelEntry]) -> Models:
     served = []
     for entry in entries:
-        llm = AsyncLLM(entry.source, **{"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options})
+        try:
+            llm = AsyncLLM(entry.source, **{"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options})
+        except (InvalidRequest, ContextBuilderError) as error:
+            raise type(error)(f"{entry.name}: {error}") from None
         served.append(ServedModel(entry.name, llm, (GENERATE,), int(time.time())))
     return Models(served)

@@ -7,6 +7,7 @@ import socket
 import sys
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from types import FrameType
 from typing import Any
 
@@ -62,6 +63,8 @@ class Server(uvicorn.Server):
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self._models = models
         self._drain_seconds = settings.drain_seconds
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._stopping = asyncio.Event()
         if not is_loopback(address) and settings.api_key is None:
             _log.warning("anyone who can reach %s can use it, as there is no --api-key", self.url)
         config = uvicorn.Config(
@@ -82,11 +85,24 @@ class Server(uvicorn.Server):
         await super().startup(sockets)
         _log.info("serving %s at %s", ", ".join(model.name for model in self._models), self.url)
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """The first signal starts the drain, and a second cuts it short."""
+    async def main_loop(self) -> None:
+        """Wake once a second, for the Date header. uvicorn's own loop polls ten times as often."""
+        self._loop = asyncio.get_running_loop()
+        while not await self.on_tick(0):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopping.wait(), 1)
+        self._loop = None
+
+    def stop(self) -> None:
+        """Start the drain, or cut it short the second time. Any thread may call this."""
         if self.should_exit:
             self._drain_seconds = 0
-        self.should_exit = True
+        loop, self.should_exit = self._loop, True
+        if loop is not None:
+            loop.call_soon_threadsafe(self._stopping.set)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        self.stop()  # and unlike uvicorn, do not raise the signal again afterwards
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("stopping; open requests have %d seconds to finish", self._drain_seconds)
@@ -110,11 +126,18 @@ def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
 
         def pause_writing(self) -> None:
             super().pause_writing()
-            self._stall = asyncio.get_running_loop().call_later(seconds, self.transport.abort)
+            self._watch(None)
 
         def resume_writing(self) -> None:
             super().resume_writing()
             if self._stall is not None:
                 self._stall.cancel()
+
+        def _watch(self, unsent_before: int | None) -> None:
+            unsent = self.transport.get_write_buffer_size()
+            if unsent == unsent_before:
+                self.transport.abort()
+            else:
+                self._stall = asyncio.get_running_loop().call_later(seconds, self._watch, unsent)
 
     return Impatient
