@@ -108,17 +108,28 @@ def cpu(net, isa, exact=False, threads=None):
     return CpuProgram(net, Weights(net, isa, exact), threads)
 
 
-def run(program, sequences, chunk=None, kv_type="f16"):
-    """Each sequence's hidden states. Every step takes the next `chunk` tokens of each."""
+def spoiled(stored):
+    return np.full_like(stored, 0xFF if stored.dtype == np.uint8 else np.nan)
+
+
+def run(program, sequences, chunk=None, kv_type="f16", visit=None):
+    """Each sequence's hidden states. Every step takes the next `chunk` tokens of each.
+
+    `visit(executor, length, pages)` is called before each step.
+    """
     longest = max(map(len, sequences))
     chunk, width = chunk or longest, -(-longest // PAGE_TOKENS)
     pages = np.random.default_rng(0).permutation(len(sequences) * width).reshape(-1, width)
     capacity = Capacity(sum(min(chunk, len(s)) for s in sequences), len(pages), pages.size, kv_type)
     executor = program.executor(capacity)
     for page in range(pages.size):  # what an earlier, faulty request may have left
-        executor.write_page(page, [np.full_like(x, np.nan) for x in executor.read_page(page)])
+        executor.write_page(page, [spoiled(x) for x in executor.read_page(page)])
+    for slot in range(len(sequences) * isinstance(program, CpuProgram)):
+        executor.write_state(slot, 300, [spoiled(x) for x in executor.read_state(slot, 300)])
     results = [[] for _ in sequences]
     for start in range(0, longest, chunk):
+        if visit:
+            visit(executor, start, pages)
         live = [i for i, sequence in enumerate(sequences) if len(sequence) > start]
         parts = [sequences[i][start : start + chunk] for i in live]
         offsets = np.cumsum([0, *map(len, parts)])

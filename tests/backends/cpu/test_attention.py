@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
+from dunnock.backends.cpu.jit.isa import supported
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.models.ops import Heads, Norm, Rope
-from tests.backends.cpu.harness import attention_network, cpu, isas, normal, run
+from tests.backends.cpu.harness import attention_network, cpu, isas, network, normal, run
 
 RANDOM = np.random.default_rng(0)
 
@@ -22,6 +25,9 @@ CAUSAL = {
     "smallest": heads(2, 2, 8),
     "odd": heads(7, 1, 40, pairs=6, normed=True, centered=True),
     "window": heads(4, 1, 24, window=70),
+    "scaled": heads(
+        2, 1, 32, query_scales=np.linspace(1, 2, 1024), value_norm=Norm(np.ones(32, "f4"), 0.1)
+    ),
     "window of one": heads(2, 2, 8, window=1),
 }
 BIDIRECTIONAL = {
@@ -60,3 +66,32 @@ def test_bidirectional_attention_matches_the_reference_alone_and_in_company(name
     for sequence, result, wanted in zip(SEQUENCES, together, expected, strict=True):
         np.testing.assert_allclose(result, wanted, atol=3e-5)
         np.testing.assert_array_equal(run(program, [sequence], kv_type="f32")[0], result)
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_q8_0_cache_matches_the_reference_however_it_is_fed(window, isa):
+    net = attention_network(np.random.default_rng(3), heads(4, 2, 96, pairs=0, window=window))
+    program = cpu(net, isa)
+    whole = np.concatenate(run(program, SEQUENCES, kv_type="q8_0"))
+    expected = np.concatenate(run(ReferenceProgram(net), SEQUENCES, kv_type="q8_0"))
+    assert np.abs(whole - expected).mean() < 1e-5  # a tie may round the other way
+    np.testing.assert_array_equal(np.concatenate(run(program, SEQUENCES, 1, "q8_0")), whole)
+
+
+@pytest.mark.parametrize("window", [None, 50])
+def test_a_layer_reads_the_keys_and_values_of_its_source(window):
+    first = heads(4, 2, 16, window=window)
+
+    def twice(ops, x, first, second):
+        mixed = ops.attention(x, ops.columns(x, 3, 35), ops.columns(x, 32, 64), first)
+        return ops.attention(ops.scale(mixed, 3.0), None, None, second)
+
+    net = network(
+        normal(np.random.default_rng(4), 700, 64), 64, twice, first, replace(first, source=first)
+    )
+    [result], [expected] = (
+        run(program, SEQUENCES[:1], 77, "f32")
+        for program in (cpu(net, supported()[0]), ReferenceProgram(net))
+    )
+    np.testing.assert_allclose(result, expected, atol=3e-5)

@@ -15,7 +15,7 @@ def agree(net, isa, tokens, **tolerances):
 
 
 @pytest.mark.parametrize("isa", isas())
-@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu"])
+@pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"])
 def test_activations(activation, isa):
     x = np.float32([*np.linspace(-12, 12, 992), 0, 1e-20, 59, -61, 100, -100, 1e6, -1e6])
 

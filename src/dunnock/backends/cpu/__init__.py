@@ -8,16 +8,17 @@ from dunnock.core.model import Model
 from dunnock.core.paged import load_paged
 from dunnock.errors import UnsupportedModel
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
+from dunnock.models.ops import DeltaRule, Heads
 
 
 def load(source: Source, config: ModelConfig) -> Model:
     def compile(network: Network) -> CpuProgram:
-        for heads in network.parts(Heads):
-            if heads.size % 8:
-                raise UnsupportedModel(
-                    f"the cpu backend needs a head size that is a multiple of 8, not {heads.size}"
-                )
+        sizes = [heads.size for heads in network.parts(Heads)]
+        sizes += [n for rule in network.parts(DeltaRule) for n in (rule.key_size, rule.value_size)]
+        if odd := [size for size in sizes if size % 8]:
+            raise UnsupportedModel(
+                f"the cpu backend needs a head size that is a multiple of 8, not {odd[0]}"
+            )
         weights = Weights(network, choose(), exact=config.precision == "f32")
         return CpuProgram(network, weights, config.threads)
 

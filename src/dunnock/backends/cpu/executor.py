@@ -6,7 +6,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
-from dunnock.backends.cpu.pages import Pages
+from dunnock.backends.cpu.memory import Memory
 from dunnock.backends.cpu.plan import Late, Plan
 from dunnock.backends.cpu.recorder import Recorder, Rows, stride_of
 from dunnock.backends.cpu.weights import Weights
@@ -30,17 +30,17 @@ class CpuProgram:
 class CpuExecutor:
     def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
         network = self._network = program.network
-        self._inputs = StepInputs(network, capacity)
-        self._pages = Pages(network.caches, capacity.pages, capacity.kv_type)
+        self._memory = Memory(network, capacity, program.weights.isa)
+        self._inputs = StepInputs(network, capacity, self._memory)
         self._token_work = sum(tensor.rows * tensor.columns for tensor in network.tensors)
         self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
 
-        recorder = Recorder(program.weights, capacity, self._inputs, self._pages)
+        recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
         hidden = recorder.stored(network.body(recorder))
         hidden.kept = True
         self._logits_address, self._logits = Late(), np.empty((0, network.vocabulary), np.float32)
         if network.head:
-            rows = Rows(self._inputs.logit_count, network.width, hidden)
+            rows = Rows(self._inputs.logit_count, network.width, hidden, stride_of(network.width))
             recorder.multiply(rows, network.head, self._logits_address)
         self._plan = Plan(recorder.launches, program.threads)
         self._hidden = _floats(self._plan.view(hidden), network.width)
@@ -53,16 +53,24 @@ class CpuExecutor:
             self._logits = _floats(memory, self._network.vocabulary)
         work = len(step.tokens) * (self._token_work + self._position_work * int(step.positions[-1]))
         self._plan.run(parts=1 + int(work // _PART_WORK))
-        return StepResult(self._hidden[: len(step.outputs)], self._logits[: step.logits])
+        logits = self._network.finish_logits(self._logits[: step.logits])
+        return StepResult(self._hidden[: len(step.outputs)], logits)
 
     def read_page(self, page: int) -> list[np.ndarray]:
-        return self._pages.read(page)
+        return [self._memory.paged.read(heads, page) for heads in self._network.caches]
 
     def write_page(self, page: int, layers: list[np.ndarray]) -> None:
-        self._pages.write(page, layers)
+        for heads, layer in zip(self._network.caches, layers, strict=True):
+            self._memory.paged.write(heads, page, layer)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._pages.copy(source, target)
+        self._memory.paged.memory[target] = self._memory.paged.memory[source]
+
+    def read_state(self, slot: int, length: int) -> list[np.ndarray]:
+        return self._memory.read_state(slot, length)
+
+    def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
+        self._memory.write_state(slot, length, layers)
 
 
 def _floats(memory: np.ndarray, width: int) -> Floats:

@@ -1,16 +1,18 @@
 """The arrays through which a plan sees each step. Their addresses never change."""
 
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, Merge, Task
+from dunnock.backends.cpu.kernels.recurrent import Run
+from dunnock.backends.cpu.memory import Memory
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
 
-SLOTS = 512  # for partials, so also the most spans that get a task of their own
+SPARE_PARTIALS = 512  # so also the most spans that get a task of their own
 _FEW_SEQUENCES = 8  # with more, there are enough items for all threads without splitting
 _ROPE_BLOCK = 256  # positions
 
@@ -19,23 +21,32 @@ def _ints(count: int) -> Ints:
     return machine.allocate(4 * count).view(np.int32)
 
 
-class StepInputs:
-    def __init__(self, network: Network, capacity: Capacity) -> None:
-        tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
-        self._keeps_pages = bool(network.caches)
-        # A network that keeps nothing still attends through pages, of one layer, for one step.
-        self.passing_pages = tokens // PAGE_TOKENS + sequences
-        longest = -(-network.max_length // PAGE_TOKENS)
+class Records:
+    """A list of named tuples, as kernels read one."""
 
-        counts = np.zeros((5, 1), np.int32)
-        self._counts = counts[:, 0]
-        self.token_count, self.output_count, self.logit_count = counts[:3]
-        self.task_count, self.merge_count = counts[3:]
+    def __init__(self, most: int, fields: tuple[str, ...]) -> None:
+        self.count, self.values = _ints(1), _ints(most * len(fields))
+
+    def fill(self, records: list[Run[int]] | list[Task[int]] | list[Merge[int]]) -> None:
+        values = list(chain.from_iterable(records))
+        self.count[0], self.values[: len(values)] = len(records), values
+
+
+class StepInputs:
+    def __init__(self, network: Network, capacity: Capacity, memory: Memory) -> None:
+        tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
+        self._paged = memory.paged
+        self.token_count, self.output_count, self.logit_count = _ints(3).reshape(3, 1)
         self.tokens, self.positions, self.token_types = (_ints(tokens) for _ in range(3))
-        self.outputs, self.token_pages = _ints(tokens), _ints(tokens)
-        self.table = _ints(sequences * longest + 1)
-        self.tasks = _ints((tokens + SLOTS) * len(Task._fields))
-        self.merges = _ints(sequences * len(Merge._fields))
+        self.outputs = _ints(tokens)
+        self.runs = Records(sequences, Run._fields)
+        self.tasks = Records(tokens + SPARE_PARTIALS, Task._fields)
+        self.merges = Records(sequences, Merge._fields)
+
+        # For each set of pages: all sequences' pages, end to end; and each token's page.
+        entries = sequences * -(-network.max_length // PAGE_TOKENS) + 1
+        sets = dict.fromkeys(pages for pages, _ in memory.attention.values())
+        self.tables = {pages: (_ints(entries), _ints(tokens)) for pages in sets}
 
         self._turned_positions = 0
         rows = network.max_length + _ROPE_BLOCK
@@ -45,45 +56,55 @@ class StepInputs:
         }
 
     def fill(self, step: Step) -> None:
-        count = len(step.tokens)
+        count = self.token_count[0] = len(step.tokens)
+        self.output_count[0], self.logit_count[0] = len(step.outputs), step.logits
         self.tokens[:count] = step.tokens
         self.positions[:count] = step.positions
         self.token_types[:count] = step.token_types
         self.outputs[: len(step.outputs)] = step.outputs
 
-        offsets, positions = step.offsets.tolist(), step.positions.tolist()
-        tasks: list[int] = []
-        merges: list[int] = []
-        table = slot = 0
-        for sequence, (start, stop) in enumerate(pairwise(offsets)):
-            if start == stop:
-                continue
-            length = positions[stop - 1] + 1
-            page_count, spans = -(-length // PAGE_TOKENS), -(-length // SPAN)
-            pages = self.table[table : table + page_count]
-            if self._keeps_pages:
-                pages[:] = step.pages[sequence, :page_count]
-            else:
-                pages[:] = range(table, table + page_count)
-            self.token_pages[start:stop] = pages[step.positions[start:stop] // PAGE_TOKENS]
+        positions, rows = step.positions.tolist(), pairwise(step.offsets.tolist())
+        runs = [
+            Run(start, stop - start, positions[start], slot)
+            for (start, stop), slot in zip(rows, step.slots.tolist(), strict=True)
+        ]
+        tasks: list[Task[int]] = []
+        merges: list[Merge[int]] = []
+        table = spare = 0
+        for sequence, run in enumerate(runs):
+            length = run.position + run.tokens
+            entries, spans = range(table, table - (-length // PAGE_TOKENS)), -(-length // SPAN)
+            self._fill_pages(step, sequence, run, entries)
             self._extend_rope(length)
-
-            alone = stop - start == 1 and len(offsets) <= _FEW_SEQUENCES
-            if alone and 1 < spans <= SLOTS - slot:
-                merges += Merge(start, slot, slot + spans)
-                for span in range(spans):
-                    tasks += Task(start, 1, length - 1, length, table, span, span + 1, slot + span)
-                slot += spans
+            whole = Task(run.row, run.tokens, run.position, length, table, 0, spans, -1)
+            if (
+                run.tokens == 1
+                and len(runs) <= _FEW_SEQUENCES
+                and 1 < spans <= SPARE_PARTIALS - spare
+            ):
+                merges.append(Merge(run.row, spare, spare + spans))
+                tasks += (Task(*whole[:5], span, span + 1, spare + span) for span in range(spans))
+                spare += spans
             else:
-                for row in range(start, stop, TASK_TOKENS):
-                    tokens = min(TASK_TOKENS, stop - row)
-                    tasks += Task(row, tokens, positions[row], length, table, 0, spans, -1)
-            table += page_count
+                for done in range(0, run.tokens, TASK_TOKENS):
+                    tokens = min(TASK_TOKENS, run.tokens - done)
+                    tasks.append(Task(run.row + done, tokens, run.position + done, *whole[3:]))
+            table = entries.stop
+        self.runs.fill(runs)
+        self.tasks.fill(tasks)
+        self.merges.fill(merges)
 
-        self.tasks[: len(tasks)] = tasks
-        self.merges[: len(merges)] = merges
-        task_count, merge_count = len(tasks) // len(Task._fields), len(merges) // len(Merge._fields)
-        self._counts[:] = count, len(step.outputs), step.logits, task_count, merge_count
+    def _fill_pages(self, step: Step, sequence: int, run: Run[int], entries: range) -> None:
+        rows = slice(run.row, run.row + run.tokens)
+        for pages, (table, token_pages) in self.tables.items():
+            own = table[entries.start : entries.stop]
+            if pages is self._paged:
+                own[:] = step.pages[sequence, : len(own)]
+            elif pages.ring:
+                own[:] = run.slot * pages.ring + np.arange(len(own)) % pages.ring
+            else:
+                own[:] = entries
+            token_pages[rows] = own[step.positions[rows] // PAGE_TOKENS]
 
     def _extend_rope(self, length: int) -> None:
         """Always in the same blocks, so that a position's values do not depend on history."""

@@ -155,4 +155,4 @@ def _lay_out(stages: list[list[Launch]]) -> tuple[dict[Buffer, int], int]:
         for buffer in used:
             if last_use[buffer] == index and not buffer.kept:
                 free[buffer.size].append(offsets[buffer])
-    return offsets, end
+    return offsets, end + 2 * LINE  # a row's last slice may be read past its end

@@ -4,19 +4,20 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from dunnock.backends.cpu.inputs import SLOTS, StepInputs
+from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, FloatArithmetic
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.product import LINE, TOKEN_GROUP
+from dunnock.backends.cpu.kernels.recurrent import CONVOLVE_GROUP, Convolve
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
-from dunnock.backends.cpu.pages import Pages
-from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch
+from dunnock.backends.cpu.memory import Memory, delta_kernel
+from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import Weights
 from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
-from dunnock.models.ops import Activation, Heads, Index, Linear, Norm
+from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
 
 _WIDEST_PANEL = 64  # rows; a product writes whole panels
 _UNLIMITED = 1 << 31
@@ -37,53 +38,71 @@ class Rows:
     count: np.ndarray  # int32 [1]
     width: int
     source: Buffer
+    stride: int  # of `source`, and of `other`
     function: Function = "copy"
     other: Buffer | None = None
-    norm: Floats | None = None
+    numbers: Floats | None = None
+    first_column: int = 0
     picked: np.ndarray | None = None  # int32: rows of `source`
     forms: dict[Arithmetic, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
 
     @property
     def is_stored(self) -> bool:
-        return self.function == "copy" and self.picked is None
+        whole = self.picked is None and not self.first_column
+        return self.function == "copy" and whole and self.stride == stride_of(self.width)
+
+    def under(
+        self, function: Function, other: Buffer | None = None, numbers: Floats | None = None
+    ) -> "Rows":
+        return Rows(self.count, self.width, self.source, self.stride, function, other, numbers)
 
 
 class Recorder:
     def __init__(
-        self, weights: Weights, capacity: Capacity, inputs: StepInputs, pages: Pages
+        self, weights: Weights, capacity: Capacity, inputs: StepInputs, memory: Memory
     ) -> None:
         self.launches: list[Launch] = []
-        self._weights, self._capacity, self._inputs, self._pages = weights, capacity, inputs, pages
-        self._floats = FloatArithmetic(weights.isa)
-        self._passing: dict[tuple[int, int], tuple[Heads, Pages]] = {}
+        self._weights, self._capacity, self._inputs, self._memory = (
+            weights,
+            capacity,
+            inputs,
+            memory,
+        )
+        self._isa, self._floats = weights.isa, FloatArithmetic(weights.isa)
 
     def embed(self, table: Tensor, index: Index) -> Rows:
         matrix, memory = self._weights[table]
         out = self._rows(self._inputs.token_count, table.columns)
-        arguments: dict[str, Argument] = {
-            "ids": getattr(self._inputs, index),
-            "weights": memory,
-            "blocks": matrix.blocks,
-            "out": out.source,
-            "out_stride": stride_of(out.width),
-        }
-        kernel = LookUp(matrix.layout, matrix.panel_rows)
-        self.launches.append(Launch("look up", kernel, arguments, out.count))
+        self._launch(
+            ("look up", out.count, 1, 1),
+            LookUp(matrix.layout, matrix.panel_rows),
+            ids=getattr(self._inputs, index),
+            weights=memory,
+            blocks=matrix.blocks,
+            out=out.source,
+            out_stride=out.stride,
+        )
         return out
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         function: Function = "layer_norm" if norm.centered else "rms_norm"
-        return Rows(x.count, x.width, self.stored(x), function, norm=_norm_numbers(norm, SLICE))
+        return self._whole(x).under(function, numbers=_norm_numbers(norm, SLICE))
 
     def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
-        other = self.stored(times) if times else None
-        return Rows(x.count, x.width, self.stored(x), activation, other)
+        return self._whole(x).under(activation, self.stored(times) if times else None)
 
     def add(self, x: Rows, y: Rows) -> Rows:
-        return Rows(x.count, x.width, self.stored(x), "add", self.stored(y))
+        return self._whole(x).under("add", self.stored(y))
+
+    def scale(self, x: Rows, factor: float) -> Rows:
+        return self._whole(x).under("scale", numbers=np.array([factor], np.float32))
+
+    def columns(self, x: Rows, start: int, stop: int) -> Rows:
+        return Rows(x.count, stop - start, self.stored(x), stride_of(x.width), first_column=start)
 
     def outputs(self, x: Rows) -> Rows:
-        return Rows(self._inputs.output_count, x.width, self.stored(x), picked=self._inputs.outputs)
+        count, picked = self._inputs.output_count, self._inputs.outputs
+        return Rows(count, x.width, self.stored(x), stride_of(x.width), picked=picked)
 
     def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows:
         out = self._rows(x.count, linear.weight.rows)
@@ -94,29 +113,31 @@ class Recorder:
         self, x: Rows, linear: Linear, out: Buffer | Late, residual: Buffer | None = None
     ) -> None:
         matrix, memory = self._weights[linear.weight]
-        product = self._weights.product(matrix.layout)
+        product, weight = self._weights.product(matrix.layout), matrix.tensor
         inputs, input_stride = self._form(x, product.arithmetic)
-        arguments: dict[str, Argument] = {
-            "tokens": x.count,
-            "weights": memory,
-            "panels": matrix.panels,
-            "blocks": matrix.blocks,
-            "inputs": inputs,
-            "input_stride": input_stride,
-            "bias": None if linear.bias is None else _padded(linear.bias, _WIDEST_PANEL),
-            "residual": residual,
-            "out": out,
-            "out_stride": stride_of(linear.weight.rows),
-        }
-        weight = matrix.tensor
-        label = f"{weight.kind} {weight.rows}x{weight.columns}"
-        launch = Launch(label, product, arguments, x.count, TOKEN_GROUP, matrix.panels, weight)
-        self.launches.append(launch)
+        self._launch(
+            (f"{weight.kind} {weight.rows}x{weight.columns}", x.count, TOKEN_GROUP, matrix.panels),
+            product,
+            weight,
+            tokens=x.count,
+            weights=memory,
+            panels=matrix.panels,
+            blocks=matrix.blocks,
+            inputs=inputs,
+            input_stride=input_stride,
+            bias=None if linear.bias is None else _padded(linear.bias, _WIDEST_PANEL),
+            residual=residual,
+            out=out,
+            out_stride=stride_of(weight.rows),
+        )
 
-    def attention(self, queries: Rows, keys: Rows, values: Rows, heads: Heads) -> Rows:
+    def attention(
+        self, queries: Rows, keys: Rows | None, values: Rows | None, heads: Heads
+    ) -> Rows:
         inputs, group = self._inputs, heads.count // heads.kv_count
-        cache = HeadCache(self._weights.isa, heads.size, self._capacity.kv_type)
-        owner, pages = (heads, self._pages) if heads.causal else self._passing_pages(heads)
+        cache = HeadCache(self._isa, heads.size, self._capacity.kv_type)
+        pages, owner = self._memory.attention[heads]
+        table, token_pages = inputs.tables[pages]
         common: dict[str, Argument] = {
             "tokens": inputs.token_count,
             "cache": pages.share(owner),
@@ -124,51 +145,97 @@ class Recorder:
             "turned": Buffer(self._capacity.tokens * 4 * queries.width),
         }
 
-        query_norm, key_norm = heads.query_norm, heads.key_norm
+        norms = heads.query_norm, heads.key_norm, heads.value_norm
+        unused = Norm(np.ones(heads.size, np.float32), 0.0)
+        numbers = [_norm_numbers(norm or unused, heads.size) for norm in norms]
         pairs = len(heads.rope.frequencies) if heads.rope else 0
-        centered = tuple(norm.centered if norm else None for norm in (query_norm, key_norm))
-        no_norm = Norm(np.ones(heads.size, np.float32), 0.0)
-        norms = [_norm_numbers(norm or no_norm, heads.size) for norm in (query_norm, key_norm)]
-        arguments: dict[str, Argument] = {
+        self._launch(
+            ("store heads", queries.count, STORE_GROUP, heads.kv_count),
+            StoreHeads(cache, pairs, tuple(norm.centered if norm else None for norm in norms)),
             **common,
-            "positions": inputs.positions,
-            "pages": inputs.token_pages,
-            "queries": self.stored(queries),
-            "query_stride": stride_of(queries.width),
-            "keys": self.stored(keys),
-            "values": self.stored(values),
-            "kv_stride": stride_of(keys.width),
-            "group": group,
-            "numbers": np.concatenate([[heads.scale], *norms], dtype=np.float32),
-            "rope": inputs.rope_tables[heads.rope] if heads.rope else None,
-        }
-        store = StoreHeads(cache, pairs, centered)
-        self.launches.append(Launch("store heads", store, arguments, queries.count, STORE_GROUP, heads.kv_count))
+            positions=inputs.positions,
+            pages=token_pages,
+            queries=self.stored(queries),
+            query_stride=stride_of(queries.width),
+            keys=self.stored(keys) if keys else None,
+            values=self.stored(values) if values else None,
+            kv_stride=stride_of(heads.kv_count * heads.size),
+            group=group,
+            numbers=np.concatenate([[heads.scale], *numbers], dtype=np.float32),
+            query_scales=None if heads.query_scales is None else _padded(heads.query_scales, 1),
+            rope=inputs.rope_tables[heads.rope] if heads.rope else None,
+        )
 
         bias, sight = heads.distance_bias, (heads.window or _UNLIMITED) - 1
         attend = Attend(cache, group, biased=bias is not None)
         out = self._rows(queries.count, queries.width)
         results: dict[str, Argument] = {
-            "slots": Buffer(SLOTS * heads.count * attend.partials.nbytes),
+            "spare": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
             "out": out.source,
-            "out_stride": stride_of(out.width),
+            "out_stride": out.stride,
         }
-        arguments = {
+        self._launch(
+            ("attend", inputs.tasks.count, 1, heads.kv_count),
+            attend,
             **common,
             **results,
-            "task_count": inputs.task_count,
-            "tasks": inputs.tasks,
-            "table": inputs.table,
-            "kv_heads": heads.kv_count,
-            "behind": sight,
-            "ahead": 0 if heads.causal else sight,
-            "bias": None if bias is None else _edged(bias),
-            "reach": None if bias is None else bias.shape[1] // 2,
-        }
-        self.launches.append(Launch("attend", attend, arguments, inputs.task_count, times=heads.kv_count))
-        arguments = {**results, "merges": inputs.merges, "heads": heads.count}
-        merge = MergeSpans(attend.partials)
-        self.launches.append(Launch("merge spans", merge, arguments, inputs.merge_count, times=heads.count))
+            task_count=inputs.tasks.count,
+            tasks=inputs.tasks.values,
+            table=table,
+            kv_heads=heads.kv_count,
+            behind=sight,
+            ahead=0 if heads.causal else sight,
+            bias=None if bias is None else _edged(bias),
+            reach=None if bias is None else bias.shape[1] // 2,
+        )
+        self._launch(
+            ("merge spans", inputs.merges.count, 1, heads.count),
+            MergeSpans(attend.partials),
+            **results,
+            merges=inputs.merges.values,
+            heads=heads.count,
+        )
+        return out
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        runs, out = self._inputs.runs, self._rows(x.count, x.width)
+        bias = np.zeros(x.width, np.float32) if convolution.bias is None else convolution.bias
+        self._launch(
+            ("convolve", runs.count, 1, -(-x.width // CONVOLVE_GROUP)),
+            Convolve(self._isa, len(convolution.weight), convolution.activation),
+            run_count=runs.count,
+            runs=runs.values,
+            x=self.stored(x),
+            width=x.width,
+            weights=_in_turn([*convolution.weight, bias], SLICE),
+            states=self._memory.states[convolution],
+            slot_stride=self._memory.slot_stride,
+            out=out.source,
+            stride=out.stride,
+        )
+        return out
+
+    def delta(self, x: Rows, decays: Rows, strengths: Rows, rule: DeltaRule) -> Rows:
+        runs, out = self._inputs.runs, self._rows(x.count, rule.count * rule.value_size)
+        self._launch(
+            ("delta rule", runs.count, 1, rule.count),
+            delta_kernel(rule, self._isa),
+            run_count=runs.count,
+            runs=runs.values,
+            x=self.stored(x),
+            stride=stride_of(x.width),
+            decays=self.stored(decays),
+            strengths=self.stored(strengths),
+            gate_stride=stride_of(rule.count),
+            heads=rule.count,
+            key_heads=rule.key_count,
+            gates=_in_turn([rule.rates, rule.decay_bias], 1),
+            norm=_norm_numbers(rule.norm, rule.value_size),
+            states=self._memory.states[rule],
+            slot_stride=self._memory.slot_stride,
+            out=out.source,
+            out_stride=out.stride,
+        )
         return out
 
     def stored(self, x: Rows) -> Buffer:
@@ -176,39 +243,50 @@ class Recorder:
         return x.source if x.is_stored else self._form(x, self._floats)[0]
 
     def _form(self, x: Rows, arithmetic: Arithmetic) -> tuple[Buffer, int]:
-        stride = stride_of(x.width)
+        """`x` as the inputs of `arithmetic`, and the stride of its rows."""
         if arithmetic == self._floats and x.is_stored and x.width % SLICE == 0:
-            return x.source, stride
+            return x.source, x.stride
         if arithmetic not in x.forms:
             size = -(-x.width // SLICE) * arithmetic.input_size
-            out_stride = stride if arithmetic == self._floats else (size // LINE + 1 | 1) * LINE
-            out = Buffer(self._capacity.tokens * out_stride)
-            arguments: dict[str, Argument] = {
-                "tokens": x.count,
-                "sources": x.picked,
-                "x": x.source,
-                "other": x.other,
-                "stride": stride,
-                "width": x.width,
-                "norm": x.norm,
-                "out": out,
-                "out_stride": out_stride,
-            }
-            kernel = MapRows(arithmetic, x.function, gated=x.other is not None)
-            self.launches.append(Launch(x.function, kernel, arguments, x.count, ROW_GROUP))
-            x.forms[arithmetic] = out, out_stride
+            stride = (
+                stride_of(x.width) if arithmetic == self._floats else (size // LINE + 1 | 1) * LINE
+            )
+            x.forms[arithmetic] = Buffer(self._capacity.tokens * stride), stride
+            self._launch(
+                (x.function, x.count, ROW_GROUP, 1),
+                MapRows(arithmetic, x.function, gated=x.other is not None),
+                tokens=x.count,
+                sources=x.picked,
+                x=x.source,
+                offset=4 * x.first_column,
+                other=x.other,
+                stride=x.stride,
+                width=x.width,
+                numbers=x.numbers,
+                out=x.forms[arithmetic][0],
+                out_stride=stride,
+            )
         return x.forms[arithmetic]
 
     def _rows(self, count: np.ndarray, width: int) -> Rows:
-        return Rows(count, width, Buffer(self._capacity.tokens * stride_of(width)))
+        return Rows(
+            count, width, Buffer(self._capacity.tokens * stride_of(width)), stride_of(width)
+        )
 
-    def _passing_pages(self, heads: Heads) -> tuple[Heads, Pages]:
-        """Layers that keep nothing take turns on one set of pages."""
-        shape = (heads.kv_count, heads.size)
-        if shape not in self._passing:
-            count = self._inputs.passing_pages
-            self._passing[shape] = heads, Pages([heads], count, self._capacity.kv_type)
-        return self._passing[shape]
+    def _whole(self, x: Rows) -> Rows:
+        """`x`, stored, for a function to be put on top."""
+        return Rows(x.count, x.width, self.stored(x), stride_of(x.width))
+
+    def _launch(
+        self,
+        work: tuple[str, np.ndarray, int, int],
+        kernel: PlannedKernel,
+        weight: Tensor | None = None,
+        /,
+        **arguments: Argument,
+    ) -> None:
+        label, count, per_item, times = work
+        self.launches.append(Launch(label, kernel, arguments, count, per_item, times, weight))
 
 
 def _padded(values: Floats, multiple: int) -> Floats:
@@ -223,8 +301,12 @@ def _edged(bias: Floats) -> Floats:
     return np.ascontiguousarray(np.pad(bias, padding, mode="edge"), np.float32)
 
 
+def _in_turn(arrays: list[Floats], run: int) -> Floats:
+    """`run` values of each array in turn, with zeros past their ends."""
+    return np.stack([_padded(values, run).reshape(-1, run) for values in arrays], axis=1).ravel()
+
+
 def _norm_numbers(norm: Norm, run: int) -> Floats:
-    """Epsilon, then weights and biases in turn, `run` of each."""
+    """Epsilon, then weights and biases in turn."""
     bias = np.zeros_like(norm.weight) if norm.bias is None else norm.bias
-    runs = [_padded(values, run).reshape(-1, run) for values in (norm.weight, bias)]
-    return np.concatenate([[norm.epsilon], np.stack(runs, axis=1).ravel()], dtype=np.float32)
+    return np.concatenate([[norm.epsilon], _in_turn([norm.weight, bias], run)], dtype=np.float32)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 
 @dataclass(frozen=True)
@@ -146,6 +146,8 @@ class Value:
 
 
 Operand = Value | int | float
+Number = TypeVar("Number", int, Value)  # for records that Python writes and kernels read
+Record = TypeVar("Record")
 _Method = Callable[[Value, Operand], Value]
 
 
@@ -221,6 +223,11 @@ class Address(Value):
     def integer(self, index: Value | int = 0) -> Value:
         """Element `index` of an array of int32, widened for arithmetic on addresses."""
         return self.load(I32, index).to(I64)
+
+    def record(self, kind: Callable[..., Record], index: Value) -> Record:
+        """Element `index` of an array of named tuples of int32."""
+        count = len(kind._fields)  # type: ignore[attr-defined]
+        return kind(*(self.integer(index * count + i) for i in range(count)))
 
     def store(self, value: Value, index: Value | int = 0) -> None:
         statement(f"store {value}, {self + _index(index) * value.type.size}, align 1")

@@ -7,27 +7,14 @@ operations that follow them matters, and that is the same for every tile.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constant
+from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, Variable, constant
 from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Layout, Quantized
-from dunnock.backends.cpu.kernels.math import fold, maximum, nearest
+from dunnock.backends.cpu.kernels.math import fold, outer_sum, quantize
 
 Operands = Callable[[int], Value]  # one vector of rows: an operand by its number, asked in order
-
-
-class Total(Protocol):
-    """One token's running results for one vector of rows."""
-
-    @property
-    def value(self) -> Value: ...
-
-    @value.setter
-    def value(self, new: Value) -> None: ...
-
-
-Tile = Sequence[Sequence[Total]]  # [tokens][vectors]
+Tile = Sequence[Sequence[Variable]]  # [tokens][vectors]
 
 
 @dataclass(frozen=True)
@@ -53,11 +40,8 @@ class FloatArithmetic:
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
         for column in range(SLICE):
-            xs = [x.load(F32, column, pinned=True).spread(self.isa.lanes) for x in inputs]
-            for v, operand in enumerate(weights):
-                w = operand(column)
-                for totals, x in zip(tile, xs, strict=True):
-                    totals[v].value = self.isa.pin(self.isa.fma(w, x, totals[v].value))
+            xs = (x.load(F32, column, pinned=True) for x in inputs)
+            outer_sum(self.isa, tile, xs, (operand(column) for operand in weights))
 
 
 @dataclass(frozen=True)
@@ -93,7 +77,7 @@ class ByteArithmetic:
         return SLICE // self.group
 
     def store_input(self, to: Address, x: Value) -> None:
-        codes, scale = _quantize(x, 127)
+        codes, scale = quantize(x, 127)
         to.store(codes.to(I8))
         to.store(scale, self._SCALE)
         for g in range(self._groups):
@@ -153,10 +137,10 @@ class WordArithmetic:
     input_size = 2 * SLICE + 4
     operand_count = 17
     vectors = 2
-    tokens = 4
+    tokens = 6
 
     def store_input(self, to: Address, x: Value) -> None:
-        codes, scale = _quantize(x, 32767)
+        codes, scale = quantize(x, 32767)
         to.store(codes.to(I16).pick([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
         to.store(scale, 16)
 
@@ -220,9 +204,3 @@ def _dots(
             x = _word(isa, address, word)
             sums[t] = [isa.pin(dot(sum, w, x)) for sum, w in zip(sums[t], ws, strict=True)]
     return sums
-
-
-def _quantize(x: Value, limit: int) -> tuple[Value, Value]:
-    """Codes within `limit`, and their scale. A value that is not finite spoils the scale."""
-    largest = fold(maximum, x.view(I32) & 0x7FFFFFFF).view(F32)
-    return nearest(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)

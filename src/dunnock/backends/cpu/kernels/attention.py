@@ -7,15 +7,17 @@ one item walks all spans or each span is an item of its own.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from functools import partial
+from typing import Generic, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I32,
     Address,
+    Number,
     Value,
     Variable,
     constant,
@@ -25,8 +27,8 @@ from dunnock.backends.cpu.jit.trace import (
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.cache import HeadCache
-from dunnock.backends.cpu.kernels.math import exp, fold, maximum, minimum, total
+from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
+from dunnock.backends.cpu.kernels.math import exp, fold, maximum, minimum, outer_sum, total
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.core.executor import PAGE_TOKENS
 
@@ -35,8 +37,6 @@ TASK_TOKENS = 24
 _TILE_ROWS = 6
 _MASKED = -1e30
 _PAGE = F32 * PAGE_TOKENS
-
-Number = TypeVar("Number", int, Value)
 
 
 class Task(NamedTuple, Generic[Number]):
@@ -49,15 +49,15 @@ class Task(NamedTuple, Generic[Number]):
     table: Number  # where the sequence's pages start in the page table
     first_span: Number
     stop_span: Number
-    slot: Number  # where one token's partials go to be merged later; -1 to finish here
+    partial: Number  # where one token's partials go to be merged later; -1 to finish here
 
 
 class Merge(NamedTuple, Generic[Number]):
     """A token whose spans were tasks of their own. Stored as int32."""
 
     row: Number
-    first_slot: Number
-    stop_slot: Number
+    first: Number  # of their partials
+    stop: Number
 
 
 @dataclass(frozen=True)
@@ -131,16 +131,15 @@ class Attend:
         ahead: Value,  # and this many after
         bias: Address,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
-        slots: Address,  # partials, [slots][heads]
+        spare: Address,  # partials to merge later, [tasks][heads]
         out: Address,
         out_stride: Value,
     ) -> None:
         size, group, partials = self.cache.size, self.group, self.partials
         head, index = item // task_count.integer(), item % task_count.integer()
-        fields = len(Task._fields)
-        task = Task(*(tasks.integer(index * fields + i) for i in range(fields)))
+        task = tasks.record(Task[Value], index)
         queries = turned + (head * tokens.integer() + task.row) * (4 * size * group)
-        rows = task.tokens * group
+        rows, values = task.tokens * group, self.cache.values_offset
         scores, fresh = scratch, scratch + 4 * SPAN * _TILE_ROWS
         merged = fresh + _TILE_ROWS * partials.nbytes
 
@@ -173,35 +172,36 @@ class Attend:
                 first = begin - begin % PAGE_TOKENS
                 with when(begin < end):
                     for start in loop(first, end, PAGE_TOKENS):
-                        more, values = start + PAGE_TOKENS < end, self.cache.values_offset
-                        following = select(
-                            more, page_at(start + PAGE_TOKENS), page_at(first) + values
-                        )
-                        self._score(
-                            queries + top * (4 * size),
+                        more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
+                        self._multiply(
+                            _Rows(queries + top * (4 * size), 4 * size),
                             height,
-                            page_at(start),
-                            Address.of(following),
-                            scores + 4 * (start % SPAN),
+                            partial(self.cache.key_rows, page_at(start)),
+                            PAGE_TOKENS,
+                            Address.of(select(more, page, page_at(first) + values)),
+                            _Rows(scores + 4 * (start % SPAN), 4 * SPAN),
+                            add=False,
                         )
                     for r in loop(0, height):
                         self._soften(
                             scores + r * (4 * SPAN),
                             (first, end),
                             seen(top + r, top + r, span),
-                            lambda start, x, row=top + r: add_bias(row, start, x),  # type: ignore[misc]
+                            partial(add_bias, top + r),
                             fresh + r * partials.nbytes,
                         )
                     for start in loop(first, end, PAGE_TOKENS):
-                        more = start + PAGE_TOKENS < end
-                        skip = select(more, constant(start.type, self.cache.values_offset), 0)
-                        self._mix(
-                            scores + 4 * (start % SPAN),
+                        more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
+                        # The page's other positions may hold anything, NaN included.
+                        live = maximum(begin - start, 0), minimum(end - start, PAGE_TOKENS)
+                        self._multiply(
+                            _Rows(scores + 4 * (start % SPAN), 4 * SPAN),
                             height,
-                            page_at(start) + self.cache.values_offset,
-                            (maximum(begin - start, 0), minimum(end - start, PAGE_TOKENS)),
-                            page_at(start + PAGE_TOKENS) + skip,
-                            fresh,
+                            partial(self.cache.value_rows, page_at(start) + values, *live),
+                            size,
+                            Address.of(select(more, page + values, page)),
+                            _Rows(fresh, partials.nbytes),
+                            add=True,
                         )
                     for r in loop(0, height):
                         partials.merge(
@@ -209,72 +209,45 @@ class Attend:
                         )
 
         for row in loop(0, rows):
-            partial = merged + row * partials.nbytes
-            with when(task.slot < 0):
+            result = merged + row * partials.nbytes
+            with when(task.partial < 0):
                 column = (head * group + row % group) * (4 * size)
-                partials.finish(partial, out + (task.row + row // group) * out_stride + column)
-            with when(task.slot >= 0):
-                slot = slots + ((task.slot * kv_heads + head) * group + row) * partials.nbytes
-                slot.store(partial.load(F32 * (size + 2)))
-
-    def _score(
-        self, queries: Address, height: int, keys: Address, following: Address, scores: Address
-    ) -> None:
-        """Scores of `height` rows against one page."""
-        size = self.cache.size
-        left, out = _Rows(queries, 4 * size), _Rows(scores, 4 * SPAN)
-        self._multiply(left, height, keys, PAGE_TOKENS, (0, size), following, out, add=False)
-
-    def _mix(
-        self,
-        weights: Address,
-        height: int,
-        values: Address,
-        slots: tuple[Value, Value],
-        following: Address,
-        partials: Address,
-    ) -> None:
-        """Add one page's weighted values. Slots outside `slots` may hold anything."""
-        left, out = _Rows(weights, 4 * SPAN), _Rows(partials, self.partials.nbytes)
-        self._multiply(left, height, values, self.cache.size, slots, following, out, add=True)
+                partials.finish(result, out + (task.row + row // group) * out_stride + column)
+            with when(task.partial >= 0):
+                to = spare + ((task.partial * kv_heads + head) * group + row) * partials.nbytes
+                to.store(result.load(F32 * (size + 2)))
 
     def _multiply(
         self,
         left: "_Rows",
         height: int,
-        right: Address,
+        right: Callable[[list[Value], int], Iterator[Row]],
         width: int,
-        depth: tuple[Value | int, Value | int],
         following: Address,
         out: "_Rows",
         add: bool,
     ) -> None:
-        """out[height, width] = left[height, depth] @ right[depth, width], fetching `following`."""
-        isa, element = self.isa, self.cache.element.size
-        vector = F32 * math.gcd(width, isa.lanes)
+        """out[height, width] = left @ one page of keys or values, while fetching `following`."""
+        isa, vector = self.isa, F32 * math.gcd(width, self.isa.lanes)
         room = isa.registers * 3 // 4 // height
-        across = max(n for n in range(1, room + 1) if width // vector.lanes % n == 0)
+        whole = (KV_BLOCK if self.cache.blocks else width) // vector.lanes
+        across = max(n for n in range(1, room + 1) if whole % n == 0)
         step, fetched = across * vector.lanes, Variable(0)
+        row_size = step * self.cache.element.size
         for column in loop(0, width, step):
             places = [out.start + 4 * column + r * out.stride for r in range(height)]
+            zero = constant(vector, 0)
             tile = [
-                [
-                    Variable(to.load(vector, v) if add else constant(vector, 0))
-                    for v in range(across)
-                ]
+                [Variable(to.load(vector, v) if add else zero) for v in range(across)]
                 for to in places
             ]
-            for k in loop(*depth):
-                for line in range(0, step * element, LINE):
+            columns = [column + v * vector.lanes for v in range(across)]
+            for k, vectors in right(columns, vector.lanes):
+                for line in range(0, row_size, LINE):
                     (following + fetched.value + line).prefetch()
-                fetched.value += step * element
-                row = right + (k * width + column) * element
-                xs = _Lazy(lambda r, k=k: (left.start + r * left.stride).load(F32, k, pinned=True))
-                ys = _Lazy(lambda v, row=row: self.cache.read(row, vector.lanes, v))
-                # The shorter side stays in registers while the longer one passes by.
-                cells = [(r, v) for r in range(height) for v in range(across)]
-                for r, v in cells if height > across else sorted(cells, key=lambda cell: cell[1]):
-                    tile[r][v].value = isa.pin(isa.fma(xs[r], ys[v], tile[r][v].value))
+                fetched.value += row_size
+                rows = (left.start + r * left.stride for r in range(height))
+                outer_sum(isa, tile, (row.load(F32, k, pinned=True) for row in rows), vectors)
             for to, totals in zip(places, tile, strict=True):
                 for v, sum in enumerate(totals):
                     to.store(sum.value, v)
@@ -328,28 +301,21 @@ class MergeSpans:
         *,
         merges: Address,
         heads: Value,
-        slots: Address,
+        spare: Address,
         out: Address,
         out_stride: Value,
     ) -> None:
-        fields, head, partials = len(Merge._fields), item % heads, self.partials
-        merge = Merge(*(merges.integer(item // heads * fields + i) for i in range(fields)))
+        merge, head, partials = (
+            merges.record(Merge[Value], item // heads),
+            item % heads,
+            self.partials,
+        )
         partials.clear(scratch)
-        for slot in loop(merge.first_slot, merge.stop_slot):
-            partials.merge(scratch, slots + (slot * heads + head) * partials.nbytes)
+        for task in loop(merge.first, merge.stop):
+            partials.merge(scratch, spare + (task * heads + head) * partials.nbytes)
         partials.finish(scratch, out + merge.row * out_stride + head * (4 * partials.size))
 
 
 class _Rows(NamedTuple):
     start: Address
     stride: int
-
-
-class _Lazy(dict[int, Value]):
-    """Loads each value where it is first used."""
-
-    def __init__(self, load: Callable[..., Value]) -> None:
-        self._load = load
-
-    def __missing__(self, index: int) -> Value:
-        return self.setdefault(index, self._load(index))

@@ -2,18 +2,24 @@
 
 Memory is [pages][layers][KV heads], and one head's share of a page is its keys, [head size]
 [PAGE_TOKENS], then its values, [PAGE_TOKENS][head size]. A lane is therefore one position when
-scores are summed, and one dimension when values are.
+scores are summed, and one dimension when values are. In q8_0 each of the two is followed by its
+float16 scales, laid out alike with one for each 32 dimensions.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I16, Address, Type, Value, loop
-from dunnock.backends.cpu.kernels.math import inverse_root, minimum, total
+from dunnock.backends.cpu.jit.trace import F32, I8, I16, Address, Type, Value, loop, tiles, when
+from dunnock.backends.cpu.kernels.math import inverse_root, minimum, quantize, total
 from dunnock.core.executor import PAGE_TOKENS, KvType
 
 STORE_GROUP = 16  # tokens in an item
+KV_BLOCK = 32  # dimensions that share a scale
+_UNROLL = 4
+
+Row = tuple[Value, Iterator[Value]]  # its number, and its vectors, each loaded when asked for
 
 
 @dataclass(frozen=True)
@@ -26,22 +32,98 @@ class HeadCache:
 
     @property
     def element(self) -> Type:
-        return F32 if self.kv_type == "f32" else I16
+        return {"f32": F32, "f16": I16, "q8_0": I8}[self.kv_type]
+
+    @property
+    def blocks(self) -> int:
+        """Scales for each key or value."""
+        return self.size // KV_BLOCK if self.kv_type == "q8_0" else 0
+
+    @property
+    def scales_offset(self) -> int:
+        return PAGE_TOKENS * self.size * self.element.size
 
     @property
     def values_offset(self) -> int:
-        return PAGE_TOKENS * self.size * self.element.size
+        return self.scales_offset + 2 * PAGE_TOKENS * self.blocks
 
     @property
     def nbytes(self) -> int:
         return 2 * self.values_offset
 
-    def round(self, x: Value) -> Value:
-        return x if self.kv_type == "f32" else self.isa.to_half(x)
+    def store_value(self, page: Address, slot: Value, x: Value) -> None:
+        values = page + self.values_offset
+        codes = values + slot * (self.size * self.element.size)
+        self._round(x, codes, values + self.scales_offset + slot * (2 * self.blocks))
 
-    def read(self, address: Address, lanes: int, index: int) -> Value:
-        stored = address.load(self.element * lanes, index, pinned=True)
-        return stored if self.kv_type == "f32" else self.isa.from_half(stored)
+    def store_key(self, page: Address, slot: Value, x: Value, scratch: Address) -> None:
+        scales = scratch + x.type.size
+        self._round(x, scratch, scales)
+        for start in loop(0, self.size, 8):
+            for dimension in (start + i for i in range(8)):
+                page.store(scratch.load(self.element, dimension), dimension * PAGE_TOKENS + slot)
+        for block in range(self.blocks):
+            (page + self.scales_offset).store(scales.load(I16, block), slot + block * PAGE_TOKENS)
+
+    def key_rows(self, keys: Address, columns: list[Value], lanes: int) -> Iterator[Row]:
+        """A loop over dimensions. Each vector of a row starts at one of `columns`, a position."""
+        run = KV_BLOCK if self.blocks else self.size
+        for first in loop(0, self.size, run):
+            stored = keys + self.scales_offset + first // KV_BLOCK * (2 * PAGE_TOKENS)
+            scales = [self._scale(stored + 2 * column, lanes) for column in columns]
+            for start in loop(first, first + run, _UNROLL):
+                for dimension in (start + i for i in range(_UNROLL)):
+                    row = keys + dimension * (PAGE_TOKENS * self.element.size)
+                    yield dimension, self._vectors(row, columns, lanes, scales)
+
+    def value_rows(
+        self, values: Address, first: Value, stop: Value, columns: list[Value], lanes: int
+    ) -> Iterator[Row]:
+        """A loop over these positions of the page. Here `columns` are dimensions."""
+        for start, count in tiles(stop - first, (_UNROLL, 1)):
+            for slot in (first + start + i for i in range(count)):
+                stored = values + self.scales_offset + slot * (2 * self.blocks)
+                # Callers keep a tile of columns within one block.
+                scale = self._scale(stored + columns[0] // KV_BLOCK * 2, 1)
+                row = values + slot * (self.size * self.element.size)
+                yield slot, self._vectors(row, columns, lanes, [scale] * len(columns))
+
+    def _scale(self, stored: Address, lanes: int) -> Value | None:
+        return self.isa.from_half(stored.load(I16 * lanes)) if self.blocks else None
+
+    def _vectors(
+        self, row: Address, columns: list[Value], lanes: int, scales: list[Value | None]
+    ) -> Iterator[Value]:
+        for column, scale in zip(columns, scales, strict=True):
+            stored = (row + column * self.element.size).load(self.element * lanes, pinned=True)
+            if scale is not None:
+                yield stored.to(F32) * scale
+            else:
+                yield stored if self.kv_type == "f32" else self.isa.from_half(stored)
+
+    def _round(self, x: Value, to: Address, scales: Address) -> None:
+        if not self.blocks:
+            to.store(x if self.kv_type == "f32" else self.isa.to_half(x))
+        for block in range(self.blocks):
+            codes, scale = quantize(x.pick(range(block * KV_BLOCK, (block + 1) * KV_BLOCK)), 127)
+            to.store(codes.to(I8), block)
+            scales.store(self.isa.to_half(scale), block)
+
+
+def norm_head(isa: Isa, x: Value, centered: bool | None, numbers: Address) -> Value:
+    """`numbers` holds epsilon, weights and biases. With `centered` None there is no norm."""
+    if centered is None:
+        return x
+    x = x - head_sum(x) / x.type.lanes if centered else x
+    weight, bias = ((numbers + 4).load(x.type, i) for i in range(2))
+    scale = inverse_root(head_sum(x * x) / x.type.lanes + numbers.load(F32))
+    return isa.fma(x * scale, weight, bias)
+
+
+def head_sum(x: Value) -> Value:
+    return total(
+        reduce(Value.__add__, [x.pick(range(i, i + 8)) for i in range(0, x.type.lanes, 8)])
+    )
 
 
 @dataclass(frozen=True)
@@ -54,7 +136,7 @@ class StoreHeads:
 
     cache: HeadCache
     pairs: int  # that RoPE turns
-    centered: tuple[bool | None, ...]  # the queries' and the keys' norm; None: no norm
+    centered: tuple[bool | None, ...]  # the norms of queries, keys and values; see `norm_head`
 
     @property
     def isa(self) -> Isa:
@@ -62,7 +144,7 @@ class StoreHeads:
 
     @property
     def scratch_size(self) -> int:
-        return 8 * self.cache.size
+        return 12 * self.cache.size
 
     def run(
         self,
@@ -74,11 +156,12 @@ class StoreHeads:
         pages: Address,  # int32 [tokens]: the page of each
         queries: Address,
         query_stride: Value,
-        keys: Address,
+        keys: Address,  # null if another layer stores them, and the values
         values: Address,
         kv_stride: Value,
         group: Value,  # query heads for each KV head
-        numbers: Address,  # float32: the scale, then for each norm its epsilon, weights, biases
+        numbers: Address,  # float32: the scale, then each norm's
+        query_scales: Address,  # float32 [positions]; may be null
         rope: Address,  # float32 [positions][2][pairs]
         cache: Address,  # this layer's share of page 0
         page_stride: Value,
@@ -87,39 +170,27 @@ class StoreHeads:
         size, count = self.cache.size, tokens.integer()
         vector, groups = F32 * size, (count + (STORE_GROUP - 1)) // STORE_GROUP
         head, first = item // groups, item % groups * STORE_GROUP
+
+        def normed(which: int, x: Value) -> Value:
+            own = numbers + 4 * (1 + which * (1 + 2 * size))
+            return norm_head(self.isa, x, self.centered[which], own)
+
         for token in loop(first, minimum(first + STORE_GROUP, count)):
             position = positions.integer(token)
             turns = rope + position * (8 * self.pairs)
             for member in loop(0, group):
                 query = (queries + token * query_stride).load(vector, head * group + member)
-                query = self._norm(query, self.centered[0], numbers + 4) * numbers.load(F32)
-                row = (head * count + token) * group + member
-                self._turn(query, turns, turned + row * vector.size)
+                to = turned + ((head * count + token) * group + member) * vector.size
+                self._turn(normed(0, query) * numbers.load(F32), turns, to)
+                with when(query_scales.is_set):
+                    to.store(to.load(vector) * query_scales.load(F32, position))
 
-            page = cache + pages.integer(token) * page_stride + head * self.cache.nbytes
-            slot = position % PAGE_TOKENS
-            value = (values + token * kv_stride).load(vector, head)
-            (page + self.cache.values_offset).store(self.cache.round(value), slot)
-
-            key = (keys + token * kv_stride).load(vector, head)
-            self._turn(self._norm(key, self.centered[1], numbers + 8 + 8 * size), turns, scratch)
-            rounded = scratch + vector.size
-            rounded.store(self.cache.round(scratch.load(vector)))
-            for start in loop(0, size, 8):
-                for dimension in (start + i for i in range(8)):
-                    stored = rounded.load(self.cache.element, dimension)
-                    page.store(stored, dimension * PAGE_TOKENS + slot)
-
-    def _norm(self, x: Value, centered: bool | None, numbers: Address) -> Value:
-        def mean(x: Value) -> Value:
-            eights = [x.pick(range(i, i + 8)) for i in range(0, x.type.lanes, 8)]
-            return total(reduce(Value.__add__, eights)) / x.type.lanes
-
-        if centered is None:
-            return x
-        x = x - mean(x) if centered else x
-        weight, bias = ((numbers + 4).load(x.type, i) for i in range(2))
-        return self.isa.fma(x * inverse_root(mean(x * x) + numbers.load(F32)), weight, bias)
+            with when(keys.is_set):
+                page = cache + pages.integer(token) * page_stride + head * self.cache.nbytes
+                slot, place = position % PAGE_TOKENS, token * kv_stride
+                self.cache.store_value(page, slot, normed(2, (values + place).load(vector, head)))
+                self._turn(normed(1, (keys + place).load(vector, head)), turns, scratch)
+                self.cache.store_key(page, slot, scratch.load(vector), scratch + vector.size)
 
     def _turn(self, x: Value, turns: Address, to: Address) -> None:
         if 2 * self.pairs < x.type.lanes:

@@ -11,13 +11,14 @@ therefore read it safely, and no other agreement is needed.
 
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
     I32,
     I64,
     Address,
+    Number,
     Value,
     Variable,
     call,
@@ -35,8 +36,6 @@ STAGE_CALLS = 4  # at most
 _WORKER_TURNS = 30_000  # covers the Python between two steps
 _CALLER_TURNS = 10_000
 _NAP_MICROSECONDS = 50
-
-Number = TypeVar("Number", int, Value)
 
 
 class Call(NamedTuple, Generic[Number]):

@@ -1,10 +1,19 @@
 """Functions of vectors. Each lane's result depends on that lane alone."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I32, Operand, Value, alike, intrinsic, select
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I32,
+    Operand,
+    Value,
+    Variable,
+    alike,
+    intrinsic,
+    select,
+)
 from dunnock.models.ops import Activation
 
 _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
@@ -35,6 +44,10 @@ def total(x: Value) -> Value:
     return fold(Value.__add__, x)
 
 
+def magnitude(x: Value) -> Value:
+    return (x.view(I32) & 0x7FFFFFFF).view(F32)
+
+
 def inverse_root(x: Value) -> Value:
     return 1.0 / intrinsic(f"sqrt.{x.type.suffix}", x.type, x)
 
@@ -42,6 +55,24 @@ def inverse_root(x: Value) -> Value:
 def nearest(x: Value) -> Value:
     """The nearest int32, for magnitudes below 2**22."""
     return (x + _ROUNDER).view(I32) - 0x4B400000
+
+
+def quantize(x: Value, limit: int) -> tuple[Value, Value]:
+    """Codes within `limit`, and their scale. A value that is not finite spoils the scale."""
+    largest = fold(maximum, magnitude(x).view(I32)).view(F32)
+    return nearest(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)
+
+
+def outer_sum(
+    isa: Isa, tile: Sequence[Sequence[Variable]], down: Iterable[Value], across: Iterable[Value]
+) -> None:
+    """tile[i][j] += down[i] * across[j], with only the shorter side held in registers."""
+    if len(tile) <= len(tile[0]):
+        tile, down, across = list(zip(*tile, strict=True)), across, down
+    held = [x.spread(tile[0][0].value.type.lanes) for x in across]
+    for totals, x in zip(tile, down, strict=True):
+        for sum, y in zip(totals, held, strict=True):
+            sum.value = isa.pin(isa.fma(x, y, sum.value))
 
 
 def polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:
@@ -62,12 +93,23 @@ def exp(isa: Isa, x: Value) -> Value:
     return select(x < _EXP_FLOOR, 0.0, series * (shifted.view(I32) << 23).view(F32))
 
 
+def softplus(isa: Isa, x: Value) -> Value:
+    """log(1 + exp(x)), through log(1 + e) = 2 * atanh(e / (2 + e))."""
+    e = exp(isa, 0.0 - magnitude(x))
+    z = e / (e + 2.0)
+    return maximum(x, 0.0) + z * polynomial(isa, z * z, [2 / n for n in range(15, 0, -2)])
+
+
 def activate(isa: Isa, x: Value, activation: Activation) -> Value:
+    if activation == "identity":
+        return x
+    if activation == "sigmoid":
+        return 1.0 / (exp(isa, 0.0 - x) + 1.0)
     if activation == "relu":
         return maximum(x, 0.0)
     if activation == "gelu":
         # Abramowitz and Stegun 7.1.26 gives the normal distribution's tail within 1e-7.
-        size = (x.view(I32) & 0x7FFFFFFF).view(F32)
+        size = magnitude(x)
         t = 1.0 / isa.fma(size, 0.3275911 / math.sqrt(2), 1.0)
         terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
         tail = polynomial(isa, t, [term / 2 for term in terms]) * t * exp(isa, x * x * -0.5)

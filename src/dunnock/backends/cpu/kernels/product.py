@@ -68,13 +68,13 @@ class Product:
         weights += panel * blocks * self._block_size
         inputs += first * input_stride
 
-        direct = self.arithmetic.tokens if self._slices == 1 else 3
-        for size in range(1, direct + 1):
-            with when(count.equals(size)):
-                self._stream(
-                    weights, blocks, [inputs + t * input_stride for t in range(size)], scratch
-                )
-        with when(count > direct):
+        # Decoding takes registers, so these tiles are smaller; and staging pays from the third.
+        direct = min(self.arithmetic.tokens, 4 if self._slices == 1 else 3)
+        with when(count <= 2 * direct):
+            for token, size in tiles(count, range(direct, 0, -1)):
+                rows = [inputs + (token + t) * input_stride for t in range(size)]
+                self._stream(weights, blocks, rows, scratch + token * (4 * self.panel_rows))
+        with when(count > 2 * direct):
             self._through_stage(weights, blocks, inputs, input_stride, count, scratch)
 
         results, offset = F32 * self.panel_rows, panel * (4 * self.panel_rows)

@@ -24,7 +24,7 @@ from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item
 
-Function = Literal["copy", "add", "rms_norm", "layer_norm"] | Activation
+Function = Literal["copy", "scale", "add", "rms_norm", "layer_norm"] | Activation
 _Slices = Callable[[Value], Value]  # a row's 32 values from a column
 
 _SLICE = F32 * SLICE
@@ -52,10 +52,11 @@ class MapRows:
         tokens: Address,  # how many
         sources: Address,  # int32 [tokens]: the row of `x` that each one reads; may be null
         x: Address,
+        offset: Value,  # bytes to skip in each row of `x`
         other: Address,
         stride: Value,  # of both
         width: Value,
-        norm: Address,  # float32: epsilon, then weights and biases in turn, a slice of each
+        numbers: Address,  # a factor; or epsilon, then slices of weights and biases in turn
         out: Address,
         out_stride: Value,
     ) -> None:
@@ -78,15 +79,17 @@ class MapRows:
             match name := self.function:
                 case "copy":
                     return own
+                case "scale":
+                    return lambda column: own(column) * numbers.load(F32)
                 case "add":
                     return lambda column: own(column) + others(column)
                 case "rms_norm" | "layer_norm":
                     centre = mean(own) if name == "layer_norm" else 0.0
                     variance = mean(lambda column: (own(column) - centre) * (own(column) - centre))
-                    scale = inverse_root(variance + norm.load(F32))
+                    scale = inverse_root(variance + numbers.load(F32))
                     return lambda column: self.isa.fma(
                         (own(column) - centre) * scale,
-                        *((norm + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
+                        *((numbers + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
                     )
                 case _ if self.gated:
                     return lambda column: activate(self.isa, own(column), name) * others(column)
@@ -98,7 +101,7 @@ class MapRows:
             source = Variable(token)
             with when(sources.is_set):
                 source.value = sources.integer(token)
-            slices = function(x + source.value * stride, other + source.value * stride)
+            slices = function(x + offset + source.value * stride, other + source.value * stride)
             for column in loop(0, width, SLICE):
                 to = out + token * out_stride + column // SLICE * self.arithmetic.input_size
                 self.arithmetic.store_input(to, inside(slices(column), column))

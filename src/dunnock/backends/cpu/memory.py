@@ -1,0 +1,147 @@
+"""What sequences keep between steps, laid out as `kernels.cache` and `kernels.recurrent` say."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache
+from dunnock.backends.cpu.kernels.layouts import SLICE
+from dunnock.backends.cpu.kernels.recurrent import Delta
+from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, ring_pages
+from dunnock.formats.tensor import Bytes
+from dunnock.models.network import Network
+from dunnock.models.ops import Convolution, DeltaRule, Heads
+
+_DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
+
+
+class Pages:
+    """Pages that hold some layers each. With a `ring`, each slot cycles through that many."""
+
+    def __init__(
+        self, layers: Sequence[Heads], count: int, kv_type: KvType, isa: Isa, ring: int = 0
+    ) -> None:
+        self.ring, self.stride = ring, 0
+        self._layers: dict[Heads, tuple[HeadCache, slice]] = {}
+        for heads in layers:
+            cache = HeadCache(isa, heads.size, kv_type)
+            share = slice(self.stride, self.stride + heads.kv_count * cache.nbytes)
+            self._layers[heads], self.stride = (cache, share), share.stop
+        self.memory = machine.allocate(count * self.stride).reshape(count, self.stride)
+
+    def share(self, heads: Heads, page: int = 0) -> Bytes:
+        return self.memory[page, self._layers[heads][1]]
+
+    def read(self, heads: Heads, page: int) -> np.ndarray:
+        halves = [np.concatenate(parts, axis=-1) for parts in self._views(heads, page)]
+        return np.stack(halves).reshape(2, PAGE_TOKENS, heads.kv_count, -1)
+
+    def write(self, heads: Heads, page: int, layer: np.ndarray) -> None:
+        for parts, half in zip(self._views(heads, page), layer, strict=True):
+            blocks = half.reshape(*parts[0].shape[:-1], -1)
+            for part in parts:
+                part[:], blocks = np.split(blocks, [part.shape[-1]], axis=-1)
+
+    def _views(self, heads: Heads, page: int) -> list[list[np.ndarray]]:
+        """Keys and values, each as the parts of [PAGE_TOKENS, KV heads, blocks, block]."""
+        cache, count = self._layers[heads][0], heads.kv_count
+        halves = self.share(heads, page).reshape(count, 2, -1)
+        codes = halves[..., : cache.scales_offset].view(_DTYPES[cache.kv_type])
+        block = KV_BLOCK if cache.blocks else heads.size
+        keys = [codes[:, 0].reshape(count, -1, block, PAGE_TOKENS).transpose(3, 0, 1, 2)]
+        values = [codes[:, 1].reshape(count, PAGE_TOKENS, -1, block).swapaxes(0, 1)]
+        if cache.blocks:
+            scales = halves[..., cache.scales_offset :]
+            keys.insert(0, scales[:, 0].reshape(count, -1, PAGE_TOKENS, 2).transpose(2, 0, 1, 3))
+            values.insert(0, scales[:, 1].reshape(count, PAGE_TOKENS, -1, 2).swapaxes(0, 1))
+        return [keys, values]
+
+
+class Memory:
+    def __init__(self, network: Network, capacity: Capacity, isa: Isa) -> None:
+        self._network, kv_type = network, capacity.kv_type
+        self.paged = Pages(network.caches, capacity.pages, kv_type, isa)
+        # For each attention layer: its pages, and the layer whose share of them it uses.
+        self.attention = {heads: (self.paged, heads) for heads in network.caches}
+
+        windows = defaultdict(list)
+        for heads in network.states:
+            if isinstance(heads, Heads) and heads.window:
+                windows[ring_pages(heads.window, capacity.tokens, network.max_length)].append(heads)
+        for ring, layers in windows.items():
+            pages = Pages(layers, ring * capacity.sequences, kv_type, isa, ring)
+            self.attention |= {heads: (pages, heads) for heads in layers}
+
+        # Layers that keep nothing take turns on one layer's pages, which last for one step.
+        count = capacity.tokens // PAGE_TOKENS + min(capacity.sequences, capacity.tokens)
+        passing: dict[tuple[int, int], tuple[Pages, Heads]] = {}
+        for heads in network.parts(Heads):
+            if heads.source:
+                self.attention[heads] = self.attention[heads.source]
+            elif not heads.causal:
+                if (shape := (heads.kv_count, heads.size)) not in passing:
+                    passing[shape] = Pages([heads], count, kv_type, isa), heads
+                self.attention[heads] = passing[shape]
+
+        shapes = {x: _shape(x, isa) for x in network.states if not isinstance(x, Heads)}
+        ends = np.cumsum([0, *(np.prod(shape) for shape in shapes.values())])
+        self.slot_stride = 4 * int(ends[-1])
+        floats = machine.allocate(capacity.sequences * self.slot_stride).view(np.float32)
+        columns = np.split(floats.reshape(capacity.sequences, ends[-1]), ends[1:], axis=1)
+        self.states = {  # [slots, *shape]
+            layer: part.reshape(len(part), *shape, copy=False)
+            for (layer, shape), part in zip(shapes.items(), columns, strict=False)
+        }
+
+    def read_state(self, slot: int, length: int) -> list[np.ndarray]:
+        layers = []
+        for layer in self._network.states:
+            if isinstance(layer, Heads):
+                pages, numbers, kept = self._window(layer, slot, length)
+                tokens = np.concatenate([pages.read(layer, page) for page in numbers], axis=1)
+                layers.append(tokens[:, kept].copy())
+            else:
+                stripped = self.states[layer][slot].swapaxes(-2, -3).copy()
+                whole = stripped.reshape(*stripped.shape[:-2], np.prod(stripped.shape[-2:]))
+                layers.append(whole[..., : _width(layer)])
+        return layers
+
+    def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
+        for layer, values in zip(self._network.states, layers, strict=True):
+            if isinstance(layer, Heads):
+                pages, numbers, kept = self._window(layer, slot, length)
+                tokens = np.zeros((2, len(numbers) * PAGE_TOKENS, *values.shape[2:]), values.dtype)
+                tokens[:, kept] = values
+                for page, part in zip(numbers, np.split(tokens, len(numbers), 1), strict=True):
+                    pages.write(layer, page, part)
+            else:
+                stripped = self.states[layer][slot].swapaxes(-2, -3)
+                padding = [(0, 0)] * (values.ndim - 1) + [(0, -_width(layer) % stripped.shape[-1])]
+                stripped[:] = np.pad(values, padding).reshape(stripped.shape)
+
+    def _window(self, heads: Heads, slot: int, length: int) -> tuple[Pages, list[int], slice]:
+        """The pages, at least one, with the tokens that are still seen; and which those are."""
+        pages, start = self.attention[heads][0], max(0, length - ((heads.window or 0) - 1))
+        first, skipped = divmod(start, PAGE_TOKENS)
+        indexes = range(first, max(first + 1, -(-length // PAGE_TOKENS)))
+        numbers = [slot * pages.ring + index % pages.ring for index in indexes]
+        return pages, numbers, slice(skipped, skipped + length - start)
+
+
+def delta_kernel(rule: DeltaRule, isa: Isa) -> Delta:
+    return Delta(isa, rule.key_size, rule.value_size, rule.norm.centered)
+
+
+def _width(layer: Convolution | DeltaRule) -> int:
+    return layer.value_size if isinstance(layer, DeltaRule) else layer.weight.shape[1]
+
+
+def _shape(layer: Convolution | DeltaRule, isa: Isa) -> tuple[int, ...]:
+    """Both end in [strips, rows, strip]."""
+    if isinstance(layer, Convolution):
+        return -(-_width(layer) // SLICE), len(layer.weight) - 1, SLICE
+    strip = delta_kernel(layer, isa).strip
+    return layer.count, layer.value_size // strip, layer.key_size, strip
