@@ -28,7 +28,7 @@ class ContextBuilder:
 
     _model: "Model"
     _n_ctx: int | None = None
-    _n_batch: int = 512
+    _n_batch: int | None = None
     _n_seq_max: int = 16
     _kv_type: str = "auto"
     _sampler: Mapping[str, object] | None = None
@@ -38,7 +38,7 @@ class ContextBuilder:
         return replace(self, _n_ctx=n_ctx)
 
     def with_n_batch(self, n_batch: int) -> "ContextBuilder":
-        """The most tokens in one batch."""
+        """The most tokens in one batch. By default 512, or what an encoder's inputs need."""
         return replace(self, _n_batch=n_batch)
 
     def with_n_seq_max(self, n_seq_max: int) -> "ContextBuilder":
@@ -96,9 +96,10 @@ class ContextBuilder:
                     f"a KV cache of {n_ctx} tokens takes {needed / 1e9:.2f} GB, "
                     f"and {free / 1e9:.2f} GB of memory is available"
                 )
+        n_batch = default_n_batch(model) if self._n_batch is None else self._n_batch
         return Limits(
             n_ctx=n_ctx,
-            n_batch=whole("n_batch", self._n_batch, 1, _MOST_BATCH_TOKENS, ContextBuilderError),
+            n_batch=whole("n_batch", n_batch, 1, _MOST_BATCH_TOKENS, ContextBuilderError),
             n_seq_max=whole("n_seq_max", self._n_seq_max, 1, MOST_SEQUENCES, ContextBuilderError),
             kv_type=kv_type,
         )
@@ -119,6 +120,10 @@ def chosen_kv_type(model: "Model", kv_type: str) -> str:
     if kv_type != "auto":
         return kv_type
     return "f32" if model.config.precision == "f32" else "f16"
+
+
+def default_n_batch(model: "Model") -> int:
+    return 512 if model.is_causal else min(max(512, model.max_model_len), _MOST_BATCH_TOKENS)
 
 
 def default_kv_tokens(model: "Model", kv_type: str) -> int:

@@ -26,6 +26,8 @@ class Model(ABC):
     vocabulary: int  # token ids are below this
     max_model_len: int  # the most tokens in one sequence
     identity: bytes  # 32 bytes that differ between models whose keys and values differ
+    generates: bool = True  # it gives the logits of a next token
+    is_causal: bool = True  # if not, it keeps no cache and takes each sequence in one pass
 
     def context(self) -> ContextBuilder:
         return ContextBuilder(self)

@@ -9,7 +9,8 @@ import numpy as np
 from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, Program, Step
 from dunnock.core.pages import NO_PAGE, PagePool
 from dunnock.core.sequences import VERSION, Chunk, Limits
-from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot, NTokensZero, NtokTooLarge
+from dunnock.core.steps import build_step, check_chunks, check_length, split_result
+from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
@@ -56,7 +57,6 @@ class PagedSequences:
         # The live sequences' pages again, as a step wants them, so that none converts a list.
         self._table = np.zeros((limits.n_seq_max, _pages_for(self._longest)), np.int32)
         rows = min(limits.n_batch, limits.n_ctx)
-        self._zeros = np.zeros(rows, np.int32)
         self._executor = program.executor(
             Capacity(rows, limits.n_seq_max, pages, cast(KvType, limits.kv_type))
         )
@@ -72,13 +72,7 @@ class PagedSequences:
         except BaseException:
             self._roll_back(chunks)
             raise
-        rows, logits, hidden = [], 0, len(result.logits)
-        for chunk in chunks:
-            if chunk.logits:
-                rows.append(result.logits[logits : (logits := logits + len(chunk.outputs))])
-            else:
-                rows.append(result.hidden[hidden : (hidden := hidden + len(chunk.outputs))])
-        return rows
+        return split_result(chunks, result)
 
     def tokens(self, seq_id: int) -> Sequence[int]:
         return self._live[seq_id].tokens if seq_id in self._live else ()
@@ -173,33 +167,14 @@ class PagedSequences:
             assert row.tolist() == sequence.pages + [0] * (len(row) - len(sequence.pages))
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
-        """Kernels trust a step, so nothing reaches one without passing here."""
-        if not chunks:
-            raise NTokensZero("the batch is empty")
-        seen: set[int] = set()
-        count = longest = 0
-        for seq_id, start, tokens, outputs, logits, _ in chunks:
-            if seq_id in seen or not 0 <= seq_id < self._limits.n_seq_max:
-                raise DecodeError(f"sequence {seq_id} is out of range or named twice")
-            seen.add(seq_id)
-            if start != len(self.tokens(seq_id)):
-                raise DecodeError(f"position {start} does not continue sequence {seq_id}")
-            if not tokens or min(tokens) < 0 or max(tokens) >= self._network.vocabulary:
-                raise DecodeError("a chunk needs tokens, all of them in the vocabulary")
-            previous = -1
-            for row in outputs:
-                if not previous < row < len(tokens):
-                    raise DecodeError("a chunk's outputs must be ascending rows of its own")
-                previous = row
-            if outputs and logits and self._network.head is None:
-                raise DecodeError("this model gives no logits")
-            count += len(tokens)
-            longest = max(longest, start + len(tokens))
-        if count > self._limits.n_batch:
-            raise NtokTooLarge(count, self._limits.n_batch)
+        count = check_chunks(chunks, self._network, self._limits)
+        for chunk in chunks:
+            if chunk.start != len(self.tokens(chunk.seq_id)):
+                raise DecodeError(
+                    f"position {chunk.start} does not continue sequence {chunk.seq_id}"
+                )
         self._check_room(count, self.used())
-        if longest > self._longest:
-            raise DecodeError(f"the model takes at most {self._longest} tokens in a sequence")
+        check_length(chunks, self._longest)
 
     def _check_room(self, count: int, used: int) -> None:
         if used + count > self._limits.n_ctx:
@@ -228,27 +203,8 @@ class PagedSequences:
             self._table[chunk.seq_id, len(pages) - 1] = pages[-1]
 
     def _step(self, chunks: Sequence[Chunk]) -> Step:
-        tokens: list[int] = []
-        positions: list[int] = []
-        logits: list[int] = []
-        hidden: list[int] = []
-        offsets = [0]
-        for chunk in chunks:
-            (logits if chunk.logits else hidden).extend([len(tokens) + i for i in chunk.outputs])
-            tokens += chunk.tokens
-            positions += range(chunk.start, chunk.start + len(chunk.tokens))
-            offsets.append(len(tokens))
-        width = max(positions) // PAGE_TOKENS + 1
-        return Step(
-            tokens=np.array(tokens, np.int32),
-            positions=np.array(positions, np.int32),
-            token_types=self._zeros[: len(tokens)],
-            offsets=np.array(offsets, np.int32),
-            pages=self._table[[chunk.seq_id for chunk in chunks], :width],
-            slots=np.array([chunk.seq_id for chunk in chunks], np.int32),
-            outputs=np.array(logits + hidden, np.int32),
-            logits=len(logits),
-        )
+        width = _pages_for(max(chunk.start + len(chunk.tokens) for chunk in chunks))
+        return build_step(chunks, self._table[[chunk.seq_id for chunk in chunks], :width])
 
     def _commit(self, chunk: Chunk) -> None:
         sequence = self._live[chunk.seq_id]

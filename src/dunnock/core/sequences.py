@@ -31,6 +31,7 @@ class Chunk(NamedTuple):
     outputs: Sequence[int]  # ascending indexes into `tokens`: the rows to return
     logits: bool = True  # if not, those rows are final hidden states
     remember: bool = False  # let `reuse` find these tokens; set on all of a sequence or none
+    token_types: Sequence[int] | None = None  # one for each token; 0 by default
 
 
 class Sequences(Protocol):
@@ -43,6 +44,8 @@ class Sequences(Protocol):
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
         """Extend distinct sequences in one pass. Raises `NoKvCacheSlot` past `n_ctx`.
+
+        Unless the model `is_causal`, each chunk must be a whole sequence.
 
         Returns each chunk's rows, [outputs, vocabulary or width], valid until the next pass.
         """

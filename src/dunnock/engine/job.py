@@ -35,7 +35,10 @@ class Job(ABC):
 
     @abstractmethod
     def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
-        """Its next tokens, at least one and at most `most`, asking for about `rows` at most."""
+        """Its next tokens, at least one and at most `most`, with about `rows` logits at most.
+
+        Unless the model `is_causal`, `most` is all of them, and it must take them all.
+        """
 
     @abstractmethod
     def advance(self, chunk: Chunk, results: Floats, report: StepReport) -> Ending | None:

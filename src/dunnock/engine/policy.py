@@ -3,7 +3,7 @@
 import bisect
 import threading
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from dunnock.core.context import Context
@@ -14,7 +14,7 @@ from dunnock.engine.request import RequestState
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
-_MOST_ROWS = 64  # of results for prompts in one step: each can be as wide as the vocabulary
+_MOST_ROWS = 64  # of logits for prompts in one step: each is as wide as the vocabulary
 
 Plan = list[tuple[Job, Chunk]]
 _rank = attrgetter("rank")
@@ -71,7 +71,7 @@ class Policy:
             chunk = self._chunk(job, tokens, rows)
             plan.append((job, chunk))
             tokens -= len(chunk.tokens)
-            rows -= len(chunk.outputs)
+            rows -= len(chunk.outputs) * chunk.logits
         return plan
 
     def stuck(self) -> Job | None:
@@ -81,8 +81,7 @@ class Policy:
     def remove(self, job: Job) -> None:
         self._blocked = None
         if job.seq_id is None:
-            with self._waiting_lock:
-                self.waiting.remove(job)
+            self._stop_waiting(job)
         else:
             self._release(job)
 
@@ -106,7 +105,7 @@ class Policy:
             self.preempt(self.running[-1])
 
     def _admit(self, job: Job) -> bool:
-        seq_id = self._free_sequence()
+        seq_id = next(self._free_sequences(), None)
         if seq_id is None:
             self._blocked = job
             return False
@@ -119,11 +118,11 @@ class Policy:
         self._sequences.truncate(seq_id, 0)
         return False
 
-    def _free_sequence(self) -> int | None:
+    def _free_sequences(self) -> Iterator[int]:
         """Sequences that the context's owner filled by hand are left alone."""
         taken = {job.seq_id for job in self.running}
         ids = range(self._context.n_seq_max)
-        return next((i for i in ids if i not in taken and not self._sequences.tokens(i)), None)
+        return (i for i in ids if i not in taken and not self._sequences.tokens(i))
 
     def _is_being_computed(self, job: Job, length: int) -> bool:
         """Whether a running job is about to put this job's first `length` tokens in the cache."""
@@ -137,8 +136,7 @@ class Policy:
         job.seq_id, job.computed = seq_id, found
         job.request.state = RequestState.PREFILLING
         bisect.insort(self.running, job, key=_rank)
-        with self._waiting_lock:
-            self.waiting.remove(job)
+        self._stop_waiting(job)
         if not job.has_started:
             job.has_started = True
             job.request.cached_tokens = found
@@ -151,9 +149,36 @@ class Policy:
             for job in jobs:
                 bisect.insort(self.waiting, job, key=_rank)
 
+    def _stop_waiting(self, job: Job) -> None:
+        with self._waiting_lock:
+            del self.waiting[bisect.bisect_left(self.waiting, job.rank, key=_rank)]
+
     def _release(self, job: Job) -> None:
         assert job.seq_id is not None
         self._sequences.truncate(job.seq_id, 0)
         self.running.remove(job)
         job.seq_id, job.computed = None, 0
         self._blocked = None
+
+
+class PackingPolicy(Policy):
+    """For a model that is not causal. A job lasts one step and holds no cache, so a step takes
+    whole jobs in order, as many as fit in its tokens and the context's sequences.
+    """
+
+    def plan(self) -> Plan:
+        tokens = self.budget.prompt_tokens(self._context.max_batch_len, streams=False)
+        tokens -= sum(job.gap for job in self.running)  # left by an interrupted step
+        for seq_id in self._free_sequences():
+            if not self.waiting:
+                break
+            job = self.waiting[0]
+            if job.gap > tokens and self.running:
+                break
+            self._start(job, seq_id, 0)
+            tokens -= job.gap
+        return [(job, self._chunk(job, job.gap, job.gap)) for job in self.running]
+
+    def stuck(self) -> Job | None:
+        is_full = next(self._free_sequences(), None) is None
+        return self.waiting[0] if self.waiting and is_full and not self.running else None

@@ -12,7 +12,7 @@ from dunnock.core.checks import shown, whole
 from dunnock.core.context import Context
 from dunnock.engine.generation import Generation, checked, checked_priority
 from dunnock.engine.job import Job
-from dunnock.engine.policy import Plan, Policy
+from dunnock.engine.policy import PackingPolicy, Plan, Policy
 from dunnock.engine.request import BatchRequest, Ending, Priority
 from dunnock.engine.stats import SchedulerStats, StepReport
 from dunnock.errors import DunnockError, InvalidRequest, QueueFull, RequestNotFound, SchedulerError
@@ -40,9 +40,12 @@ class Scheduler:
         self.max_concurrent = whole("max_concurrent", max_concurrent, 1, None, InvalidRequest)
         self.max_queue_size = whole("max_queue_size", max_queue_size, 1, None, InvalidRequest)
         self.max_model_len = min(context.model.max_model_len, context.n_ctx)
+        if not context.model.is_causal:
+            self.max_model_len = min(self.max_model_len, context.max_batch_len)
         self.on_step: Callable[[StepReport], None] | None = None
         self._totals: Counter[str] = Counter()
-        self._policy = Policy(context, self.max_concurrent, self._totals)
+        policy = Policy if context.model.is_causal else PackingPolicy
+        self._policy = policy(context, self.max_concurrent, self._totals)
         self._books = threading.Lock()  # held briefly, to change the next three
         self._jobs: dict[int, Job] = {}  # unfinished
         self._finished: dict[int, BatchRequest] = {}

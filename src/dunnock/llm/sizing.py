@@ -2,10 +2,13 @@
 
 import logging
 
-from dunnock.core.builder import chosen_kv_type, default_kv_tokens
+from dunnock.core.builder import chosen_kv_type, default_kv_tokens, default_n_batch
 from dunnock.core.context import Context
 from dunnock.core.model import Model
 from dunnock.errors import ContextBuilderError
+
+_ENCODER_STEP_TOKENS = 2048  # more saves no time: a step's fixed cost is already spread thin
+_ENCODER_STEP_TEXTS = 512
 
 
 def build_context(
@@ -14,6 +17,10 @@ def build_context(
     """A cache of the size asked for, or else of what the requests can use and memory allows."""
     kv_type = chosen_kv_type(model, kv_type)
     length = model.max_model_len
+    if not model.is_causal:  # it keeps nothing, so only the size of a step matters
+        builder = model.context().with_n_seq_max(max(_ENCODER_STEP_TEXTS, max_concurrent))
+        n_batch = max(_ENCODER_STEP_TOKENS, default_n_batch(model))
+        return builder.with_n_batch(n_batch).with_kv_type(kv_type).build()
     if kv_cache_tokens is None:
         tokens = min(max_concurrent * length, default_kv_tokens(model, kv_type), 2**31 - 1)
         cause = f"half of the available memory holds a KV cache of {tokens} tokens"
