@@ -15,7 +15,9 @@ from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.sampling.logprobs import logprob_of
 from dunnock.sampling.params import SamplingParams, resolve
+from dunnock.sampling.prepared import Prepared, with_guide
 from dunnock.sampling.sampler import Sampler
+from dunnock.text.reply import Reply, ReplyReader
 from dunnock.text.stream import TextStream
 from dunnock.text.tokenizer import encode_prompt
 
@@ -47,7 +49,8 @@ def checked(
         )
     most = room if params.max_tokens is None else min(room, params.max_tokens)
     params = replace(params, max_tokens=most)
-    return tokens, resolve(params, model.sampling_defaults, model.vocabulary)
+    params = resolve(params, model.sampling_defaults, model.vocabulary)
+    return tokens, with_guide(params, model.tokenizer)
 
 
 def checked_params(params: object) -> SamplingParams:
@@ -64,7 +67,11 @@ def checked_priority(priority: object) -> Priority:
 
 
 class Generation(Job):
-    """One choice of one prompt. `tokens` and `params` come from `checked`."""
+    """One choice of one prompt. `tokens` and `params` come from `checked`.
+
+    Tokens that a grammar forces join `tokens` together, and are computed like a piece of prompt.
+    They join the answer at once, or as their logits arrive if it wants logprobs.
+    """
 
     def __init__(
         self,
@@ -92,16 +99,34 @@ class Generation(Job):
         self._listener = listener
         ends = model.tokenizer.end_tokens
         self._sampler = Sampler(params, prompt=tokens, end_tokens=ends, choice=choice)
-        self._text = TextStream(model.tokenizer, params.stop, tokens, min_tokens=params.min_tokens)
-        self._pieces: list[str] = []
+        reply, guide = Reply(), None
+        if isinstance(params, Prepared):
+            reply, guide = params.reply, params.guide
+        self._guide = guide and guide.copy()
+        stop = (*params.stop, *reply.stop)
+        self._text = TextStream(
+            model.tokenizer, stop, tokens, min_tokens=params.min_tokens, shown=reply.shown
+        )
+        self._reader = ReplyReader(reply)
+        self._is_cut = False  # the guide has moved past forced tokens that there is no room for
         self._last_token_at = 0.0
-        self._tokens_delivered = self._pieces_delivered = 0
+        self._tokens_delivered = 0
+        self._parts_delivered = (0, 0, 0)  # of the reader's text, reasoning and calls
+
+    @property
+    def is_decoding(self) -> bool:
+        return super().is_decoding and (self._guide is None or self.gap <= 1)
+
+    @property
+    def _settled(self) -> int:
+        """How many of `tokens` are in the prompt or have joined the answer."""
+        return len(self.request.prompt_tokens) + len(self.request.generated_tokens)
 
     def reusable(self) -> int:
         scores = self.request.prompt_logprobs
         if scores is not None and len(scores) < len(self.request.prompt_tokens):
             return len(scores) - 1  # a token's score comes from the logits of the one before
-        return len(self.tokens) - 1
+        return self._settled - 1
 
     def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
         start, first = self.computed, self.reusable()
@@ -115,6 +140,10 @@ class Generation(Job):
             top = self._params.prompt_logprobs or 0
             following = self.request.prompt_tokens[len(scores) : len(scores) + len(results)]
             scores += [logprob_of(results[i], token, top) for i, token in enumerate(following)]
+        if self._settled < len(self.tokens):
+            for logits in results[: len(self.tokens) - self._settled]:
+                if ending := self._add(self.tokens[self._settled], logits, report):
+                    return ending
         if self.gap:
             return None
         if not self._params.max_tokens:
@@ -122,13 +151,15 @@ class Generation(Job):
         return self._extend(results[-1], report)
 
     def finish(self, ending: Ending, error: str | None = None) -> None:
-        self._pieces.append(self._text.flush())
-        self.request.text = "".join(self._pieces)
+        self._reader.push(self._text.flush(), last=True)
+        self.request.text = "".join(self._reader.text)
+        if ending == "stop" and self._reader.calls:
+            ending = "tool_calls"
         super().finish(ending, error)
 
     def deliver(self) -> None:
         request, start = self.request, self._tokens_delivered
-        ending = request.finish_reason
+        ending, reader = request.finish_reason, self._reader
         if self._listener is None or (ending is None and start == len(request.generated_tokens)):
             return
         if ending == "error":
@@ -142,26 +173,53 @@ class Generation(Job):
             prompt_logprobs=request.prompt_logprobs,
             prompt_token_ids=request.prompt_tokens,
             cached_tokens=request.cached_tokens,
+            reasoning="".join(reader.reasoning) or None,
+            tool_calls=reader.calls,
         )
+        texts, thoughts, calls = self._parts_delivered
         delta = Delta(
             index=self._index,
-            text="".join(self._pieces[self._pieces_delivered :]),
+            text="".join(reader.text[texts:]),
+            reasoning="".join(reader.reasoning[thoughts:]),
+            tool_calls=tuple(reader.calls[calls:]),
             token_ids=request.generated_tokens[start:],
             logprobs=None if request.logprobs is None else request.logprobs[start:],
             prompt_logprobs=None if start else request.prompt_logprobs,
             completion=completion,
         )
         self._tokens_delivered = len(request.generated_tokens)
-        self._pieces_delivered = len(self._pieces)
+        self._parts_delivered = len(reader.text), len(reader.reasoning), len(reader.calls)
         self._listener(delta)
 
     def _extend(self, logits: Floats, report: StepReport) -> Ending | None:
+        """Sample a token, and add it with those that it forces."""
+        token = self._sample(logits)
+        forced = [] if self._guide is None else self._guide.accept(token)
+        self.tokens.append(token)
+        room = (self._params.max_tokens or 0) - len(self.request.generated_tokens) - 1
+        self.tokens += forced[:room]
+        self._is_cut = len(forced) > room
+        ending = self._add(token, logits, report)
+        while not ending and self.request.logprobs is None and self._settled < len(self.tokens):
+            ending = self._add(self.tokens[self._settled], logits, report)
+        return ending
+
+    def _sample(self, logits: Floats) -> int:
+        if self._guide is None:
+            return self._sampler.sample(logits)
+        # In free text a mask costs the most, and hardly ever matters.
+        if self._reader.is_free and not self._params.ignore_eos:
+            token = self._sampler.sample(logits)
+            if self._guide.allows(token):
+                return token
+        return self._sampler.sample(logits, self._guide.allowed())
+
+    def _add(self, token: int, logits: Floats, report: StepReport) -> Ending | None:
+        """Move the next of `tokens` into the answer. Only its logprob reads `logits`."""
         request = self.request
-        token = self._sampler.sample(logits)
         if request.logprobs is not None:
             request.logprobs.append(logprob_of(logits, token, self._params.logprobs or 0))
         self._sampler.accept(token)
-        self.tokens.append(token)
         request.generated_tokens.append(token)
         request.state = RequestState.DECODING
 
@@ -175,7 +233,10 @@ class Generation(Job):
 
         if self._sampler.ends(token):
             return "stop"
-        self._pieces.append(self._text.push(token))
-        if self._text.stopped:
+        self._reader.push(self._text.push(token))
+        if self._text.stopped or self._reader.is_done:
+            return "stop"
+        is_level = self._settled == len(self.tokens) and not self._is_cut
+        if self._guide is not None and is_level and self._guide.is_complete:
             return "stop"
         return "length" if len(request.generated_tokens) == self._params.max_tokens else None

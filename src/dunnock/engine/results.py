@@ -1,11 +1,12 @@
 """An answer, whole and in pieces."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from dunnock.sampling.logprobs import Logprob
+from dunnock.text.tools.calls import ToolCall
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +18,18 @@ class Completion:
     prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; the first is None
     prompt_token_ids: list[int]
     cached_tokens: int  # of the prompt, found in the prefix cache
+    reasoning: str | None = None  # a chat answer's think block, which `text` leaves out
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The answer as the next message of its conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning is not None:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -28,6 +41,8 @@ class Delta:
     token_ids: list[int]
     logprobs: list[Logprob] | None = None
     prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of a prompt's first
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()  # each comes whole
     completion: Completion | None = None  # on the last delta
 
     @property

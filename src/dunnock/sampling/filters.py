@@ -10,6 +10,7 @@ from dunnock.errors import SamplingError
 
 Floats = NDArray[np.float32]
 Indices = NDArray[np.intp]
+Mask = NDArray[np.bool_]
 
 _COLUMNS = 2048
 

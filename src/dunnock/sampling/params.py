@@ -1,5 +1,6 @@
 """What a request may ask of sampling, and where the values that it leaves unset come from."""
 
+import json
 import logging
 import math
 import reprlib
@@ -19,6 +20,9 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKENS = 1024
 MAX_TOP_LOGPROBS = 100
+MAX_CONSTRAINT_LENGTH = 1 << 18  # characters
+MAX_OPTIONS = 10_000
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar")
 _MAX_INT32 = 2**31 - 1
 
 _INTEGERS: dict[str, Any] = {
@@ -77,6 +81,9 @@ class SamplingParams:
 
     A setting left at None comes from the model's own generation settings, else temperature is 0.7,
     top-k 40 and top-p 0.9. A bad value raises `InvalidRequest`, whose `param` names it.
+
+    At most one of the last four constrains the answer's text. `json_schema` may also be given as
+    JSON text, a pydantic model or a dataclass. `grammar` is Lark or GBNF.
     """
 
     max_tokens: int | None = None
@@ -96,6 +103,15 @@ class SamplingParams:
     logit_bias: Mapping[int, float] = field(default_factory=dict, hash=False)
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    json_schema: Any = field(default=None, hash=False)
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+
+    @property
+    def constraint(self) -> str | None:
+        """The name of the setting that constrains the text, if one does."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     def __post_init__(self) -> None:
         # None means "unset" for every field, so that a JSON null can be passed straight on.
@@ -113,6 +129,10 @@ class SamplingParams:
         if not isinstance(self.ignore_eos, bool | np.bool_ | None):
             raise _invalid("ignore_eos", "true or false", self.ignore_eos)
         clean["ignore_eos"] = bool(self.ignore_eos)
+        given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
+        if len(given) > 1:
+            raise InvalidRequest(f"{given[0]} and {given[1]} cannot both be set", param=given[1])
+        clean |= {name: _constraint(name, getattr(self, name)) for name in given}
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         if self.repetition_penalty == 0:
@@ -208,6 +228,50 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
         if any("\ud800" <= character <= "\udfff" for character in stop):
             raise _invalid("stop", "valid Unicode", stop)
     return tuple(stops)
+
+
+def _constraint(name: str, value: Any) -> Any:
+    if name == "json_schema":
+        return _schema(value)
+    if name != "choices":
+        return _source(name, value)
+    options = tuple(_source(name, option) for option in _items(name, value, MAX_OPTIONS))
+    if not options:
+        raise _invalid(name, "a list of at least one string", value)
+    _source(name, "".join(options))
+    return options
+
+
+def _source(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise _invalid(name, "strings" if name == "choices" else "a string", value)
+    if len(value) > MAX_CONSTRAINT_LENGTH:
+        raise InvalidRequest(
+            f"{name} has {len(value)} characters; the limit is {MAX_CONSTRAINT_LENGTH}", param=name
+        )
+    try:
+        return value.encode().decode()
+    except UnicodeEncodeError:
+        raise _invalid(name, "valid Unicode", value) from None
+
+
+def _schema(value: Any) -> dict[str, Any]:
+    """A copy, so that the caller's later changes do not reach a request."""
+    name = "json_schema"
+    try:
+        if isinstance(value, type):
+            from pydantic import TypeAdapter  # slow to import
+
+            value = TypeAdapter(value).json_schema()
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        schema = json.loads(_source(name, text).removeprefix("\ufeff"))
+    except InvalidRequest:
+        raise
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InvalidRequest(f"{name} is not a JSON Schema: {error}", param=name) from None
+    if schema is not True and not isinstance(schema, dict):
+        raise _invalid(name, "a JSON object", schema)
+    return {} if schema is True else schema
 
 
 def _biases(value: Any) -> dict[int, float]:

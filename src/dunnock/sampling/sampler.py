@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from dunnock.errors import SamplingError
-from dunnock.sampling.filters import Floats, require_finite, top_k, top_p
+from dunnock.sampling.filters import Floats, Indices, Mask, require_finite, top_k, top_p
 from dunnock.sampling.params import SamplingParams
 
 _COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures past these would leave float32, to no effect
@@ -37,6 +37,7 @@ class Sampler:
         self._position = len(prompt)
         self._first_end = len(prompt) + params.min_tokens
         self._ends = frozenset(params.stop_token_ids).union(() if params.ignore_eos else end_tokens)
+        self._ignored = end_tokens - self._ends
         self._biased = np.array(list(params.logit_bias), np.intp)
         self._biases = np.array(list(params.logit_bias.values()), np.float32)
         penalized = params.presence_penalty or params.frequency_penalty
@@ -45,16 +46,24 @@ class Sampler:
             _Penalties(params, prompt if repeats else ()) if penalized or repeats else None
         )
 
-    def sample(self, logits: Floats) -> int:
-        """The next token, from logits [vocabulary]. Changes neither them nor the sampler."""
+    def sample(self, logits: Floats, allowed: Mask | None = None) -> int:
+        """The next token, from logits [vocabulary]. Changes neither them nor the sampler.
+
+        With `allowed` [vocabulary], it is one of those, as if the model had no others.
+        """
         require_finite(logits.min())
+        tokens = None  # the ids that `logits` stands for; None while that is all of them
         with np.errstate(over="ignore", under="ignore"):
-            logits = self._adjusted(logits)
+            if allowed is None:
+                logits = self._adjusted(logits, self._position < self._first_end)
+            else:
+                tokens, logits = self._narrowed(logits, allowed)
             if self._temperature > 0:
-                return self._draw(logits)
-        token = int(logits.argmax())
-        require_finite(logits[token])
-        return token
+                index = self._draw(logits)
+            else:
+                index = int(logits.argmax())
+                require_finite(logits[index])
+        return index if tokens is None else int(tokens[index])
 
     def accept(self, token: int) -> None:
         """Record that `token` joined the answer."""
@@ -66,8 +75,23 @@ class Sampler:
         """Whether `token` ends the answer."""
         return token in self._ends
 
-    def _adjusted(self, logits: Floats) -> Floats:
-        too_short = self._position < self._first_end
+    def _narrowed(self, logits: Floats, allowed: Mask) -> tuple[Indices | None, Floats]:
+        logits = self._adjusted(logits, too_short=False)
+        unwanted = self._ignored | self._ends if self._position < self._first_end else self._ignored
+        if unwanted:
+            others = allowed.copy()
+            others[[token for token in unwanted if token < len(others)]] = False
+            if others.any():  # a grammar that must end has the last word
+                allowed = others
+        # A grammar mostly allows a few tokens or nearly all, so list the smaller side.
+        if 2 * np.count_nonzero(allowed) < len(allowed):
+            tokens = allowed.nonzero()[0]
+            return tokens, logits[tokens]
+        logits = logits.copy()
+        logits[(~allowed).nonzero()[0]] = -np.inf
+        return None, logits
+
+    def _adjusted(self, logits: Floats, too_short: bool) -> Floats:
         if not (too_short or self._penalties or len(self._biased)):
             return logits
         require_finite(logits.max())  # before a mask or a penalty can hide it

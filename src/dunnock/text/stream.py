@@ -1,7 +1,7 @@
 """Turning an answer's tokens into text as they arrive."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dunnock.text.tokenizer import Tokenizer
 
@@ -10,7 +10,8 @@ class TextStream:
     """One answer's text. What `push` and `flush` return joins to the whole, less any stop string.
 
     The text continues `prompt`, so a first token keeps its leading space unless the prompt has no
-    text. A stop string counts only if it ends after the first `min_tokens` tokens.
+    text. A stop string counts only if it ends after the first `min_tokens` tokens. Special
+    tokens have no text, except those in `shown`.
     """
 
     def __init__(
@@ -20,9 +21,11 @@ class TextStream:
         prompt: Sequence[int] = (),
         *,
         min_tokens: int = 0,
+        shown: Collection[int] = (),
     ) -> None:
         self.stopped = False
         self._tokenizer = tokenizer
+        self._shown = shown
         self._stops = tuple(stop)
         self._initials = {text[0] for text in stop}
         self._owed = min_tokens  # how many more tokens must come before a stop string counts
@@ -37,7 +40,7 @@ class TextStream:
         """Add a token, and return the text that is now safe to show."""
         if self.stopped:
             return ""
-        data = self._tokenizer.token_to_bytes(token)
+        data = self._tokenizer.token_to_bytes(token, token in self._shown)
         if self._at_start and data:
             data, self._at_start = data.removeprefix(b" "), False
         self._owed -= 1

@@ -1,0 +1,146 @@
+"""One grammar for a whole answer: its reasoning, its constrained text and its tool calls."""
+
+import json
+import re
+from typing import NamedTuple
+
+from dunnock.errors import InvalidRequest
+from dunnock.sampling.params import SamplingParams
+from dunnock.sampling.schemas import for_llguidance
+from dunnock.text.lark import Rules, quoted
+from dunnock.text.reply import Reply
+from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.vocabulary import Json
+
+MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
+MAX_GBNF_RULES = 1000
+MAX_CALLS = 32
+
+_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
+_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
+_UNAPPLIED_OPTION = re.compile(r"^[ \t]*[\w-]+\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
+# In place of llguidance's words, where they speak of its own insides.
+_CAUSES = {
+    "NoExtensionBias": "no text that this model can write matches it",
+    "oneOf constraints": "oneOf needs alternatives that plainly exclude each other; use anyOf",
+}
+
+
+class Grammar(NamedTuple):
+    text: str  # as llguidance takes it
+    param: str  # to blame if it does not compile
+
+
+def grammar_of(params: SamplingParams, reply: Reply, tokenizer: Tokenizer) -> Grammar | None:
+    """None if the answer is free."""
+    guards_calls = reply.must_call or any(tool.strict for tool in reply.tools.values())
+    if params.constraint is None and not guards_calls:
+        return None
+    rules, param = Rules(tokenizer), params.constraint or "tools"
+    try:
+        own = [] if params.constraint is None else [{"name": "answer", **_constraint(params)}]
+        param = "tools" if reply.calls else param
+        start = _start(rules, reply, has_constraint=bool(own))
+        schemas = [
+            {"name": f"schema{index}", "json_schema": for_llguidance(schema, param)}
+            for index, schema in enumerate(rules.schemas)
+        ]
+        whole = {"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}
+        parts = own if start == "@answer" else [whole, *own, *schemas]
+        text = json.dumps({"grammars": parts}, allow_nan=False)
+        if len(text) > MAX_GRAMMAR_LENGTH:
+            raise ValueError(f"it has {len(text)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
+    except InvalidRequest:
+        raise
+    except ValueError as error:
+        raise refusal(param, str(error)) from None
+    return Grammar(text, param)
+
+
+def refusal(param: str, cause: str) -> InvalidRequest:
+    cause = next((words for start, words in _CAUSES.items() if cause.startswith(start)), cause)
+    cause = cause[:600].removesuffix("<non-verbose/>").strip()
+    return InvalidRequest(f"{param} cannot be enforced: {cause}", param=param)
+
+
+def _start(rules: Rules, reply: Reply, *, has_constraint: bool) -> str:
+    answer = "@answer" if reply.calls is None else _calls(rules, reply, has_constraint)
+    if (thinking := reply.thinking) is None:
+        return answer
+    thought = f"{rules.through(thinking.closer)} {rules.text(thinking.gap)}"
+    if reply.starts_thinking:
+        return f"{thought} ({answer})"
+    is_token = rules.text(thinking.opener) != quoted(thinking.opener)
+    if not (has_constraint or reply.must_call or is_token):
+        return answer  # its free text takes in a think block
+    return f"({rules.text(thinking.opener)} {thought})? ({answer})"
+
+
+def _calls(rules: Rules, reply: Reply, has_constraint: bool) -> str:
+    """The answer of a request with tools, after any reasoning."""
+    form = reply.calls
+    assert form is not None
+    one = rules.rule(
+        " | ".join(
+            form.grammar(rules, name, tool.parameters if reply.must_call or tool.strict else {})
+            for name, tool in reply.tools.items()
+        )
+    )
+    before, after = form.brackets or ("", "")
+    between = form.between or ""
+    if form.brackets is None:
+        between = form.closer + between + form.opener
+    more = f"({rules.text(between)} {one}){{0,{MAX_CALLS - 1}}}"
+    if reply.one_call or form.between is None:
+        more = ""
+    rest = rules.rule(f"{rules.text(before)} {one} {more} {rules.text(after + form.closer)}")
+    calls = f"{rules.text(form.opener)} {rest}"
+    if reply.must_call:
+        return calls
+    if has_constraint:
+        return f"@answer | {calls}"
+    if not form.opener:
+        return rf"/\s*[^{{\s](?s:.*)/ | {calls}"
+    return f"{rules.without(form.opener)} | {rules.through(form.opener)} {rest}"
+
+
+def _constraint(params: SamplingParams) -> Json:
+    from llguidance import regex_to_lark
+
+    if params.json_schema is not None:
+        return {"json_schema": for_llguidance(params.json_schema, "json_schema")}
+    if params.regex is not None:
+        return {"lark_grammar": f"start: /{regex_to_lark(params.regex)}/"}
+    if params.choices is not None:
+        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, params.choices))}"}
+    assert params.grammar is not None
+    source = params.grammar.removeprefix("\ufeff")
+    if _GBNF_RULE.search(source):
+        return {"lark_grammar": _from_gbnf(source)}
+    if option := _UNAPPLIED_OPTION.search(source):
+        raise ValueError(f"the rule option {option[1]} is not supported")
+    return {"lark_grammar": source}
+
+
+def _from_gbnf(source: str) -> str:
+    from llguidance import gbnf_to_lark as gbnf
+
+    def unescaped(match: re.Match[str]) -> str:
+        """The converter drops the leading zeros of these escapes, which spoils them."""
+        if not (digits := match[1] or match[2]):
+            return match[0]
+        return chr(code) if (code := int(digits, 16)) > 0x7F else f"\\x{code:02x}"
+
+    try:
+        rules = gbnf.GrammarParser().parse(_GBNF_ESCAPE.sub(unescaped, source))
+        if len(rules) > MAX_GBNF_RULES:
+            raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_GBNF_RULES}")
+        if root := rules.get("root"):
+            # Under another name, a root without recursion becomes one terminal. That is exact,
+            # where a row of terminals is matched greedily.
+            rules["whole-root"] = gbnf.RuleNode("whole-root", root.alternatives, "")
+            root.alternatives = gbnf.RuleRefNode("whole-root")
+        gbnf.resolve(rules)
+        return "\n".join(map(str, rules.values()))
+    except Exception as error:  # the converter raises bare Exceptions
+        raise ValueError(str(error)) from None

@@ -1,0 +1,82 @@
+"""Checking a JSON Schema, so that llguidance enforces all that it says or the request fails."""
+
+import reprlib
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dunnock.text.messages import plain
+from dunnock.text.vocabulary import Json
+
+# One line, spaced as `json.dumps` does it. A model cannot pad that, and most of it is forced.
+_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+
+_ONE_SCHEMA = ("items", "additionalItems", "additionalProperties")
+_LISTS = ("anyOf", "oneOf", "allOf", "prefixItems", "items")
+_TABLES = ("properties", "patternProperties", "$defs", "definitions")
+_ENFORCED = {
+    *_ONE_SCHEMA,
+    *_LISTS,
+    *_TABLES,
+    *("$ref", "$id", "$anchor", "$schema", "id", "type", "const", "enum", "required"),
+    *("minItems", "maxItems", "minProperties", "maxProperties"),
+    *("minLength", "maxLength", "pattern", "format"),
+    *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"),
+}
+# No value is invalid because of these.
+_ANNOTATIONS = {
+    *("title", "description", "default", "examples", "example", "$comment", "deprecated"),
+    *("readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator", "nullable"),
+}
+_SAYS_NOTHING = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_ALTERNATIVES = {"$ref", "anyOf", "enum", "const"}
+_SHAPES = {"properties", "required", "items", "prefixItems", "additionalProperties"}
+
+
+def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
+    """A copy to compile. Raises ValueError for a keyword that would have no effect."""
+    root: Json = plain(schema, param)
+    nodes = list(_nodes(root, "#"))
+    # Left open, an object lets a small model invent properties without end. Closing one that
+    # another schema adds to, or is told apart from, would change what the whole accepts.
+    if not any(map(_combines, nodes)):
+        for node in nodes:
+            named, required = node.get("properties"), node.get("required", [])
+            if named and isinstance(required, list) and all(str(key) in named for key in required):
+                node.setdefault("additionalProperties", False)
+    return root | {"x-guidance": _LAYOUT}
+
+
+def _nodes(schema: object, path: str) -> Iterator[Json]:
+    """The schema and all within it, each stripped of its annotations."""
+    if isinstance(schema, bool):
+        return
+    if not isinstance(schema, dict):
+        raise ValueError(f"{path} must be a schema, not {reprlib.repr(schema)}")
+    for key, value in list(schema.items()):
+        is_extension = str(key).startswith("x-") and key != "x-guidance"
+        if key in _ANNOTATIONS or is_extension or (key, value) in _SAYS_NOTHING:
+            del schema[key]
+        elif key not in _ENFORCED:
+            raise ValueError(f"the keyword {reprlib.repr(key)} at {path} is not supported")
+        elif key == "$ref" and not str(value).startswith("#"):
+            raise ValueError(f"$ref at {path} must point within the schema, so start with #")
+        elif key in _LISTS and isinstance(value, list):
+            for index, item in enumerate(value):
+                yield from _nodes(item, f"{path}/{key}/{index}")
+        elif key in _ONE_SCHEMA:
+            yield from _nodes(value, f"{path}/{key}")
+        elif key in _TABLES and isinstance(value, dict):
+            for name, item in value.items():
+                yield from _nodes(item, f"{path}/{key}/{name}")
+        elif key in _TABLES or key in _LISTS:
+            raise ValueError(
+                f"{key} at {path} must be {'a list' if key in _LISTS else 'an object'}"
+            )
+    yield schema
+
+
+def _combines(node: Json) -> bool:
+    keys = node.keys()
+    if keys & {"allOf", "oneOf", "minProperties"}:
+        return True
+    return len(keys & _ALTERNATIVES) + bool(keys & _SHAPES) > 1
