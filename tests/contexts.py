@@ -10,18 +10,34 @@ from dunnock import ModelConfig, Scheduler
 from tests.tiny import tiny_model
 
 BACKENDS = ["reference", "cpu"]
+STATEFUL = ["windowed", "hybrid"]
 VOCABULARY = 320
 _FOLDER = tempfile.TemporaryDirectory(prefix="dunnock-tests-")
 
 
-@cache
-def tiny_folder(seed=0):
-    return tiny_model(Path(_FOLDER.name) / str(seed), seed=seed)
+_KINDS = {
+    "plain": {},
+    "wide": {"family": "qwen3"},  # its heads are a block of q8_0
+    # No layer of this has pages.
+    "windowed": {
+        "family": "mistral",
+        "sliding_window": 40,
+        "head_dim": 32,
+        "max_position_embeddings": 4096,
+    },
+    "hybrid": {"family": "qwen35", "max_position_embeddings": 4096},
+    "encoder": {"family": "bert"},
+}
 
 
 @cache
-def load(backend="reference", seed=0, **config):
-    return ModelConfig(backend=backend, **config).load(tiny_folder(seed))
+def tiny_folder(seed=0, kind="plain"):
+    return tiny_model(Path(_FOLDER.name) / f"{kind}-{seed}", seed=seed, **_KINDS[kind])
+
+
+@cache
+def load(backend="reference", seed=0, kind="plain", **config):
+    return ModelConfig(backend=backend, **config).load(tiny_folder(seed, kind))
 
 
 def new_context(model, n_ctx=512, n_batch=128, n_seq_max=4, kv_type="auto"):
@@ -46,7 +62,7 @@ def feed(context, tokens, seq_id=0):
 
 def alone(model, tokens, params):
     """The finished request, from a scheduler that has seen nothing else."""
-    scheduler = Scheduler(new_context(model, n_batch=512))
+    scheduler = Scheduler(new_context(model, n_ctx=model.max_model_len, n_batch=512))
     request = scheduler.submit(tokens, params)
     scheduler.run_to_completion()
     return request

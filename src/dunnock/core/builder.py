@@ -14,7 +14,7 @@ from dunnock.sampling.params import SamplingParams, resolve
 if TYPE_CHECKING:
     from dunnock.core.model import Model
 
-KV_TYPES = ("auto", "f16", "f32")
+KV_TYPES = ("auto", "f16", "f32", "q8_0")
 MOST_SEQUENCES = 4096
 _MOST_BATCH_TOKENS = 1 << 17
 _GREEDY = SamplingParams(
@@ -29,7 +29,7 @@ class ContextBuilder:
     _model: "Model"
     _n_ctx: int | None = None
     _n_batch: int | None = None
-    _n_seq_max: int = 16
+    _n_seq_max: int | None = None
     _kv_type: str = "auto"
     _sampler: Mapping[str, object] | None = None
 
@@ -42,11 +42,11 @@ class ContextBuilder:
         return replace(self, _n_batch=n_batch)
 
     def with_n_seq_max(self, n_seq_max: int) -> "ContextBuilder":
-        """The number of sequences. Their ids start at 0."""
+        """The number of sequences. Their ids start at 0. By default 16, if their states fit."""
         return replace(self, _n_seq_max=n_seq_max)
 
     def with_kv_type(self, kv_type: str) -> "ContextBuilder":
-        """`f16`, `f32`, or `auto`, which is `f32` only under that precision."""
+        """`f16`, `f32`, `q8_0`, or `auto`, which is `f32` only under that precision."""
         return replace(self, _kv_type=kv_type)
 
     def with_sampler(
@@ -86,23 +86,22 @@ class ContextBuilder:
     def _limits(self) -> Limits:
         model = self._model
         kv_type = chosen_kv_type(model, self._kv_type)
-        if self._n_ctx is None:
-            n_ctx = min(model.max_model_len, default_kv_tokens(model, kv_type))
-        else:
-            n_ctx = whole("n_ctx", self._n_ctx, 1, 2**31 - 1, ContextBuilderError)
-            needed, free = n_ctx * model.kv_bytes_per_token(kv_type), machine.available_memory()
-            if needed > free:
-                raise ContextBuilderError(
-                    f"a KV cache of {n_ctx} tokens takes {needed / 1e9:.2f} GB, "
-                    f"and {free / 1e9:.2f} GB of memory is available"
-                )
-        n_batch = default_n_batch(model) if self._n_batch is None else self._n_batch
-        return Limits(
-            n_ctx=n_ctx,
-            n_batch=whole("n_batch", n_batch, 1, _MOST_BATCH_TOKENS, ContextBuilderError),
-            n_seq_max=whole("n_seq_max", self._n_seq_max, 1, MOST_SEQUENCES, ContextBuilderError),
-            kv_type=kv_type,
+        n_batch = _setting("n_batch", self._n_batch, _MOST_BATCH_TOKENS) or default_n_batch(model)
+        n_ctx = _setting("n_ctx", self._n_ctx, 2**31 - 1)
+        longest = min(model.max_model_len, n_ctx or model.max_model_len)
+        slot = model.state_bytes(kv_type, n_batch, longest)
+        n_seq_max = _setting("n_seq_max", self._n_seq_max, MOST_SEQUENCES) or fitting_slots(
+            slot, 16
         )
+        n_ctx = n_ctx or min(longest, default_kv_tokens(model, kv_type, n_seq_max * slot))
+        needed = n_ctx * model.kv_bytes_per_token(kv_type) + n_seq_max * slot
+        if needed > (free := machine.available_memory()):
+            states = f" with the states of {n_seq_max} sequences" if slot else ""
+            raise ContextBuilderError(
+                f"a KV cache of {n_ctx} tokens{states} takes {needed / 1e9:.2f} GB, "
+                f"and {free / 1e9:.2f} GB of memory is available"
+            )
+        return Limits(n_ctx=n_ctx, n_batch=n_batch, n_seq_max=n_seq_max, kv_type=kv_type)
 
     def _sampling(self) -> SamplingParams:
         if self._sampler is None:
@@ -126,9 +125,22 @@ def default_n_batch(model: "Model") -> int:
     return 512 if model.is_causal else min(max(512, model.max_model_len), _MOST_BATCH_TOKENS)
 
 
-def default_kv_tokens(model: "Model", kv_type: str) -> int:
-    """The most tokens that a KV cache holds unless asked for more: half of the available memory."""
-    tokens = machine.available_memory() // 2 // max(1, model.kv_bytes_per_token(kv_type))
-    if not tokens:
+def fitting_slots(slot_bytes: int, most: int) -> int:
+    """How many sequences' states fit in a quarter of the available memory: from 1 to `most`."""
+    return max(1, min(most, machine.available_memory() // 4 // slot_bytes)) if slot_bytes else most
+
+
+def default_kv_tokens(model: "Model", kv_type: str, state_bytes: int) -> int:
+    """The most tokens that a KV cache holds unless asked for more. With the sequences' states,
+    it takes half of the available memory.
+    """
+    if not (token_bytes := model.kv_bytes_per_token(kv_type)):
+        return 2**31 - 1
+    tokens = (machine.available_memory() // 2 - state_bytes) // token_bytes
+    if tokens < 1:
         raise ContextBuilderError("no memory is available for a KV cache")
-    return tokens
+    return min(tokens, 2**31 - 1)
+
+
+def _setting(name: str, value: int | None, high: int) -> int | None:
+    return None if value is None else whole(name, value, 1, high, ContextBuilderError)

@@ -8,7 +8,8 @@
 | 8 | the KV type in ASCII, padded with zeros |
 | 4 | the number of tokens |
 | 4 a token | its id |
-| the rest | the state: for each caching layer, [keys and values, tokens, KV heads, head size] |
+| some | for each of the network's caches, [keys and values, tokens, KV heads, head size] |
+| the rest | unless there are no tokens, each of its states, as `Executor.read_state` gives them |
 | 32 | the SHA-256 of all before |
 """
 
@@ -51,7 +52,10 @@ def unpack(data: object, identity: bytes, kv_type: str) -> tuple[list[int], memo
     if hashlib.sha256(body).digest() != view[-_CHECKSUM_BYTES:] or end > len(body):
         raise InvalidRequest("the dump is damaged or cut off")
     if its_identity != identity:
-        raise InvalidRequest("the dump is of another model, or of this one at another precision")
+        raise InvalidRequest(
+            "the dump is of another model, or of this one at another precision "
+            "or with the RoPE factors of another max_model_len"
+        )
     if (its_type := its_type.rstrip(b"\0").decode("latin-1")) != kv_type:
         raise InvalidRequest(f"the dump has kv_type {its_type!r}, and this context has {kv_type!r}")
     return np.frombuffer(body[_HEADER.size : end], "<u4").tolist(), body[end:]

@@ -28,6 +28,7 @@ class Model(ABC):
     identity: bytes  # 32 bytes that differ between models whose keys and values differ
     generates: bool = True  # it gives the logits of a next token
     is_causal: bool = True  # if not, it keeps no cache and takes each sequence in one pass
+    has_states: bool = False  # if so, a cached prefix can end only where a chunk took a snapshot
 
     def context(self) -> ContextBuilder:
         return ContextBuilder(self)
@@ -35,6 +36,10 @@ class Model(ABC):
     @abstractmethod
     def kv_bytes_per_token(self, kv_type: str) -> int:
         """The memory that each token in a context takes."""
+
+    def state_bytes(self, kv_type: str, n_batch: int, longest: int) -> int:
+        """The memory that a sequence of up to `longest` tokens takes beside its tokens'."""
+        return 0
 
     @abstractmethod
     def open_sequences(self, limits: Limits) -> Sequences:

@@ -4,17 +4,21 @@ import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
+import numpy as np
+
+from dunnock.core import layout
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.executor import Program
 from dunnock.core.model import Model
-from dunnock.core.paged_sequences import PagedSequences, token_bytes
+from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Limits, Sequences
+from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.core.whole_sequences import WholeSequences
 from dunnock.errors import InvalidRequest
-from dunnock.formats.checkpoint import open_checkpoint
+from dunnock.formats.checkpoint import Checkpoint, open_checkpoint
 from dunnock.models.families import build_network
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
+from dunnock.models.ops import Heads, Rope
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat import read_chat_template
 from dunnock.text.tokenizer import read_tokenizer
@@ -26,10 +30,15 @@ class PagedModel(Model):
     program: Program
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
-        return token_bytes(self.network, kv_type)
+        return layout.token_bytes(self.network, kv_type)
+
+    def state_bytes(self, kv_type: str, n_batch: int, longest: int) -> int:
+        return layout.slot_bytes(self.network, n_batch, longest, kv_type)
 
     def open_sequences(self, limits: Limits) -> Sequences:
-        kind = PagedSequences if self.is_causal else WholeSequences
+        if not self.is_causal:
+            return WholeSequences(self.network, self.program, limits)
+        kind = StatefulSequences if self.has_states else PagedSequences
         return kind(self.network, self.program, limits)
 
 
@@ -54,10 +63,23 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
         sampling_defaults=read_defaults(checkpoint),
         vocabulary=network.vocabulary,
         max_model_len=network.max_length,
-        # Stored dumps carry this, so what goes into it must never change.
-        identity=hashlib.sha256(f"{checkpoint.identity()} {config.precision}".encode()).digest(),
+        identity=_identity(checkpoint, network, config.precision),
         generates=is_causal and network.head is not None,
         is_causal=is_causal,
+        has_states=is_causal and bool(network.states),
         network=network,
         program=compile(network),
     )
+
+
+def _identity(checkpoint: Checkpoint, network: Network, precision: str) -> bytes:
+    """Stored dumps carry this, so what goes into it must never change.
+
+    LongRoPE's frequencies depend on `max_model_len`. They count by their upper 16 bits, since
+    machines disagree on the last bit of a power.
+    """
+    bits = (rope.frequencies.astype(np.float32).view(np.uint32) for rope in network.parts(Rope))
+    ropes = sorted({((each + 0x8000) >> 16).astype("<u2").tobytes() for each in bits})
+    return hashlib.sha256(
+        f"{checkpoint.identity()} {precision}".encode() + b"".join(ropes)
+    ).digest()

@@ -6,7 +6,8 @@ from typing import cast
 
 import numpy as np
 
-from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, Program, Step
+from dunnock.core import layout
+from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, Program, StepResult
 from dunnock.core.pages import NO_PAGE, PagePool
 from dunnock.core.sequences import VERSION, Chunk, Limits
 from dunnock.core.steps import build_step, check_chunks, check_length, split_result
@@ -14,14 +15,7 @@ from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
-KV_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": np.dtype("<f4")}
 PREFIX_CACHE_BYTES = 512 << 20
-
-
-def token_bytes(network: Network, kv_type: str) -> int:
-    """The size of one token's keys and values."""
-    values = sum(2 * heads.kv_count * heads.size for heads in network.caches)
-    return values * KV_DTYPES[kv_type].itemsize
 
 
 def _pages_for(tokens: int) -> int:
@@ -51,7 +45,7 @@ class PagedSequences:
         self._longest = min(network.max_length, limits.n_ctx)
         # Each sequence may end in a part-filled page, and one more serves while it is copied.
         pages = limits.n_ctx // PAGE_TOKENS + limits.n_seq_max + 1
-        page_bytes = PAGE_TOKENS * token_bytes(network, limits.kv_type)
+        page_bytes = PAGE_TOKENS * layout.token_bytes(network, limits.kv_type)
         self._pool = PagePool(pages, PREFIX_CACHE_BYTES // max(page_bytes, 1))
         self._live: dict[int, _Sequence] = {}  # only sequences that hold something
         # The live sequences' pages again, as a step wants them, so that none converts a list.
@@ -66,7 +60,7 @@ class PagedSequences:
         try:
             for chunk in chunks:
                 self._reserve(chunk)
-            result = self._executor.forward(self._step(chunks))
+            result = self._compute(chunks)
             for chunk in chunks:
                 self._commit(chunk)
         except BaseException:
@@ -111,35 +105,28 @@ class PagedSequences:
             self._share(target, original.tokens, original.pages, original.indexed)
 
     def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
-        pages: list[int] = []
-        for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
-            previous = pages[-1] if pages else NO_PAGE
-            page = self._pool.find(previous, tokens[stop - PAGE_TOKENS : stop])
-            if page is None:
-                break
-            pages.append(page)
+        pages = self._indexed_pages(tokens)
         length = len(pages) * PAGE_TOKENS
         if pages:
             self._share(seq_id, tokens[:length], pages, indexed=len(pages))
         return length
 
     def dump(self, seq_id: int) -> bytes:
-        """For each cache in turn, [2, tokens, KV heads, head size]: no trace of pages."""
-        sequence = self._live.get(seq_id, _Sequence())
+        sequence, kv_type = self._live.get(seq_id, _Sequence()), self._limits.kv_type
         length = len(sequence.tokens)
-        state = bytearray(length * token_bytes(self._network, self._limits.kv_type))
-        layers = self._layers(memoryview(state), length)
+        state = bytearray(layout.stored_bytes(self._network, kv_type, length))
+        caches, states = layout.stored_views(self._network, kv_type, length, memoryview(state))
+        for layer, stored in zip(states, self._read_states(seq_id), strict=True):
+            layer[:] = stored
         for start, page in zip(range(0, length, PAGE_TOKENS), sequence.pages, strict=True):
-            for layer, stored in zip(layers, self._executor.read_page(page), strict=True):
+            for layer, stored in zip(caches, self._executor.read_page(page), strict=True):
                 layer[:, start : start + PAGE_TOKENS] = stored[:, : length - start]
         return bytes(state)
 
     def restore(self, seq_id: int, tokens: list[int], state: memoryview) -> None:
         length = len(tokens)
-        if len(state) != length * token_bytes(self._network, self._limits.kv_type):
-            raise InvalidRequest(f"the dump's keys and values are not those of {length} tokens")
-        layers = self._layers(state, length)
-        if not all(np.isfinite(layer).all() for layer in layers):
+        layers, states = layout.stored_views(self._network, self._limits.kv_type, length, state)
+        if not all(map(layout.is_finite, layers + states)):
             raise InvalidRequest("the dump holds keys or values that are not finite")
         self._check_room(length, self._used_without(seq_id))
         self.truncate(seq_id, 0)
@@ -154,6 +141,7 @@ class PagedSequences:
                 parts = [np.pad(each[:, start : start + PAGE_TOKENS], padding) for each in layers]
                 self._executor.write_page(page, parts)
             self._commit(chunk)
+            self._write_states(seq_id, states)
         except BaseException:
             self._roll_back([chunk])
             raise
@@ -202,9 +190,28 @@ class PagedSequences:
             pages.append(self._pool.take())
             self._table[chunk.seq_id, len(pages) - 1] = pages[-1]
 
-    def _step(self, chunks: Sequence[Chunk]) -> Step:
+    def _compute(self, chunks: Sequence[Chunk]) -> StepResult:
+        """Run chunks whose positions have their pages."""
         width = _pages_for(max(chunk.start + len(chunk.tokens) for chunk in chunks))
-        return build_step(chunks, self._table[[chunk.seq_id for chunk in chunks], :width])
+        pages = self._table[[chunk.seq_id for chunk in chunks], :width]
+        return self._executor.forward(build_step(chunks, pages))
+
+    def _read_states(self, seq_id: int) -> list[np.ndarray]:
+        return []
+
+    def _write_states(self, seq_id: int, layers: list[np.ndarray]) -> None:
+        assert not layers
+
+    def _indexed_pages(self, tokens: Sequence[int]) -> list[int]:
+        """The pages of the longest remembered prefix."""
+        pages: list[int] = []
+        for stop in range(PAGE_TOKENS, len(tokens) + 1, PAGE_TOKENS):
+            previous = pages[-1] if pages else NO_PAGE
+            page = self._pool.find(previous, tokens[stop - PAGE_TOKENS : stop])
+            if page is None:
+                break
+            pages.append(page)
+        return pages
 
     def _commit(self, chunk: Chunk) -> None:
         sequence = self._live[chunk.seq_id]
@@ -240,13 +247,3 @@ class PagedSequences:
             self._pool.hold(page)
         self._table[seq_id, : len(pages)] = pages
         self._live[seq_id] = _Sequence(list(tokens), list(pages), indexed)
-
-    def _layers(self, state: memoryview, length: int) -> list[np.ndarray]:
-        """Views of a dump's state, one for each cache."""
-        values = np.frombuffer(state, KV_DTYPES[self._limits.kv_type])
-        layers, start = [], 0
-        for heads in self._network.caches:
-            stop = start + 2 * length * heads.kv_count * heads.size
-            layers.append(values[start:stop].reshape(2, length, heads.kv_count, heads.size))
-            start = stop
-        return layers

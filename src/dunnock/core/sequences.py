@@ -32,6 +32,7 @@ class Chunk(NamedTuple):
     logits: bool = True  # if not, those rows are final hidden states
     remember: bool = False  # let `reuse` find these tokens; set on all of a sequence or none
     token_types: Sequence[int] | None = None  # one for each token; 0 by default
+    snapshot: bool = False  # if the model `has_states`: let `reuse` find a prefix that ends here
 
 
 class Sequences(Protocol):

@@ -27,8 +27,8 @@ def check_chunks(chunks: Sequence[Chunk], network: Network, limits: Limits) -> i
         if types is not None:
             if len(types) != len(tokens) or min(types) < 0 or max(types) >= network.token_types:
                 raise DecodeError(f"each token needs a type below {network.token_types}")
-            if chunk.remember and any(types):
-                raise DecodeError("the prefix cache does not tell token types apart")
+            if (chunk.remember or network.states) and any(types):
+                raise DecodeError("token types are not kept, so these tokens cannot have any")
         if chunk.outputs:
             if not _ascends(chunk.outputs, len(tokens)):
                 raise DecodeError("a chunk's outputs must be ascending rows of its own")

@@ -19,6 +19,7 @@ class Job(ABC):
         self.computed = 0
         self.seq_id: int | None = None  # while it runs
         self.rank = (0, 0)  # lower is more urgent
+        self.snapshot_at = 0  # its length at its latest snapshot
         self.has_started = False
 
     @property

@@ -11,6 +11,7 @@ from dunnock.core.sequences import Chunk
 from dunnock.engine.budget import Budget
 from dunnock.engine.job import Job
 from dunnock.engine.request import RequestState
+from dunnock.engine.stops import Stops
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
@@ -34,6 +35,8 @@ class Policy:
         self._sequences = context.sequences
         self._max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
         self._totals = totals
+        model, unit = context.model, context.sequences.reuse_unit
+        self._stops = Stops(model.tokenizer.end_tokens, unit) if model.has_states and unit else None
         self._waiting_lock = threading.Lock()
         self._blocked: Job | None = None  # found no room, and nothing has been freed since
 
@@ -68,7 +71,7 @@ class Policy:
                 if job is self._blocked:
                     break  # letting smaller ones pass could starve it
                 continue
-            chunk = self._chunk(job, tokens, rows)
+            chunk = self._prompt_chunk(job, tokens, rows)
             plan.append((job, chunk))
             tokens -= len(chunk.tokens)
             rows -= len(chunk.outputs) * chunk.logits
@@ -96,6 +99,15 @@ class Policy:
         assert job.seq_id is not None
         return job.chunk(job.seq_id, most, rows)
 
+    def _prompt_chunk(self, job: Job, most: int, rows: int) -> Chunk:
+        chunk = self._chunk(job, most, rows)
+        if self._stops and chunk.remember:
+            stop = self._stops.next(job, self.waiting[: self._max_running])
+            if stop <= chunk.start + len(chunk.tokens):
+                job.snapshot_at = stop
+                return self._chunk(job, stop - chunk.start, rows)._replace(snapshot=True)
+        return chunk
+
     def _room(self) -> int:
         """Tokens still free once every running job has computed all that it has."""
         return self._context.n_ctx - self._sequences.used() - sum(job.gap for job in self.running)
@@ -110,7 +122,7 @@ class Policy:
             self._blocked = job
             return False
         found = self._sequences.reuse(seq_id, job.tokens[: job.reusable()])
-        if not self._is_being_computed(job, found + self._sequences.reuse_unit):
+        if not self._is_being_computed(job, found):
             if self._room() >= len(job.tokens) - found + _HEADROOM * len(self.running):
                 self._start(job, seq_id, found)
                 return True
@@ -124,8 +136,11 @@ class Policy:
         ids = range(self._context.n_seq_max)
         return (i for i in ids if i not in taken and not self._sequences.tokens(i))
 
-    def _is_being_computed(self, job: Job, length: int) -> bool:
-        """Whether a running job is about to put this job's first `length` tokens in the cache."""
+    def _is_being_computed(self, job: Job, found: int) -> bool:
+        """Whether a running job is about to cache more of this job's tokens than were `found`."""
+        if self._stops:
+            return self._stops.is_coming(job, found, self.running)
+        length = found + self._sequences.reuse_unit
         return length <= job.reusable() and any(
             other.computed < length <= len(other.tokens)
             and other.tokens[:length] == job.tokens[:length]
@@ -137,6 +152,8 @@ class Policy:
         job.request.state = RequestState.PREFILLING
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
+        if self._stops:
+            self._stops.start(job)
         if not job.has_started:
             job.has_started = True
             job.request.cached_tokens = found

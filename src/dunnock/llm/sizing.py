@@ -2,12 +2,13 @@
 
 import logging
 
-from dunnock.core.builder import chosen_kv_type, default_kv_tokens, default_n_batch
+from dunnock.core.builder import chosen_kv_type, default_kv_tokens, default_n_batch, fitting_slots
 from dunnock.core.context import Context
 from dunnock.core.model import Model
 from dunnock.errors import ContextBuilderError
 
-_ENCODER_STEP_TOKENS = 2048  # more saves no time: a step's fixed cost is already spread thin
+_log = logging.getLogger(__name__)
+_ENCODER_STEP_TOKENS = 2048
 _ENCODER_STEP_TEXTS = 512
 
 
@@ -21,8 +22,11 @@ def build_context(
         builder = model.context().with_n_seq_max(max(_ENCODER_STEP_TEXTS, max_concurrent))
         n_batch = max(_ENCODER_STEP_TOKENS, default_n_batch(model))
         return builder.with_n_batch(n_batch).with_kv_type(kv_type).build()
+    n_batch = max(512, 2 * max_concurrent)
+    slot = model.state_bytes(kv_type, n_batch, min(length, kv_cache_tokens or length))
+    slots = fitting_slots(slot, max_concurrent)
     if kv_cache_tokens is None:
-        tokens = min(max_concurrent * length, default_kv_tokens(model, kv_type), 2**31 - 1)
+        tokens = min(slots * length, default_kv_tokens(model, kv_type, slots * slot))
         cause = f"half of the available memory holds a KV cache of {tokens} tokens"
     else:
         tokens = kv_cache_tokens
@@ -31,10 +35,15 @@ def build_context(
         raise ContextBuilderError(
             f"max_model_len is {length}, but {cause}: lower the first or raise kv_cache_tokens"
         )
-    builder = model.context().with_n_ctx(tokens).with_n_seq_max(max_concurrent)
-    context = builder.with_n_batch(max(512, 2 * max_concurrent)).with_kv_type(kv_type).build()
-    if tokens < length:
-        logging.getLogger(__name__).warning(
-            "max_model_len is lowered from %d to %d, because %s", length, tokens, cause
+    builder = model.context().with_n_ctx(tokens).with_n_seq_max(slots)
+    context = builder.with_n_batch(n_batch).with_kv_type(kv_type).build()
+    if slots < max_concurrent:
+        _log.warning(
+            "max_concurrent is lowered from %d to %d, because each request's states take %.2f GB",
+            max_concurrent,
+            slots,
+            slot / 1e9,
         )
+    if tokens < length:
+        _log.warning("max_model_len is lowered from %d to %d, because %s", length, tokens, cause)
     return context

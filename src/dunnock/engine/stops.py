@@ -1,0 +1,72 @@
+"""Where a prompt pauses for a snapshot, on a model whose cached prefixes can end only at one."""
+
+from collections import deque
+from collections.abc import Collection, Sequence
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from dunnock.core.executor import Ints
+from dunnock.core.snapshots import next_interval
+from dunnock.engine.job import Job
+
+# A stop costs a step and a copy of the states, so it must save at least this many tokens.
+_LEAST_GAIN = 64
+_RECENT_PROMPTS = 64
+
+
+class Stops:
+    """Stops are where later prompts are likely to part from this one, rounded down to `unit`."""
+
+    def __init__(self, end_tokens: Collection[int], unit: int) -> None:
+        self._end_tokens = list(end_tokens)
+        self._unit = unit
+        self._recent: deque[Ints] = deque(maxlen=_RECENT_PROMPTS)
+        self._prompts: WeakKeyDictionary[Job, Ints] = WeakKeyDictionary()
+        self._places: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()
+
+    def start(self, job: Job) -> None:
+        """Note the places that the job's own prompt and earlier ones suggest."""
+        prompt = self._prompt(job)
+        # After the first message, since many chats share it. After the last, since the next turn
+        # may rewrite all that follows, as templates do that drop an answer's reasoning.
+        ends = (np.flatnonzero(np.isin(prompt, self._end_tokens)) + 1).tolist()
+        parting = max((_shared(prompt, other) for other in self._recent), default=0)
+        self._places[job] = [*ends[:1], *ends[-1:], parting, len(prompt)]
+        self._recent.append(prompt)
+        job.snapshot_at = job.computed
+
+    def next(self, job: Job, waiting: Sequence[Job]) -> int:
+        """The length, past what the job has computed, at which its next snapshot is due."""
+        prompt, last = self._prompt(job), job.snapshot_at
+        places = [*self._places[job], *(_shared(prompt, self._prompt(each)) for each in waiting)]
+        rounded = [self._round(min(place, len(prompt) - 1)) for place in places]
+        useful = [
+            place for place in rounded if place > job.computed and place - last >= _LEAST_GAIN
+        ]
+        return min([*useful, max(next_interval(last), self._round(job.computed) + self._unit)])
+
+    def is_coming(self, job: Job, found: int, running: Sequence[Job]) -> bool:
+        """Whether a running job will stop well past the `found` tokens that this one can reuse."""
+        for other in running:
+            if not other.is_decoding:
+                shared = _shared(self._prompt(job), self._prompt(other))
+                stop = self._round(min(shared, job.reusable(), len(self._prompt(other)) - 1))
+                if stop > other.computed and stop - found >= _LEAST_GAIN:
+                    return True
+        return False
+
+    def _round(self, length: int) -> int:
+        return length - length % self._unit
+
+    def _prompt(self, job: Job) -> Ints:
+        if job not in self._prompts:
+            self._prompts[job] = np.array(job.request.prompt_tokens, np.int32)
+        return self._prompts[job]
+
+
+def _shared(first: Ints, second: Ints) -> int:
+    """The length of the prefix that both have."""
+    length = min(len(first), len(second))
+    differs = first[:length] != second[:length]
+    return int(differs.argmax()) if differs.any() else length
