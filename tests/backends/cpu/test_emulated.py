@@ -1,0 +1,99 @@
+"""The NEON kernels, compiled and run by an arm64 Python under qemu."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.logits import from_dunnock, mean_kl
+from tests.tiny import tiny_model
+
+pytestmark = pytest.mark.heavy
+
+ROOT = Path(__file__).parents[3]
+UNAVAILABLE = 3  # the set-up script's exit status
+
+# Under qemu LLVM reads the host's /proc/cpuinfo, and so finds none of the emulated features.
+PRELUDE = """
+import platform, sys
+import llvmlite.binding
+llvmlite.binding.get_host_cpu_features = lambda: {"dotprod": True}
+from dunnock.backends.cpu.jit.isa import choose
+assert (platform.machine(), choose().name) == ("aarch64", "neon")
+"""
+
+PRODUCTS = "test_product.py::test_products_are_right_and_have_the_same_bits_at_every_batch_size"
+KERNEL_TESTS = [
+    *(f"{PRODUCTS}[{kind}-neon]" for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ4_NL", "BF16")),
+    "test_product.py::test_the_largest_codes_and_inputs_do_not_overflow[Q8_0-neon]",
+    "test_product.py::test_the_largest_codes_and_inputs_do_not_overflow[Q4_K-neon]",
+    "test_attention.py::test_causal_attention_matches_the_reference_however_it_is_fed[smallest-neon]",
+    "test_rows.py::test_activations[gelu-neon]",
+    "test_rows.py::test_norms[100-True-neon]",
+    "test_rows.py::test_float16_is_read_and_rounded_as_numpy_does[neon]",
+    "test_recurrent.py::test_recurrences_match_the_reference_however_they_are_fed[grouped delta-neon]",
+]
+
+MODEL = """
+import numpy as np
+from dunnock import ModelConfig, machine
+from tests.contexts import feed, new_context
+from tests.logits import TOKENS, from_dunnock
+
+machine.usable_cores = lambda: 3
+folder, out = sys.argv[1:]
+whole = from_dunnock(folder, backend="cpu", precision="q8_0")
+for threads, n_batch in ((1, 96), (3, 7)):
+    model = ModelConfig(precision="q8_0", threads=threads).load(folder)
+    np.testing.assert_array_equal(feed(new_context(model, n_batch=n_batch), TOKENS), whole[-1])
+np.save(out, whole)
+"""
+
+
+@pytest.fixture(scope="module")
+def emulate():
+    """Runs a program with its arguments, and gives what it printed."""
+    if sys.platform != "linux":
+        pytest.skip("qemu runs another CPU's programs only on Linux")
+    set_up = subprocess.run(
+        [ROOT / ".ci" / "arm64-python", sys.executable], capture_output=True, text=True
+    )
+    if set_up.returncode == UNAVAILABLE:  # any other failure is a failure, as with no network
+        pytest.skip(set_up.stderr.strip())
+    assert set_up.returncode == 0, set_up.stderr
+    environment = os.environ | {
+        "PYTHONPATH": f"{ROOT / 'src'}:{ROOT}",
+        "DUNNOCK_ISA": "neon",
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+
+    def emulate(program, *arguments):
+        command = [set_up.stdout.strip(), "-c", PRELUDE + program, *arguments]
+        done = subprocess.run(
+            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    return emulate
+
+
+def test_the_kernels_own_tests_pass(emulate):
+    tests = [f"tests/backends/cpu/{name}" for name in KERNEL_TESTS]
+    options = ["-q", "--assert=plain", "-p", "no:cacheprovider"]
+    output = emulate("import pytest; sys.exit(pytest.main(sys.argv[1:]))", *options, *tests)
+    assert re.search(rf"^{len(tests)} passed", output, re.MULTILINE), output
+
+
+def test_a_model_gives_the_same_bits_on_any_threads_and_agrees_with_the_reference(
+    emulate, tmp_path
+):
+    folder = tiny_model(tmp_path / "model", "qwen3")
+    emulate(MODEL, folder, tmp_path / "logits.npy")
+    exact, rounded = (from_dunnock(folder, precision=precision) for precision in ("f32", "q8_0"))
+    # Inputs are rounded to eight bits as the weights were, which costs about as much again.
+    assert mean_kl(rounded, np.load(tmp_path / "logits.npy")) < 1.5 * mean_kl(exact, rounded)
