@@ -43,7 +43,7 @@ class ModelFlags(Flags):
     max_model_len: Annotated[
         int | None, Option(help="The most tokens in prompt and answer together.")
     ] = None
-    kv_type: Annotated[str | None, Option(help="auto (the default), f16 or f32.")] = None
+    kv_type: Annotated[str | None, Option(help="auto (the default), f16, f32 or q8_0.")] = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +53,12 @@ class LlmFlags(ModelFlags):
     ] = None
     kv_cache_tokens: Annotated[
         int | None, Option(help="The KV cache's capacity, over all requests.")
+    ] = None
+    speculate: Annotated[
+        str | None, Option(help="Draft tokens ahead: auto (the default), ngram or off.")
+    ] = None
+    draft_model: Annotated[
+        str | None, Option(metavar="MODEL", help="A smaller model to draft tokens with.")
     ] = None
 
 

@@ -54,3 +54,6 @@ class Job(ABC):
         request.finish_reason, request.error = ending, error
         request.total_latency = time.perf_counter() - request.submitted_at
         request.state = RequestState.COMPLETED if error is None else RequestState.FAILED
+
+
+Plan = list[tuple[Job, Chunk]]

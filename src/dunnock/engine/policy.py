@@ -9,15 +9,15 @@ from operator import attrgetter
 from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
 from dunnock.engine.budget import Budget
-from dunnock.engine.job import Job
+from dunnock.engine.job import Job, Plan
 from dunnock.engine.request import RequestState
+from dunnock.engine.speculation import Speculation
 from dunnock.engine.stops import Stops
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
 _MOST_ROWS = 64  # of logits for prompts in one step: each is as wide as the vocabulary
 
-Plan = list[tuple[Job, Chunk]]
 _rank = attrgetter("rank")
 
 
@@ -31,6 +31,7 @@ class Policy:
         self.waiting: list[Job] = []
         self.running: list[Job] = []
         self.budget = Budget()
+        self.speculation: Speculation | None = None
         self._context = context
         self._sequences = context.sequences
         self._max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
@@ -60,6 +61,9 @@ class Policy:
             else:
                 prefilling.append(job)
         if not prefilling and not self.waiting:
+            if plan and self.speculation:
+                room = min(self._room(), self._context.max_batch_len - len(plan))
+                return self.speculation.extend(plan, room)
             return plan
 
         most = self._context.max_batch_len - len(plan)

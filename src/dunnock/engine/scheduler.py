@@ -10,12 +10,16 @@ from contextlib import contextmanager
 from dunnock.core import sequences
 from dunnock.core.checks import shown, whole
 from dunnock.core.context import Context
+from dunnock.core.sequences import Chunk
+from dunnock.engine.drafts import Drafter
 from dunnock.engine.generation import Generation, checked, checked_priority
-from dunnock.engine.job import Job
-from dunnock.engine.policy import PackingPolicy, Plan, Policy
+from dunnock.engine.job import Job, Plan
+from dunnock.engine.policy import PackingPolicy, Policy
 from dunnock.engine.request import BatchRequest, Ending, Priority
+from dunnock.engine.speculation import Speculation, verify, without_drafts
 from dunnock.engine.stats import SchedulerStats, StepReport
 from dunnock.errors import DunnockError, InvalidRequest, QueueFull, RequestNotFound, SchedulerError
+from dunnock.formats.tensor import Floats
 from dunnock.sampling.params import SamplingParams
 
 _log = logging.getLogger(__name__)
@@ -25,7 +29,7 @@ _TOTALS = {"cancelled": "total_cancelled", "error": "total_failed"}
 class Scheduler:
     """Runs requests in the empty sequences of a context. Any thread may call any method.
 
-    `enqueue`, `close` and `on_step` are for the engine, and are provisional.
+    `enqueue`, `draft_with`, `close` and `on_step` are for the engine, and are provisional.
     """
 
     def __init__(
@@ -85,6 +89,10 @@ class Scheduler:
             self._policy.enqueue(jobs)
             self._jobs.update((job.request.id, job) for job in jobs)
             self._totals["total_requests"] += len(jobs)
+
+    def draft_with(self, drafter: Drafter | None) -> None:
+        """Speculate from the next step on, or stop."""
+        self._policy.speculation = drafter and Speculation(drafter, self.max_model_len)
 
     def step(self) -> list[BatchRequest]:
         """One forward pass for everything that runs. Returns the requests that ended in it."""
@@ -192,22 +200,25 @@ class Scheduler:
         try:
             results = self.context.sequences.forward([chunk for _, chunk in plan])
         except Exception as error:
-            if len(plan) == 1:
+            # A failed pass changed nothing, so find the culprit: each job alone, with no drafts.
+            parts = [(job, without_drafts(job, chunk)) for job, chunk in plan]
+            if len(plan) == 1 and parts == plan:
                 self._fail(plan[0][0], error)
-            else:  # a failed pass changed nothing, so find the culprit by trying each alone
-                for part in plan:
+            else:
+                for part in parts:
                     self._run([part])
             return
         seconds, tokens = time.perf_counter() - started, sum(len(c.tokens) for _, c in plan)
         self._policy.budget.record(tokens, seconds)
+        if self._policy.speculation and all(job.is_decoding for job, _ in plan):
+            self._policy.speculation.costs.record(len(plan), tokens - len(plan), seconds)
         report.seconds += seconds
         report.tokens += tokens
         try:
             for (job, chunk), rows in zip(plan, results, strict=True):
-                job.computed += len(chunk.tokens)
                 self._changed[job] = None
                 try:
-                    ending = job.advance(chunk, rows, report)
+                    ending = self._advance(job, chunk, rows)
                 except Exception as error:
                     self._fail(job, error)
                 else:
@@ -218,6 +229,16 @@ class Scheduler:
                 if job.seq_id is not None:
                     self._policy.preempt(job)
             raise
+
+    def _advance(self, job: Job, chunk: Chunk, rows: Floats) -> Ending | None:
+        if len(chunk.tokens) <= job.gap:
+            job.computed += len(chunk.tokens)
+            return job.advance(chunk, rows, self._report)
+        ending = verify(job, chunk, rows, self._report)
+        self.context.sequences.truncate(chunk.seq_id, job.computed)
+        self._totals["draft_tokens"] += len(chunk.tokens) - 1
+        self._totals["accepted_draft_tokens"] += job.computed - chunk.start - 1
+        return ending
 
     def _fail(self, job: Job, error: Exception) -> None:
         expected = isinstance(error, DunnockError)

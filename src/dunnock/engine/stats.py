@@ -18,6 +18,8 @@ class SchedulerStats:
     cache_hits: int = 0  # requests that found some of their prompt in the prefix cache
     cache_hit_tokens: int = 0
     preemptions: int = 0
+    draft_tokens: int = 0
+    accepted_draft_tokens: int = 0
     # Now.
     queue_depth: int
     active_count: int  # prefilling or decoding

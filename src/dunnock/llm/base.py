@@ -19,6 +19,7 @@ from dunnock.engine.stats import SchedulerStats, StepReport
 from dunnock.engine.thread import Engine
 from dunnock.errors import InvalidRequest
 from dunnock.llm.call import Call
+from dunnock.llm.drafting import build_drafter, checked_speculate
 from dunnock.llm.sizing import build_context
 from dunnock.sampling.params import SamplingParams
 from dunnock.text.tokenizer import Tokenizer
@@ -54,6 +55,8 @@ class BaseLLM:
         max_queue_size: int | None = None,
         kv_cache_tokens: int | None = None,
         kv_type: str = "auto",
+        speculate: str | None = "auto",
+        draft_model: Source | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
         config = ModelConfig(
@@ -72,9 +75,11 @@ class BaseLLM:
                 "kv_cache_tokens", kv_cache_tokens, 1, 2**31 - 1, InvalidRequest
             )
         one_of("kv_type", kv_type, KV_TYPES, InvalidRequest)
+        speculate = checked_speculate(speculate, draft_model)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
         scheduler = Scheduler(context, max_concurrent=max_concurrent, max_queue_size=queue)
+        scheduler.draft_with(build_drafter(context, speculate, draft_model))
         self.max_model_len = scheduler.max_model_len
         self._engine = Engine(scheduler)
         _engines.add(self._engine)

@@ -1,0 +1,111 @@
+"""Speculative decoding: how many drafted tokens join a step, and which of them stay.
+
+Logits have the same bits in any batch, and a draw is keyed by its position. So a job reads the
+rows one by one as if each came from a step of its own, and a draft stays if the job chose it too.
+"""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from operator import itemgetter, mul
+
+from dunnock.core.sequences import Chunk
+from dunnock.engine.drafts import Drafter
+from dunnock.engine.job import Job, Plan
+from dunnock.engine.request import Ending
+from dunnock.engine.stats import StepReport
+from dunnock.formats.tensor import Floats
+
+MOST_STREAMS = 8  # with more, a step is bound by arithmetic, and a draft costs as much as it gains
+_LEAST_GAIN = 1.05  # the chances and the costs are both estimates
+_FIXED_TOKENS = 5  # until it is measured, reading the weights costs as much as this many tokens
+_LEARNING_RATE = 0.2
+_MOST_SURPRISE = 0.25  # as a logarithm: one step that lost its core must not count for much
+
+
+class Costs:
+    """What drafts add to a step's time. Only neighbouring steps are compared, since the time of
+    both drifts with the length of the sequences and the load on the machine.
+    """
+
+    def __init__(self) -> None:
+        self.plain_seconds = math.inf  # of the latest step, had it carried no drafts
+        self._ratios: dict[tuple[int, int], float] = {}
+        self._last = (0, 0, 0.0)
+
+    def ratio(self, streams: int, drafts: int) -> float:
+        """A step's time with so many drafted tokens, over its time with none."""
+        return self._ratios.get((streams, drafts)) or 1 + drafts / (_FIXED_TOKENS + streams)
+
+    def record(self, streams: int, drafts: int, seconds: float) -> None:
+        last, self._last = self._last, (streams, drafts, seconds)
+        if last[0] == streams and last[1] != drafts and min(seconds, last[2]) > 0:
+            (_, few, short), (_, many, long) = sorted([last, self._last])
+            known = self.ratio(streams, many)
+            surprise = math.log(long / short * self.ratio(streams, few) / known)
+            surprise = min(max(surprise, -_MOST_SURPRISE), _MOST_SURPRISE)
+            self._ratios[streams, many] = max(1, known * math.exp(_LEARNING_RATE * surprise))
+        self.plain_seconds = seconds / self.ratio(streams, drafts) or math.inf
+
+
+class Speculation:
+    def __init__(self, drafter: Drafter, longest: int) -> None:
+        self.costs = Costs()
+        self._drafter: Drafter | None = drafter
+        self._longest = longest
+
+    def extend(self, plan: Plan, room: int) -> Plan:
+        """A plan in which every job decodes, with up to `room` drafted tokens if they would pay."""
+        if self._drafter is None or len(plan) > MOST_STREAMS:
+            return plan
+        try:
+            counts = self._counts(self._drafter, [job for job, _ in plan], room)
+            drafts = self._drafter.draft(counts) if counts else {}
+        except Exception:  # no request needs it
+            logging.getLogger(__name__).exception("drafting failed, and is turned off")
+            self._drafter = None
+            return plan
+        return [(job, _with_drafts(chunk, drafts.get(job, ()))) for job, chunk in plan]
+
+    def _counts(self, drafter: Drafter, jobs: Sequence[Job], room: int) -> Mapping[Job, int]:
+        """The drafts that promise the most tokens a second: the likeliest, up to some number."""
+        candidates = [
+            (chance, depth, job)
+            for job in jobs
+            for depth, chance in enumerate(accumulate(drafter.chances(job), mul), 1)
+            if len(job.tokens) + depth < self._longest
+        ]
+        candidates.sort(key=itemgetter(0), reverse=True)
+        round_cost = drafter.seconds / self.costs.plain_seconds
+        best, best_rate = 0, _LEAST_GAIN * len(jobs)
+        tokens, rounds = float(len(jobs)), 0
+        for count, (chance, depth, _) in enumerate(candidates[: max(room, 0)], 1):
+            tokens, rounds = tokens + chance, max(rounds, depth)
+            rate = tokens / (self.costs.ratio(len(jobs), count) + rounds * round_cost)
+            if rate > best_rate:
+                best, best_rate = count, rate
+        return Counter(job for _, _, job in candidates[:best])
+
+
+def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
+    """Advance a job through a chunk with drafts, for as long as they are its own tokens."""
+    for index, token in enumerate(chunk.tokens):
+        if job.tokens[job.computed] != token:
+            break
+        own = job.chunk(chunk.seq_id, 1, 1)
+        job.computed += 1
+        if ending := job.advance(own, rows[index : index + len(own.outputs)], report):
+            return ending
+    return None
+
+
+def without_drafts(job: Job, chunk: Chunk) -> Chunk:
+    return chunk if len(chunk.tokens) <= job.gap else job.chunk(chunk.seq_id, 1, 1)
+
+
+def _with_drafts(chunk: Chunk, drafts: Sequence[int]) -> Chunk:
+    if not drafts:
+        return chunk
+    return chunk._replace(tokens=[*chunk.tokens, *drafts], outputs=range(1 + len(drafts)))

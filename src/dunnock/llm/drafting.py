@@ -1,0 +1,68 @@
+"""From the options `speculate` and `draft_model` to a drafter."""
+
+import logging
+from dataclasses import replace
+
+from dunnock.core.builder import default_kv_tokens
+from dunnock.core.checks import one_of
+from dunnock.core.config import Source
+from dunnock.core.context import Context
+from dunnock.core.model import Model
+from dunnock.engine.draft_model import ModelDrafter
+from dunnock.engine.drafts import Drafter, NgramDrafter
+from dunnock.errors import InvalidRequest
+
+_log = logging.getLogger(__name__)
+_COMPARED_TOKENS = 2000  # spread over the vocabulary; a difference between them only slows
+
+
+def checked_speculate(speculate: object, draft_model: Source | None) -> str:
+    speculate = "off" if speculate is None or speculate is False else speculate
+    one_of("speculate", speculate, ("auto", "ngram", "off"), InvalidRequest)
+    if draft_model is not None and speculate != "auto":
+        raise InvalidRequest(f"draft_model cannot go with speculate={speculate!r}: give only one")
+    return str(speculate)
+
+
+def build_drafter(context: Context, speculate: str, draft_model: Source | None) -> Drafter | None:
+    model, is_asked = context.model, speculate == "ngram" or draft_model is not None
+    # Elsewhere a batch's shape reaches the last bits, so drafts sized by the clock would make
+    # even a lone request differ from run to run.
+    if not is_asked and (speculate == "off" or model.config.backend != "cpu"):
+        return None
+    if obstacle := _obstacle(model):
+        if is_asked:
+            _log.warning("speculation is off, because %s %s", model.name, obstacle)
+        return None
+    return NgramDrafter() if draft_model is None else _model_drafter(context, draft_model)
+
+
+def _obstacle(model: Model) -> str | None:
+    if not model.generates:
+        return "does not generate text"
+    if model.has_states:
+        return "has sliding windows or recurrent layers, which cannot take back a wrong draft"
+    return None
+
+
+def _model_drafter(context: Context, source: Source) -> ModelDrafter:
+    target = context.model
+    model = replace(target.config, max_model_len=None).load(source)
+    if obstacle := _obstacle(model) or _difference(model, target):
+        raise InvalidRequest(f"the draft model {model.name} {obstacle}", param="draft_model")
+    builder = model.context().with_n_seq_max(context.n_seq_max).with_kv_type(context.kv_type)
+    # The target's cache may grow to half of the memory that is free now.
+    tokens = min(context.n_ctx, max(1, default_kv_tokens(model, context.kv_type, 0) // 2))
+    return ModelDrafter(builder.with_n_ctx(tokens).build(), target.vocabulary)
+
+
+def _difference(model: Model, target: Model) -> str | None:
+    size = min(model.vocabulary, target.vocabulary)
+    for token in range(0, size, -(-size // _COMPARED_TOKENS)):
+        # Special tokens count as empty: a base model and its tuned twin name them differently.
+        own, its = (each.tokenizer.token_to_bytes(token) for each in (model, target))
+        if own and its and own != its:
+            return (
+                f"has another vocabulary than {target.name}: token {token} is {own!r}, not {its!r}"
+            )
+    return None
