@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dunnock.cli import bench, chat, info, pull, quantize, run, serve
+from dunnock.cli import bench, chat, info, perplexity, pull, quantize, run, serve
 from dunnock.errors import DunnockError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
@@ -44,6 +44,7 @@ app.command()(run.run)
 app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(bench.bench)
+app.command()(perplexity.perplexity)
 app.command()(info.info)
 app.command()(pull.pull)
 app.command()(quantize.quantize)
