@@ -11,6 +11,25 @@ _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_f
 _LLAMA3 |= {"original_max_position_embeddings": 64}
 _YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64}
 _LAYERS = {"use_sliding_window": True, "sliding_window": 24}
+_LONG = {
+    "type": "longrope",
+    "short_factor": [1, 1.1, 1.2, 1.3, 1.4, 1.5],
+    "long_factor": [1, 2, 3, 5, 8, 13],
+}
+_PHI4 = {
+    "family": "phi3",
+    "partial_rotary_factor": 0.75,
+    "rope_scaling": _LONG,
+    "sliding_window": 512,
+}
+_GEMMA3_4B = {"family": "gemma3", "layer_types": None, "num_hidden_layers": 7}
+_GEMMA4_31B = {"family": "gemma4", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_MROPE = {
+    "rope_theta": 300.0,
+    "partial_rotary_factor": 0.5,
+    "mrope_section": [3, 3, 2],
+    "mrope_interleaved": True,
+}
 # Overrides for `tiny_model`. TOKENS runs past every window and original length in them.
 PORTABLE = {
     "llama": {},
@@ -28,12 +47,29 @@ PORTABLE = {
     "qwen3": {"family": "qwen3", "tie_word_embeddings": True},
     "qwen3-yarn-older": {"family": "qwen3", "rope_scaling": _YARN},
     "qwen3-yarn": {"family": "qwen3", "rope_parameters": _YARN | {"rope_theta": 3e3}},
+    "qwen35": {"family": "qwen35"},
+    "qwen35-even": {"family": "qwen35", "linear_num_key_heads": 4, "rope_parameters": _MROPE},
+    "qwen35-thirds": {"family": "qwen35", "linear_num_value_heads": 6, "tie_word_embeddings": True},
+    "gemma3": {"family": "gemma3"},
+    "gemma3-scaled": _GEMMA3_4B | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma3-capped": {"family": "gemma3", "final_logit_softcapping": 3.0},
+    "gemma4": {"family": "gemma4"},
+    "gemma4-dense": _GEMMA4_31B | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0},
+    "lfm2": {"family": "lfm2", "tie_word_embeddings": True},
+    "phi3": {"family": "phi3"},
+    "phi4-long": _PHI4 | {"original_max_position_embeddings": 64},
+    "granite": {"family": "granite"},
+    "smollm3": {"family": "smollm3"},
+    "ministral3": {"family": "ministral3"},
+    "gpt2": {"family": "gpt2"},
 }
 # GGUF holds these, but llama.cpp does not run them.
 OURS_ALONE = {
     "mistral-window": {"family": "mistral", "sliding_window": 24},
     "qwen2-window": {"family": "qwen2", **_LAYERS, "max_window_layers": 1},
     "qwen3-betas": {"family": "qwen3", "rope_scaling": _YARN | {"beta_fast": 4, "beta_slow": 0.5}},
+    "phi3-window": {"family": "phi3", "sliding_window": 24},
+    "smollm3-pattern": {"family": "smollm3", "no_rope_layers": [1, 0, 1, 1]},
 }
 INEXPRESSIBLE = {
     "qwen3-biases": {"family": "qwen3", "attention_bias": True},
@@ -42,6 +78,9 @@ INEXPRESSIBLE = {
     "llama-gelu-tanh": {"hidden_act": "gelu_pytorch_tanh"},
     "llama-relu": {"hidden_act": "relu"},
     "qwen3-untruncated": {"family": "qwen3", "rope_scaling": _YARN | {"truncate": False}},
+    "qwen35-narrow-keys": {"family": "qwen35", "linear_key_head_dim": 8},
+    "gemma3-scalar": {"family": "gemma3", "query_pre_attn_scalar": 20},
+    "lfm2-biases": {"family": "lfm2", "conv_bias": True},
 }
 
 

@@ -4,8 +4,9 @@ import json
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 from safetensors.numpy import save_file
+
+from tests.tiny_weights import random_weights
 
 SPECIAL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 TEMPLATE = (
@@ -18,36 +19,127 @@ _WORDS = (
     "Hello Ġworld Ġthe Ġand Ġof Ġto Ġis user assistant system Once Ġupon Ġtime ing Ġbird Ġsings "
     "Ġevery Ġmorning"
 )
-_CLASSES = {"llama": "Llama", "mistral": "Mistral", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_FULL, _SLIDING, _LINEAR = "full_attention", "sliding_attention", "linear_attention"
+_GEMMA = {"head_dim": 32, "sliding_window": 24, "tie_word_embeddings": True}
+# Each family's class, model_type, and the settings in which it differs from Llama.
+_FAMILIES = {
+    "llama": ("LlamaForCausalLM", "llama", {}),
+    "mistral": ("MistralForCausalLM", "mistral", {"sliding_window": None}),
+    "qwen2": ("Qwen2ForCausalLM", "qwen2", {}),
+    "qwen3": ("Qwen3ForCausalLM", "qwen3", {"head_dim": 32}),
+    "qwen35": (
+        "Qwen3_5ForCausalLM",
+        "qwen3_5_text",
+        {
+            "num_hidden_layers": 4,
+            "layer_types": [_LINEAR] * 3 + [_FULL],
+            "head_dim": 32,
+            "linear_conv_kernel_dim": 4,
+            "linear_key_head_dim": 16,
+            "linear_value_head_dim": 16,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 4,
+        },
+    ),
+    "gemma3": (
+        "Gemma3ForCausalLM",
+        "gemma3_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": [_SLIDING, _FULL, _SLIDING],
+            "query_pre_attn_scalar": 32,
+            "rope_local_base_freq": 500.0,
+        },
+    ),
+    "gemma4": (
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        _GEMMA
+        | {
+            "num_hidden_layers": 4,
+            "layer_types": [_SLIDING, _FULL] * 2,
+            "global_head_dim": 64,
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 320,
+            "final_logit_softcapping": 5.0,
+        },
+    ),
+    "lfm2": (
+        "Lfm2ForCausalLM",
+        "lfm2",
+        {
+            "num_hidden_layers": 3,
+            "layer_types": ["conv", _FULL, "conv"],
+            "block_auto_adjust_ff_dim": False,
+            "conv_L_cache": 3,
+        },
+    ),
+    "phi3": ("Phi3ForCausalLM", "phi3", {"pad_token_id": 0}),
+    "granite": (
+        "GraniteForCausalLM",
+        "granite",
+        {
+            "attention_multiplier": 0.1,
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.4,
+            "logits_scaling": 2.0,
+        },
+    ),
+    "smollm3": ("SmolLM3ForCausalLM", "smollm3", {"num_hidden_layers": 4, "pad_token_id": 0}),
+    "ministral3": (
+        "Ministral3ForCausalLM",
+        "ministral3",
+        {
+            "head_dim": 32,
+            "rope_parameters": {
+                "type": "yarn",
+                "rope_theta": 3e3,
+                "factor": 16.0,
+                "original_max_position_embeddings": 32,
+                "mscale": 1.0,
+                "mscale_all_dim": 1.0,
+                "llama_4_scaling_beta": 0.3,
+            },
+        },
+    ),
+    "gpt2": (
+        "GPT2LMHeadModel",
+        "gpt2",
+        {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
+    ),
+    "bert": ("BertModel", "bert", {"hidden_act": "gelu", "type_vocab_size": 2}),
+}
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 512,
+    "hidden_act": "silu",
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
 
 
 def tiny_model(folder, family="llama", seed=0, **config_overrides):
     """Write a float32 model with a byte-level BPE tokenizer of 320 tokens, and return its folder.
 
-    `family` is llama, mistral, qwen2 or qwen3. The overrides are keys of config.json.
+    `family` is a key of `_FAMILIES`. qwen35 and lfm2 are hybrids, gemma3 and gemma4 have a window
+    of 24, and bert is an encoder, with a head if `architectures` asks for one. The overrides are
+    keys of config.json.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
-    config = {
-        "architectures": [f"{_CLASSES[family]}ForCausalLM"],
-        "model_type": family,
-        "vocab_size": 320,
-        "hidden_size": 64,
-        "intermediate_size": 96,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": 512,
-        "hidden_act": "silu",
-        "rms_norm_eps": 1e-5,
-        "tie_word_embeddings": False,
-        "bos_token_id": 1,
-        "eos_token_id": 2,
-        **({} if "rope_parameters" in config_overrides else {"rope_theta": 50000.0}),
-        **({"head_dim": 32} if family == "qwen3" else {}),
-        **({"sliding_window": None} if family == "mistral" else {}),
-        **config_overrides,
-    }
+    name, model_type, own = _FAMILIES[family]
+    config = {"architectures": [name], "model_type": model_type, "vocab_size": 320}
+    config |= {"bos_token_id": 1, "eos_token_id": 2} | ({} if family == "gpt2" else _LLAMA) | own
+    config |= config_overrides
+    if "rope_parameters" not in config and family not in ("gemma4", "gpt2", "bert"):
+        config.setdefault("rope_theta", 50000.0)
     settings = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "bos_token": "<|im_start|>",
@@ -57,46 +149,12 @@ def tiny_model(folder, family="llama", seed=0, **config_overrides):
     files = {"config": config, "tokenizer": _tokenizer(), "tokenizer_config": settings}
     for name, content in files.items():
         (folder / f"{name}.json").write_text(json.dumps(content))
-    save_file(_weights(config, seed), folder / "model.safetensors", metadata={"format": "pt"})
+    save_file(
+        random_weights(family, config, seed),
+        folder / "model.safetensors",
+        metadata={"format": "pt"},
+    )
     return folder
-
-
-def _weights(config, seed):
-    random = np.random.default_rng(seed)
-    family, width, inner = config["model_type"], config["hidden_size"], config["intermediate_size"]
-    size = config.get("head_dim") or width // config["num_attention_heads"]
-    queries, keys = size * config["num_attention_heads"], size * config["num_key_value_heads"]
-    weights = {}
-
-    def normal(*shape):
-        return random.standard_normal(shape, np.float32)
-
-    def linear(name, outputs, inputs, bias=False, gain=1.0):
-        weights[f"{name}.weight"] = normal(outputs, inputs) * (gain * inputs**-0.5)
-        if bias:
-            weights[f"{name}.bias"] = 0.3 * normal(outputs)
-
-    def norm(name, count):
-        weights[f"{name}.weight"] = 1 + 0.2 * normal(count)
-
-    linear("model.embed_tokens", config["vocab_size"], width, gain=2.0)
-    for index in range(config["num_hidden_layers"]):
-        layer, bias = f"model.layers.{index}", config.get("attention_bias")
-        for name, outputs in {"q": queries, "k": keys, "v": keys}.items():
-            linear(f"{layer}.self_attn.{name}_proj", outputs, width, bias or family == "qwen2")
-        linear(f"{layer}.self_attn.o_proj", width, queries, bias)
-        if family == "qwen3":
-            norm(f"{layer}.self_attn.q_norm", size)
-            norm(f"{layer}.self_attn.k_norm", size)
-        linear(f"{layer}.mlp.gate_proj", inner, width, config.get("mlp_bias"))
-        linear(f"{layer}.mlp.up_proj", inner, width, config.get("mlp_bias"))
-        linear(f"{layer}.mlp.down_proj", width, inner, config.get("mlp_bias"))
-        norm(f"{layer}.input_layernorm", width)
-        norm(f"{layer}.post_attention_layernorm", width)
-    norm("model.norm", width)
-    if not config["tie_word_embeddings"]:
-        linear("lm_head", config["vocab_size"], width, gain=2.0)
-    return weights
 
 
 @cache

@@ -8,7 +8,7 @@ from dunnock.errors import BadModel, InvalidRequest, ModelLoaderError, Unsupport
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.models.families import build_network
-from dunnock.models.ops import Rope
+from dunnock.models.ops import Heads, Rope
 from tests import gguf_files
 from tests.tiny import tiny_model
 
@@ -69,7 +69,7 @@ def test_a_config_that_is_not_handled_is_refused_by_name(tmp_path, changes, name
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"hidden_size": 128}, r"q_proj.weight' has shape \[64, 64\].*\[128, 128\]"),
+        ({"hidden_size": 128}, r"weight' has shape \[64, 64\].*\[128, 128\]"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"hidden_size": "64"}, "hidden_size is '64'"),
         ({"vocab_size": 321}, "embed_tokens"),
@@ -113,7 +113,7 @@ def test_tensors_that_do_not_fit(tmp_path, changes, error, cause):
         ({"llama.expert_count": 8}, {}, "llama.expert_count"),
         ({"llama.logit_scale": 0.5}, {}, "llama.logit_scale"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
-        ({"llama.attention.head_count": [4]}, {}, "llama.attention.head_count"),
+        ({"llama.attention.head_count": [4, 2]}, {}, "llama.attention.head_count"),
         ({"llama.attention.value_length": 8}, {}, "llama.attention.value_length"),
         ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
         ({"llama.rope.dimension_count": 8}, {}, "llama.rope.dimension_count"),
@@ -164,7 +164,7 @@ def test_any_value_of_any_setting_builds_or_gives_a_typed_error(tmp_path, gguf_p
         except ModelLoaderError:
             continue
         built += 1
-        assert np.isfinite(network.caches[0].rope.table(np.arange(4))).all()
+        assert np.isfinite(network.parts(Rope)[0].table(np.arange(4))).all()
     assert built > 100
 
 
@@ -172,9 +172,11 @@ def test_each_layer_type_has_its_own_theta(tmp_path):
     thetas = {"full_attention": {"rope_theta": 256.0}, "sliding_attention": {"rope_theta": 6561.0}}
     types = ["sliding_attention", "full_attention", "sliding_attention"]
     layers = {"num_hidden_layers": 3, "layer_types": types, "use_sliding_window": True}
+    layers |= {"sliding_window": 24}
     network = build(tiny_model(tmp_path, "qwen2", rope_parameters=thetas, **layers))
-    assert [heads.window for heads in network.caches] == [4096, None, 4096]
-    assert [1 / heads.rope.frequencies[1] for heads in network.caches] == pytest.approx([3, 2, 3])
+    layers = network.parts(Heads)
+    assert [heads.window for heads in layers] == [24, None, 24]
+    assert [1 / heads.rope.frequencies[1] for heads in layers] == pytest.approx([3, 2, 3])
     assert len(network.parts(Rope)) == 2
 
 
@@ -194,7 +196,7 @@ def test_tied_embeddings_are_one_tensor_unless_the_stored_head_differs(tmp_path,
 
     folder = edit_tensors(tiny_model(tmp_path, tie_word_embeddings=True), add_head)
     network = build(folder, precision="q8_0")
-    assert (network.head.weight is network.body.embedding) == (stored != -1)
+    assert (network.head.weight is network.body.embedding.tokens) == (stored != -1)
 
 
 def test_a_model_saved_without_its_head(tmp_path):
@@ -209,7 +211,7 @@ def test_precision_converts_only_what_shrinks_and_fits(tmp_path):
     folder = tiny_model(tmp_path, intermediate_size=48)
 
     def kinds(source, precision):
-        mlp = build(source, precision=precision).body.layers[0].mlp
+        mlp = build(source, precision=precision).body.layers[0].mlp.block
         return mlp.up.weight.kind, mlp.down.weight.kind
 
     assert kinds(folder, "auto") == kinds(folder, "f32") == ("F32", "F32")
@@ -236,7 +238,7 @@ def test_any_range_of_a_ggufs_query_rows_is_in_the_original_order(tmp_path):
     folder = tiny_model(tmp_path)
     write_gguf(folder, tmp_path / "m.gguf", "F32")
     original, read_back = (
-        build(source).body.layers[0].attention.query.weight
+        build(source).body.layers[0].mixer.block.query.weight
         for source in (folder, tmp_path / "m.gguf")
     )
     for rows in [(0, 64), (0, 1), (5, 7), (15, 17), (16, 32), (31, 64), (8, 8)]:

@@ -22,7 +22,13 @@ _STORAGE_KEYS = (
     "split.",
     "quantize.",
 )
-_TYPES = {int: _Type.UINT32, float: _Type.FLOAT32, str: _Type.STRING, list: _Type.ARRAY}
+_TYPES = {
+    bool: _Type.BOOL,
+    int: _Type.UINT32,
+    float: _Type.FLOAT32,
+    str: _Type.STRING,
+    list: _Type.ARRAY,
+}
 _SAMPLING = {
     "temperature": ("temp", _Type.FLOAT32),
     "top_k": ("top_k", _Type.INT32),
@@ -30,12 +36,6 @@ _SAMPLING = {
     "min_p": ("min_p", _Type.FLOAT32),
     "repetition_penalty": ("penalty_repeat", _Type.FLOAT32),
 }
-# dunnock reads these back, but llama.cpp does not apply them in the families written here.
-_OURS_ALONE = (
-    "attention.sliding_window",
-    "rope.scaling.yarn_beta_fast",
-    "rope.scaling.yarn_beta_slow",
-)
 
 
 def copy_metadata(writer: gguf.GGUFWriter, checkpoint: GgufCheckpoint) -> None:
@@ -72,12 +72,14 @@ def translate_metadata(
         )
     for key, value in settings.exported.items():
         writer.add_key_value(f"{writer.arch}.{key}", value, _TYPES[type(value)])
-        if key in _OURS_ALONE:
+        if key in settings.ours_alone:
             logging.getLogger(__name__).warning(
                 "llama.cpp ignores %s.%s, so it will not run this file as dunnock does",
                 writer.arch,
                 key,
             )
+    if "token_types.weight" in reading.weights.exported or writer.arch == "bert":
+        writer.add_token_type_count(reading.network.token_types)
     defaults = read_defaults(checkpoint)
     for name, (key, value_type) in _SAMPLING.items():
         if (value := getattr(defaults, name)) is not None:

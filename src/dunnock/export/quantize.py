@@ -3,7 +3,7 @@
 import logging
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
@@ -55,7 +55,7 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
     tensors = reading.weights.exported
-    kinds = _choose_kinds(tensors, kind)
+    kinds = _choose_kinds(tensors, reading.weights.exact, kind)
     for name, tensor in tensors.items():
         size = tensor.converted(kinds[name]).nbytes
         type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # it lacks Q2_0
@@ -89,11 +89,14 @@ def _check_replaceable(out: Path, checkpoint: Checkpoint) -> None:
         raise InvalidRequest(f"{out} is part of the model being read; choose another", param="out")
 
 
-def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
-    """Vectors are float32. A matrix whose rows are not whole blocks gets the next best type."""
+def _choose_kinds(
+    tensors: Mapping[str, Tensor], exact: Collection[str], wanted: str
+) -> dict[str, str]:
+    """Vectors and `exact` are float32. Rows that are not whole blocks get the next best type."""
     kinds, odd = {}, []
     for name, tensor in tensors.items():
-        choices = ["F32"] if len(tensor.shape) == 1 else [wanted, "Q4_0", tensor.kind]
+        is_exact = name in exact or len(tensor.shape) == 1
+        choices = ["F32"] if is_exact else [wanted, "Q4_0", tensor.kind]
         kinds[name] = next(k for k in choices if tensor.columns % quants.block_size(k)[0] == 0)
         if kinds[name] != choices[0]:
             odd.append(kinds[name])

@@ -66,6 +66,39 @@ class Tensor:
 
         return replace(self, kind=kind, read=read)
 
+    def picked(self, order: np.ndarray) -> "Tensor":
+        """These rows of a matrix. A read costs the span from its lowest row to its highest."""
+
+        def read(start: int, stop: int) -> Bytes:
+            rows = order[start:stop]
+            first, last = (int(rows.min()), int(rows.max())) if len(rows) else (0, -1)
+            span = self.read(first, last + 1)
+            return span if (np.diff(rows) == 1).all() else span[rows - first]
+
+        return replace(self, shape=(len(order), self.columns), read=read)
+
+    def picked_columns(self, order: np.ndarray) -> "Tensor":
+        """These columns of a matrix that is not quantized."""
+
+        def read(start: int, stop: int) -> Bytes:
+            return self._units(start, stop).take(order, axis=1).view(np.uint8)
+
+        return replace(self, shape=(self.rows, len(order)), read=read)
+
+    def transposed(self) -> "Tensor":
+        """The transpose of a matrix that is not quantized. Each read goes through all of it."""
+
+        def read(start: int, stop: int) -> Bytes:
+            parts = [self._units(*piece)[:, start:stop].copy() for piece in self.pieces()]
+            return np.ascontiguousarray(np.concatenate(parts).T).view(np.uint8)
+
+        return replace(self, shape=(self.columns, self.rows), read=read)
+
+    def _units(self, start: int, stop: int) -> np.ndarray:
+        values, size = quants.block_size(self.kind)
+        assert values == 1
+        return np.ascontiguousarray(self.read(start, stop)).view(f"u{size}")
+
     @staticmethod
     def of(name: str, values: Floats) -> "Tensor":
         """A tensor over values in memory."""

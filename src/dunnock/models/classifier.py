@@ -28,3 +28,4 @@ class Classifier:
     per_token: bool = False  # every token is classified, and `pooling` has no part
     pooling: Pooling = "CLS"  # which hidden state stands for a text
     multi_label: bool = False  # labels are independent: a sigmoid for each, not one softmax
+    padding: int | None = None  # as in transformers, "LAST" is the last token that is not this

@@ -7,16 +7,62 @@ from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 from dunnock.formats.tensor import Tensor
+from dunnock.models import (
+    bert,
+    distilbert,
+    gemma3,
+    gemma4,
+    gpt2,
+    granite,
+    lfm2,
+    llama,
+    ministral3,
+    modernbert,
+    mpnet,
+    nomic_bert,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen35,
+    roberta,
+    smollm3,
+)
 from dunnock.models.family import Family
-from dunnock.models.llama import LLAMA
 from dunnock.models.network import Network
-from dunnock.models.qwen2 import QWEN2
-from dunnock.models.qwen3 import QWEN3
 from dunnock.models.settings import Settings
 from dunnock.models.values import Values
 from dunnock.models.weights import Weights
 
-FAMILIES = (LLAMA, QWEN2, QWEN3)
+FAMILIES = (
+    llama.LLAMA,
+    qwen2.QWEN2,
+    qwen3.QWEN3,
+    qwen35.QWEN35,
+    gemma3.GEMMA3,
+    gemma3.GEMMA_EMBEDDING,
+    gemma4.GEMMA4,
+    lfm2.LFM2,
+    phi3.PHI3,
+    granite.GRANITE,
+    granite.GRANITE4,
+    smollm3.SMOLLM3,
+    ministral3.MINISTRAL3,
+    gpt2.GPT2,
+    bert.BERT,
+    roberta.ROBERTA,
+    distilbert.DISTILBERT,
+    mpnet.MPNET,
+    modernbert.MODERNBERT,
+    nomic_bert.NOMIC_BERT,
+)
+# Multimodal types, each with that of its language model where `text_config` names none.
+_MULTIMODAL = {
+    "qwen3_5": "qwen3_5_text",
+    "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "lfm2_vl": "lfm2",
+    "mistral3": "mistral",
+}
 # What each precision stores matrices as. The first two are the backend's business.
 PRECISIONS = {"auto": None, "f32": None, "bf16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
 
@@ -39,7 +85,7 @@ def build_network(
             f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}",
             param="precision",
         )
-    network = read_model(checkpoint, PRECISIONS[precision]).network
+    network = read_model(checkpoint, PRECISIONS[precision], max_model_len).network
     if max_model_len is None:
         return network
     if not 1 <= max_model_len <= network.max_length:
@@ -51,9 +97,11 @@ def build_network(
     return replace(network, max_length=max_model_len)
 
 
-def read_model(checkpoint: Checkpoint, kind: str | None = None) -> Reading:
+def read_model(
+    checkpoint: Checkpoint, kind: str | None = None, max_model_len: int | None = None
+) -> Reading:
     family, values = _recognize(checkpoint)
-    settings = Settings(checkpoint, values, family.setting_names)
+    settings = Settings(checkpoint, values, family.setting_names, max_model_len)
     if "quantization_config" in values:  # before its tensors are missed under their usual names
         raise values.unsupported("quantization_config", "; use the original model or a GGUF of it")
     if not checkpoint.tensors:
@@ -62,14 +110,16 @@ def read_model(checkpoint: Checkpoint, kind: str | None = None) -> Reading:
     network = family.build(settings, weights)
     settings.refuse_unread()
     weights.refuse_unread()
+    if not family.in_gguf:
+        settings.inexpressible.insert(0, f"the family {family.name}")
     return Reading(network, settings, weights)
 
 
 def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
     if isinstance(checkpoint, GgufCheckpoint):
-        by_name = {family.name: family for family in FAMILIES}
+        by_name = {family.name: family for family in reversed(FAMILIES) if family.in_gguf}
         key, metadata = "general.architecture", checkpoint.metadata
-        name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, by_name)
+        name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, sorted(by_name))
         prefix = f"{name}."
         own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
         return by_name[name], Values(checkpoint.name, own, prefix)
@@ -78,7 +128,14 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
         raise BadModel(f"{checkpoint.name} has no config.json")
     where = f"{checkpoint.name}: config.json"
     by_type = {name: family for family in FAMILIES for name in family.model_types}
-    name = Values(where, config).choice("model_type", by_type)
+    name = Values(where, config).choice("model_type", sorted([*by_type, *_MULTIMODAL]))
+    if name in _MULTIMODAL:
+        text = Values(where, config).table("text_config")
+        tie = "tie_word_embeddings"
+        tied = {tie: True} if config.get(tie, True) else {}  # either level can ask for it
+        own = {key: value for key, value in text.items() if key != "architectures"}
+        config = config | {"model_type": _MULTIMODAL[name]} | own | tied
+        name = Values(where, config).choice("model_type", sorted(by_type))
     return by_type[name], Values(where, {**by_type[name].model_types[name], **config})
 
 

@@ -11,8 +11,11 @@ from dunnock.models.weights import TensorNames, Weights
 
 @dataclass(frozen=True)
 class Family:
+    """Of several with one name, the first reads GGUF files."""
+
     name: str  # GGUF's general.architecture
     model_types: Mapping[str, Mapping[str, Any]]  # config.json's, each with transformers' defaults
     setting_names: Mapping[str, str]  # GGUF's -> config.json's
     tensor_names: TensorNames
     build: Callable[[Settings, Weights], Network]  # whatever it leaves unread is refused
+    in_gguf: bool = True  # if not, GGUF has no such architecture

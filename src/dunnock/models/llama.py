@@ -1,26 +1,34 @@
 """Llama 2 and 3, SmolLM2 and Mistral."""
 
-from dunnock.models.decoder import SETTING_NAMES, TENSOR_NAMES, Variant, read_decoder
 from dunnock.models.family import Family
+from dunnock.models.names import DECODER_NAMES, SETTING_NAMES
 from dunnock.models.network import Network
+from dunnock.models.reader import Reader
+from dunnock.models.rope import RopeVariant
 from dunnock.models.settings import Settings
+from dunnock.models.variant import Variant
 from dunnock.models.weights import Weights
+from dunnock.models.windows import sliding_from
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    variant = Variant(
+def llama_variant(settings: Settings) -> Variant:
+    return Variant(
         qkv_bias=settings.switch("attention_bias"),
         output_bias=settings.switch("attention_bias"),
         mlp_bias=settings.switch("mlp_bias"),
-        paired_rows=True,
-        rope_divisors=True,
-        first_window=0 if settings.stored.get("model_type") == "mistral" else None,
+        rope=RopeVariant(paired_rows=True, divisors=True),
     )
-    return read_decoder("llama", settings, weights, variant)
+
+
+def _build(settings: Settings, weights: Weights) -> Network:
+    reader = Reader(settings, weights, llama_variant(settings))
+    first = 0 if settings.stored.get("model_type") == "mistral" else None
+    heads = reader.heads(sliding_from(settings, reader.depth, first))
+    return reader.network("llama", reader.layers(heads))
 
 
 _MODEL_TYPES = {
     "llama": {"max_position_embeddings": 2048, "rms_norm_eps": 1e-6},
     "mistral": {"max_position_embeddings": 131_072, "rms_norm_eps": 1e-6, "sliding_window": 4096},
 }
-LLAMA = Family("llama", _MODEL_TYPES, SETTING_NAMES, TENSOR_NAMES, _build)
+LLAMA = Family("llama", _MODEL_TYPES, SETTING_NAMES, DECODER_NAMES, _build)

@@ -37,6 +37,7 @@ class Network:
     logit_cap: float | None = None  # scaled logits become `cap * tanh(logits / cap)`
     classifier: Classifier | None = None
     projection: tuple[Dense, ...] = ()  # a GGUF's Dense modules, which follow pooling
+    padding: int | None = None  # an encoder's token that its learned positions do not count
 
     @cached_property
     def caches(self) -> tuple[Heads, ...]:
@@ -52,6 +53,13 @@ class Network:
     @property
     def _keeping(self) -> list[Heads]:
         return [heads for heads in self.parts(Heads) if heads.causal and heads.source is None]
+
+    def ranks(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+        """Each token's place in its whole sequence, from 1. Padding has 0, and takes no place."""
+        counted = tokens != self.padding
+        before = np.cumsum(counted) - counted
+        ranks: np.ndarray = before - np.repeat(before[offsets[:-1]], np.diff(offsets)) + 1
+        return np.where(counted, ranks, 0)
 
     def finish_logits(self, logits: Floats) -> Floats:
         """Scale and cap what `head` gave, in place."""

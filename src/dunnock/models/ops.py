@@ -17,7 +17,7 @@ from dunnock.formats.tensor import Floats, Tensor
 T = TypeVar("T")
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
-Index = Literal["tokens", "positions", "token_types"]
+Index = Literal["tokens", "positions", "token_types", "ranks"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,8 +96,9 @@ class Convolution:
 class DeltaRule:
     """Gated DeltaNet. A sequence's state is `S`, [count, key_size, value_size], at first 0.
 
-    Head `h` reads query and key head `h // (count // key_count)`. For each token, with q and k
-    divided by `sqrt(their sum of squares + 1e-6)`, and q by `sqrt(key_size)` too:
+    Head `h` reads query and key head `h // (count // key_count)`, or if `tiled`, `h % key_count`.
+    For each token, with q and k divided by `sqrt(their sum of squares + 1e-6)`, and q by
+    `sqrt(key_size)` too:
 
         S *= exp(rate * softplus(decay + decay_bias))
         S += outer(k, sigmoid(strength) * (v - k @ S))
@@ -111,13 +112,17 @@ class DeltaRule:
     rates: Floats  # [count], negative
     decay_bias: Floats  # [count]
     norm: Norm  # over one head's output
+    tiled: bool = False
 
 
 class Ops(Protocol[T]):
     """No operation changes its inputs, and a row's result never depends on another sequence."""
 
     def embed(self, table: Tensor, index: Index) -> T:
-        """For each token, the row of `table` that the step's array `index` names."""
+        """For each token, the row of `table` that the step's array `index` names.
+
+        "ranks" stands for `Network.ranks` of the step.
+        """
 
     def norm(self, x: T, norm: Norm) -> T: ...
 

@@ -13,6 +13,12 @@ _GGUF_NEUTRAL = {
     "pooling_type": ...,
     "tensor_data_layout": ...,
     "rope.scaling.finetuned": ...,
+    "rope.scaling.yarn_ext_factor": 1,
+    "attention.layer_norm_epsilon": ...,  # converters write both kinds, and a family has one
+    "attention.layer_norm_rms_epsilon": ...,
+    "classifier.output_labels": ...,  # they are written for models with no classifier too
+    "classifier.pooling_type": ...,
+    "classifier.activation": ...,
     "attention.causal": True,
     "attention.clamp_kqv": 0,
     "attention.max_alibi_bias": 0,
@@ -43,38 +49,67 @@ _CONFIG_NEUTRAL = {
     "use_bidirectional_attention": False,
     "rope_interleaved": False,
     "add_cross_attention": False,
+    "enable_moe_block": False,
 }
 
 
 class Settings:
-    """Keys have GGUF's names, less the architecture. `names` gives each one's key in config.json.
+    """Keys have GGUF's names, less the architecture.
 
-    What is read is also kept in `exported`, so writing a GGUF needs no code for each family.
+    `names` gives each one's key in config.json, where | parts alternatives. What is read is also
+    kept in `exported`, so writing a GGUF needs no code for each family.
     """
 
-    def __init__(self, checkpoint: Checkpoint, values: Values, names: Mapping[str, str]) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        values: Values,
+        names: Mapping[str, str],
+        max_model_len: int | None = None,
+    ) -> None:
         self.source = checkpoint.name
         self.from_gguf = isinstance(checkpoint, GgufCheckpoint)
         self.stored = values  # under the file's own names, for what only one format has
+        self.max_model_len = max_model_len  # as asked for, and not yet checked
         self.exported: dict[str, Any] = {}
+        self.ours_alone: set[str] = set()  # exported keys that llama.cpp ignores in this family
         self.inexpressible: list[str] = []  # what the model has and GGUF has no words for
         self._names = names
 
     def name(self, key: str) -> str:
         """What this file calls `key`."""
-        return key if self.from_gguf else self._names[key]
+        choices = [key] if self.from_gguf else self._names.get(key, key).split("|")
+        return next((name for name in choices if name in self.stored), choices[0])
 
-    def count(self, key: str, default: int | None = None) -> int:
-        self.exported[key] = value = self.stored.count(self.name(key), default)
+    def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
+        self.exported[key] = value = self.stored.count(self.name(key), default, least=least)
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
         self.exported[key] = value = self.stored.number(self.name(key), default)
         return value
 
-    def switch(self, config_key: str) -> bool | None:
+    def optional(self, key: str) -> float | None:
+        """A number, or None if it is absent or 0."""
+        return self.number(key) if self.stored.get(self.name(key)) else None
+
+    def switch(self, config_key: str, default: bool = False) -> bool | None:
         """A flag of config.json. In GGUF it is None: there the tensors show what a model has."""
-        return None if self.from_gguf else self.stored.flag(config_key)
+        return None if self.from_gguf else self.stored.flag(config_key, default)
+
+    def shown(self, key: str, value: object) -> None:
+        """Export a setting that the family or its tensors show, whatever the file says of it."""
+        self.pass_over(key)
+        self.exported[key] = value
+
+    def pass_over(self, *keys: str) -> None:
+        """These keys of the file change nothing."""
+        for key in keys:
+            self.stored.get(key)
+
+    def expect(self, **values: object) -> None:
+        """Refuse these keys of the file, unless they are absent or have these values."""
+        self.stored.refuse_unread(values, **values)
 
     def refuse_unread(self) -> None:
         if self.from_gguf:

@@ -37,7 +37,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
         sizes[tensor.kind] += tensor.nbytes
-    heads = network.parts(Heads)
+    heads = network.parts(Heads) or (Heads(0, 0, 0, 1.0),)
     return Summary(
         source=checkpoint.name,
         format="gguf" if isinstance(checkpoint, GgufCheckpoint) else "safetensors",

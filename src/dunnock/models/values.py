@@ -18,6 +18,10 @@ def _plain(value: Any) -> Any:
     return value.tolist() if value.size <= _MAX_ITEMS else f"{value.size:,} numbers"
 
 
+def _positive(value: Any) -> bool:
+    return type(value) in (int, float) and bool(_SMALLEST <= value <= _LARGEST)
+
+
 class Values:
     """A null counts as absent, and a key with no default is required."""
 
@@ -35,17 +39,34 @@ class Values:
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if isinstance(value, list):
-            raise self.unsupported(key)  # GGUF's way to give each layer a size of its own
+        if isinstance(value, list):  # GGUF's way to give each layer a size, or 0 if it has none
+            sizes = [size for size in value if size != 0]
+            if not sizes or sizes.count(sizes[0]) < len(sizes):
+                raise self.unsupported(key)
+            value = sizes[0]
         if type(value) not in (int, float) or not least <= value <= MAX_COUNT or value % 1:
             raise self.bad(key, f"a whole number from {least} to {MAX_COUNT:,}")
         return int(value)
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
-        if type(value) not in (int, float) or not _SMALLEST <= value <= _LARGEST:
+        if not _positive(value):
             raise self.bad(key, "a positive number")
         return float(value)
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        items = self.get(key)
+        if not isinstance(items, list) or len(items) != count or not all(map(_positive, items)):
+            raise self.bad(key, f"a list of {count} positive numbers")
+        return tuple(map(float, items))
+
+    def flags(self, key: str, default: list[bool]) -> list[bool]:
+        """One for each of `default`."""
+        items = self.get(key, default)
+        is_list = isinstance(items, list) and len(items) == len(default)
+        if not is_list or any(item not in (True, False) for item in items):
+            raise self.bad(key, f"a list of {len(default)} flags")
+        return list(map(bool, items))
 
     def flag(self, key: str, default: bool = False) -> bool:
         value = self.get(key, default)

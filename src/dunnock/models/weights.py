@@ -1,27 +1,44 @@
 """A model's tensors, under one set of names for both formats, each checked as it is taken."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
-from dunnock.formats.tensor import Bytes, Floats, Tensor
-from dunnock.models.ops import Linear, Norm
+from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.ops import Linear
 
 _LAYER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
+_OLDER_ENDINGS = {"gamma": "weight", "beta": "bias"}
+_WRAPPER = "language_model."  # in a multimodal checkpoint
+_OTHER_MODALITIES = r"vision_tower|visual|multi_modal_projector|audio_tower|embed_(vision|audio)"
 
 
 @dataclass(frozen=True)
 class TensorNames:
     """Where a Hugging Face folder keeps each tensor."""
 
-    stems: Mapping[str, str]  # by GGUF's name, both without .weight or .bias; {} is the layer
-    prefix: str  # of the body's names; a model saved without its head leaves it out
-    buffers: tuple[str, ...] = ()  # endings of tensors that are stored but never read
+    # By GGUF's name. Both go without .weight or .bias, if they end alike. {} is the layer, and
+    # | parts alternatives.
+    stems: Mapping[str, str]
+    prefixes: tuple[str, ...]  # of the body's names; a model saved without its head has none
+    unused: str = "$^"  # a pattern for names, less the prefix, that are stored but never read
+    transposed: str = "$^"  # a pattern for matrices that are stored as [inputs, outputs]
+
+    def with_stems(self, stems: Mapping[str, str]) -> "TensorNames":
+        return replace(self, stems={**self.stems, **stems})
+
+    def plain(self, name: str) -> str:
+        """`name` without what differs between ways of saving one model."""
+        name = name.replace(_WRAPPER, "", 1)
+        name = next((name.removeprefix(p) for p in self.prefixes if name.startswith(p)), name)
+        stem, dot, ending = name.rpartition(".")
+        return stem + dot + _OLDER_ENDINGS.get(ending, ending)
 
 
 class Weights:
@@ -31,62 +48,99 @@ class Weights:
         self, checkpoint: Checkpoint, names: TensorNames, convert: Callable[[Tensor], Tensor]
     ) -> None:
         self.exported: dict[str, Tensor] = {}
+        self.exact: set[str] = set()  # those of `exported` that are never quantized
         self._source = checkpoint.name
         self._from_gguf = isinstance(checkpoint, GgufCheckpoint)
-        self._tensors = checkpoint.tensors
-        self._unread = {name for name in self._tensors if not name.endswith(names.buffers)}
         self._names = names
         self._convert = convert
-        self.bare = not self._from_gguf and not any(
-            name.startswith(names.prefix) for name in self._tensors
-        )
+        self._tensors = dict(checkpoint.tensors)
+        self._unread = set(self._tensors)
+        self.bare = False
+        if not self._from_gguf:
+            own = (name.removeprefix(_WRAPPER) for name in self._tensors)
+            self.bare = not any(name.startswith(names.prefixes) for name in own)
+            self._tensors = {names.plain(name): tensor for name, tensor in self._tensors.items()}
+            unused = re.compile(rf"{names.unused}|({_OTHER_MODALITIES})\.")
+            self._unread = {name for name in self._unread if not unused.match(names.plain(name))}
 
     def __contains__(self, name: str) -> bool:
-        return self._stored_name(name) in self._tensors
+        return self._find(name) is not None
 
     def stored(self, name: str) -> Tensor:
         """The tensor as its file has it, unchecked."""
-        stored_name = self._stored_name(name)
-        if stored_name not in self._tensors:
-            raise BadModel(f"{self._source} lacks tensor {stored_name!r}")
-        return self._tensors[stored_name]
+        if (tensor := self._find(name)) is None:
+            raise BadModel(f"{self._source} lacks tensor {self._stored_names(name)[0]!r}")
+        return tensor
 
-    def check(self, name: str, shape: tuple[int, ...]) -> Tensor:
-        """The tensor as its file has it, if it holds weights in `shape`."""
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The tensor in its file's type, if it holds weights in `shape`."""
         tensor = self.stored(name)
         where = f"{self._source}: tensor {tensor.name!r}"
         if tensor.kind not in quants.DECODABLE:
             raise UnsupportedModel(f"{where} has type {tensor.kind}, which is not supported")
-        if tensor.shape != shape:
+        transposed = not self._from_gguf and re.search(self._names.transposed, tensor.name)
+        needed = shape[::-1] if transposed else shape
+        # PyTorch gives a convolution's weights a middle axis of one.
+        if tensor.shape not in (needed, (needed[0], 1, *needed[1:])):
             raise BadModel(
-                f"{where} has shape {list(tensor.shape)}, but the settings need {list(shape)}"
+                f"{where} has shape {list(tensor.shape)}, but the settings need {list(needed)}"
             )
+        self._unread.discard(tensor.name)
+        tensor = replace(tensor, shape=needed)
+        self.exported[name] = tensor = tensor.transposed() if transposed else tensor
         return tensor
 
-    def matrix(self, name: str, rows: int, columns: int, *, paired: int | None = None) -> Tensor:
-        """`paired` is the head size, if GGUF stores each head's rows as RoPE's adjacent pairs."""
-        return self._convert(self._take(name, (rows, columns), paired))
+    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+        """The tensor at the precision that was asked for."""
+        return self._convert(self.take(name, rows, columns))
 
-    def vector(self, name: str, size: int, *, paired: int | None = None) -> Floats:
-        return self._take(name, (size,), paired).floats()
+    def table(self, name: str, *shape: int) -> Tensor:
+        """A tensor that is too small or too delicate to quantize."""
+        self.exact.add(name)
+        return self.take(name, *shape)
 
-    def linear(
-        self,
-        stem: str,
-        outputs: int,
-        inputs: int,
-        *,
-        bias: bool | None = False,
-        paired: int | None = None,
-    ) -> Linear:
-        """With `bias=None` it has a bias if the file has one."""
-        weight = self.matrix(f"{stem}.weight", outputs, inputs, paired=paired)
-        if bias or (bias is None and f"{stem}.bias" in self):
-            return Linear(weight, self.vector(f"{stem}.bias", outputs, paired=paired))
-        return Linear(weight)
+    def array(self, name: str, *shape: int) -> Floats:
+        return self.table(name, *shape).floats()
 
-    def norm(self, stem: str, size: int, epsilon: float) -> Norm:
-        return Norm(self.vector(f"{stem}.weight", size), epsilon)
+    def bias(self, stem: str, size: int, wanted: bool | None) -> Floats | None:
+        """With `wanted=None` there is a bias if the file has one."""
+        name = f"{stem}.bias"
+        return self.array(name, size) if wanted or (wanted is None and name in self) else None
+
+    def linear(self, stem: str, outputs: int, inputs: int, bias: bool | None = False) -> Linear:
+        return Linear(
+            self.matrix(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs, bias)
+        )
+
+    def fused(
+        self, stem: str, outputs: Sequence[int], inputs: int, bias: bool | None = False
+    ) -> list[Linear]:
+        """Several products that are stored as one, with so many `outputs` each."""
+        whole = self.linear(stem, sum(outputs), inputs, bias)
+        return [picked(whole, np.arange(*rows)) for rows in pairwise([0, *accumulate(outputs)])]
+
+    def export_array(self, name: str, values: Floats) -> None:
+        self.exported[name] = Tensor.of(name, values)
+        self.exact.add(name)
+
+    def export_rows(self, name: str, order: np.ndarray) -> None:
+        """GGUF holds these rows of a tensor that was taken, or these values of a vector."""
+        tensor = self.exported[name]
+        if len(tensor.shape) == 1:
+            self.export_array(name, tensor.floats()[order])
+        else:
+            self.exported[name] = tensor.picked(order)
+
+    def skip(self, *starts: str) -> None:
+        """Pass over the tensors whose GGUF names start so. A GGUF that is rewritten keeps them."""
+        if self._from_gguf:
+            kept = {name: t for name, t in self._tensors.items() if name.startswith(starts)}
+            self.exported |= kept
+            self._unread -= kept.keys()
+            return
+        for stem in starts:
+            found = (self._find(stem + ending) for ending in ("weight", "bias"))
+            self._unread -= {tensor.name for tensor in found if tensor}
 
     def drop_if_copy(self, name: str, original: str) -> bool:
         """Whether `name` repeats `original` byte for byte, and so need not be taken."""
@@ -106,36 +160,21 @@ class Weights:
                 "for which its family and settings have no place"
             )
 
-    def _stored_name(self, name: str) -> str:
-        stem, _, ending = name.rpartition(".")
-        template = None if self._from_gguf else self._names.stems.get(_LAYER.sub("{}", stem))
-        if template is None:
-            return name
-        stored_name = f"{template.format(*_LAYER.findall(stem))}.{ending}"
-        return stored_name.removeprefix(self._names.prefix) if self.bare else stored_name
+    def _find(self, name: str) -> Tensor | None:
+        if self._from_gguf:
+            return self._tensors.get(name)
+        found = (self._tensors.get(self._names.plain(n)) for n in self._stored_names(name))
+        return next(filter(None, found), None)
 
-    def _take(self, name: str, shape: tuple[int, ...], paired: int | None) -> Tensor:
-        tensor = self.check(name, shape)
-        self._unread.discard(tensor.name)
-        self.exported[name] = tensor
-        if paired and self._from_gguf:
-            return _transposed_groups(tensor, paired // 2, 2)
-        if paired:
-            self.exported[name] = _transposed_groups(tensor, 2, paired // 2)
-        return tensor
+    def _stored_names(self, name: str) -> list[str]:
+        stems = {} if self._from_gguf else self._names.stems
+        for stem, ending in ((name, ""), name.rsplit(".", 1)):
+            if template := stems.get(_LAYER.sub("{}", stem)):
+                choices = (choice.format(*_LAYER.findall(stem)) for choice in template.split("|"))
+                return [f"{choice}.{ending}".rstrip(".") for choice in choices]
+        return [name]
 
 
-def _transposed_groups(tensor: Tensor, outer: int, inner: int) -> Tensor:
-    """Within each group of `outer * inner` outputs, swap those two axes."""
-    if len(tensor.shape) == 1:
-        values = tensor.floats().reshape(-1, outer, inner).swapaxes(1, 2)
-        return Tensor.of(tensor.name, values.reshape(-1))
-    group = outer * inner
-
-    def read(start: int, stop: int) -> Bytes:
-        first = start - start % group
-        rows = tensor.read(first, stop + -stop % group)
-        swapped = rows.reshape(-1, outer, inner, tensor.row_bytes).swapaxes(1, 2)
-        return swapped.reshape(rows.shape)[start - first : stop - first]
-
-    return replace(tensor, read=read)
+def picked(linear: Linear, order: np.ndarray) -> Linear:
+    """The product with just these outputs, in this order."""
+    return Linear(linear.weight.picked(order), None if linear.bias is None else linear.bias[order])

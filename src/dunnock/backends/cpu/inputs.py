@@ -38,7 +38,7 @@ class StepInputs:
         self._paged = memory.paged
         self.token_count, self.output_count, self.logit_count = _ints(3).reshape(3, 1)
         self.tokens, self.positions, self.token_types = (_ints(tokens) for _ in range(3))
-        self.outputs = _ints(tokens)
+        self.outputs, self.ranks, self._network = _ints(tokens), _ints(tokens), network
         self.runs = Records(sequences, Run._fields)
         self.tasks = Records(tokens + SPARE_PARTIALS, Task._fields)
         self.merges = Records(sequences, Merge._fields)
@@ -61,6 +61,8 @@ class StepInputs:
         self.tokens[:count] = step.tokens
         self.positions[:count] = step.positions
         self.token_types[:count] = step.token_types
+        if self._network.padding is not None:
+            self.ranks[:count] = self._network.ranks(step.tokens, step.offsets)
         self.outputs[: len(step.outputs)] = step.outputs
 
         positions, rows = step.positions.tolist(), pairwise(step.offsets.tolist())

@@ -132,7 +132,7 @@ class Memory:
 
 
 def delta_kernel(rule: DeltaRule, isa: Isa) -> Delta:
-    return Delta(isa, rule.key_size, rule.value_size, rule.norm.centered)
+    return Delta(isa, rule.key_size, rule.value_size, rule.norm.centered, rule.tiled)
 
 
 def _width(layer: Convolution | DeltaRule) -> int:

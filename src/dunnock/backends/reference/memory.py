@@ -18,6 +18,7 @@ class Memory:
     """Keys and values come and go as [tokens, 2, KV heads, head size]."""
 
     def __init__(self, network: Network, capacity: Capacity) -> None:
+        self.network = network
         self._blocks = capacity.kv_type == "q8_0"
         self._dtype = np.dtype(_DTYPES[capacity.kv_type])
         self.caches = {heads: self._pages(heads, capacity.pages) for heads in network.caches}

@@ -34,6 +34,9 @@ class NumpyOps:
     _seen: dict[tuple[Heads, int], Floats] = field(default_factory=dict)  # by layer and sequence
 
     def embed(self, table: Tensor, index: Index) -> Floats:
+        if index == "ranks":
+            ranks = self.memory.network.ranks(self.step.tokens, self.step.offsets)
+            return self.weights[table][ranks]
         rows: Ints = getattr(self.step, index)
         return self.weights[table][rows]
 
@@ -92,7 +95,9 @@ class NumpyOps:
         split = 2 * rule.key_count * rule.key_size
         units = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
         units = units / np.sqrt(np.square(units).sum(axis=-1, keepdims=True) + np.float32(1e-6))
-        queries, keys = np.repeat(units, rule.count // rule.key_count, axis=2).swapaxes(0, 1)
+        heads = np.arange(rule.count)
+        sources = heads % rule.key_count if rule.tiled else heads // (rule.count // rule.key_count)
+        queries, keys = units[:, :, sources].swapaxes(0, 1)
         queries = queries * np.float32(rule.key_size**-0.5)
         values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
         kept = np.exp(rule.rates * np.logaddexp(0, decays + rule.decay_bias))[..., None, None]

@@ -102,6 +102,7 @@ class Delta:
     key_size: int
     value_size: int
     centered: bool
+    tiled: bool
 
     @property
     def strip(self) -> int:
@@ -139,7 +140,8 @@ class Delta:
     ) -> None:
         isa, keys, values = self.isa, F32 * self.key_size, F32 * self.value_size
         run, head = runs.record(Run[Value], item % run_count.integer()), item // run_count.integer()
-        key_head, size = head // (heads // key_heads), self.key_size * values.size
+        key_head = head % key_heads if self.tiled else head // (heads // key_heads)
+        size = self.key_size * values.size
         state, stop = states + run.slot * slot_stride + head * size, run.row + run.tokens
         with when(run.position.equals(0)):
             for row in loop(0, self.key_size):
