@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from dunnock.engine.scheduler import Scheduler
     from dunnock.llm.asynchronous import AsyncLLM
     from dunnock.llm.blocking import LLM
+    from dunnock.pooling.config import PoolerConfig
     from dunnock.sampling.params import SamplingParams
     from dunnock.text.tokenizer import Tokenizer
 
@@ -30,6 +31,7 @@ __all__ = [
     "Delta",
     "Model",
     "ModelConfig",
+    "PoolerConfig",
     "Priority",
     "RequestState",
     "SamplingParams",
@@ -49,6 +51,7 @@ _MODULES = {
     "Delta": "engine.results",
     "Model": "core.model",
     "ModelConfig": "core.config",
+    "PoolerConfig": "pooling.config",
     "Priority": "engine.request",
     "RequestState": "engine.request",
     "SamplingParams": "sampling.params",

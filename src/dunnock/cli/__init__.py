@@ -4,11 +4,13 @@ import io
 import logging
 import os
 import sys
+import warnings
 from typing import Annotated, NoReturn
 
 import typer
 
-from dunnock.cli import bench, chat, info, perplexity, pull, quantize, run, serve
+from dunnock.cli import bench, chat, embed, info, perplexity, pull, quantize, run, serve
+from dunnock.cli.console import notice
 from dunnock.errors import DunnockError
 
 _INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
@@ -43,6 +45,7 @@ def _root(
 app.command()(run.run)
 app.command()(chat.chat)
 app.command()(serve.serve)
+app.command()(embed.embed)
 app.command()(bench.bench)
 app.command()(perplexity.perplexity)
 app.command()(info.info)
@@ -61,7 +64,9 @@ def main() -> None:
     logging.getLogger("dunnock").addHandler(notices)
     try:
         try:
-            app(prog_name="dunnock")
+            with warnings.catch_warnings():
+                warnings.showwarning = lambda message, *place: notice(str(message))
+                app(prog_name="dunnock")
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:

@@ -20,6 +20,10 @@ ModelSource = Annotated[
         help="A GGUF file, a Hugging Face folder, or a Hub id such as org/repo or org/repo:Q4_K_M.",
     ),
 ]
+PoolerJson = Annotated[
+    str | None,
+    Option(metavar="JSON", help='Fields of PoolerConfig, such as {"pooling_type": "CLS"}.'),
+]
 System = Annotated[str | None, Option(help="A system message to start with.")]
 
 

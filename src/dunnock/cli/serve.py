@@ -2,13 +2,13 @@
 
 import logging
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnock.cli.options import Flags, LlmFlags, with_flags
+from dunnock.cli.options import Flags, LlmFlags, PoolerJson, with_flags
 
 _KEY_VARIABLE = "DUNNOCK_API_KEY"
 
@@ -41,6 +41,9 @@ class ServedFlags(LlmFlags):
     max_queue_size: Annotated[
         int | None, Option(help="The most requests that wait for a model; 1024 by default.")
     ] = None
+    truncate: Annotated[
+        bool | None, Option("--truncate", help="On the pooling routes, cut over-long inputs.")
+    ] = None
 
 
 @with_flags
@@ -53,10 +56,12 @@ def serve(
     config: Annotated[
         Path | None, Option(metavar="FILE", help="TOML, with a table of options for each model.")
     ] = None,
+    pooler_config: PoolerJson = None,
     server: ServerFlags,
     flags: ServedFlags,
 ) -> None:
     """Serve models over HTTP, to any OpenAI client."""
+    from dunnock.pooling.config import read_config
     from dunnock.server import running
     from dunnock.server.config import model_entries
     from dunnock.server.settings import Settings
@@ -64,5 +69,8 @@ def serve(
     # An empty variable is refused and not taken as unset, which would leave the server open.
     settings = Settings(**{"api_key": os.environ.get(_KEY_VARIABLE), **server.given()})
     entries = model_entries(models or (), flags.given(), config)
+    if pooler_config is not None:
+        shared = read_config(pooler_config)
+        entries = [replace(entry, shared_pooler_config=shared) for entry in entries]
     logging.getLogger("dunnock.server").setLevel(logging.INFO)
     running.serve(entries, settings)

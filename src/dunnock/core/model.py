@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from dunnock.core.builder import ContextBuilder
 from dunnock.core.config import ModelConfig
 from dunnock.core.sequences import Limits, Sequences
+from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import SamplingParams
 from dunnock.text.chat import ChatTemplate
 from dunnock.text.tokenizer import Tokenizer
@@ -23,6 +24,7 @@ class Model(ABC):
     tokenizer: Tokenizer
     chat_template: ChatTemplate
     sampling_defaults: SamplingParams
+    recipe: Recipe  # its tasks, and how it pools
     vocabulary: int  # token ids are below this
     max_model_len: int  # the most tokens in one sequence
     identity: bytes  # 32 bytes that differ between models whose keys and values differ

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from dunnock.formats.checkpoint import Checkpoint, open_checkpoint
 from dunnock.models.families import build_network
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Rope
+from dunnock.pooling.files import read_recipe
+from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat import read_chat_template
 from dunnock.text.tokenizer import read_tokenizer
@@ -55,16 +57,28 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
     )
     tokenizer = read_tokenizer(checkpoint, network.vocabulary)
     is_causal = all(heads.causal for heads in network.parts(Heads))
+    bare = Recipe(
+        width=network.width,
+        causal=is_causal,
+        generates=is_causal and network.head is not None,
+        token_types=network.token_types,
+        classifier=network.classifier,
+        layers=network.projection,
+    )
+    recipe = read_recipe(checkpoint, tokenizer, bare)
+    if config.max_model_len is None and recipe.max_length is not None:
+        network = replace(network, max_length=min(network.max_length, recipe.max_length))
     return PagedModel(
         name=checkpoint.name,
         config=config,
         tokenizer=tokenizer,
         chat_template=read_chat_template(checkpoint, tokenizer),
         sampling_defaults=read_defaults(checkpoint),
+        recipe=recipe,
         vocabulary=network.vocabulary,
         max_model_len=network.max_length,
         identity=_identity(checkpoint, network, config.precision),
-        generates=is_causal and network.head is not None,
+        generates=recipe.generates,
         is_causal=is_causal,
         has_states=is_causal and bool(network.states),
         network=network,

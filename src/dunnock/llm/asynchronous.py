@@ -9,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
-from dunnock.llm.base import BaseLLM, Messages, Params, Prompt, TemplateOptions, Tools, one_answer
+from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, Tools, one_answer
 from dunnock.llm.call import Call
+from dunnock.llm.pooling import AsyncPoolingCalls
 from dunnock.sampling.params import SamplingParams
 
 
@@ -109,7 +110,7 @@ class Answers:
         self._call.cancel()
 
 
-class AsyncLLM(BaseLLM):
+class AsyncLLM(AsyncPoolingCalls):
     """The twin of `LLM`. Cancelling a task cancels its requests. Loading blocks."""
 
     async def generate(

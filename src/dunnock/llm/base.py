@@ -21,6 +21,9 @@ from dunnock.errors import InvalidRequest
 from dunnock.llm.call import Call
 from dunnock.llm.drafting import build_drafter, checked_speculate
 from dunnock.llm.sizing import build_context
+from dunnock.pooling.config import PoolerConfig, read_config
+from dunnock.pooling.pooler import Pooler
+from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.text.tokenizer import Tokenizer
 
@@ -57,6 +60,7 @@ class BaseLLM:
         kv_type: str = "auto",
         speculate: str | None = "auto",
         draft_model: Source | None = None,
+        pooler_config: PoolerConfig | Mapping[str, Any] | str | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
         config = ModelConfig(
@@ -76,11 +80,13 @@ class BaseLLM:
             )
         one_of("kv_type", kv_type, KV_TYPES, InvalidRequest)
         speculate = checked_speculate(speculate, draft_model)
+        pooler_config = read_config(pooler_config)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
         scheduler = Scheduler(context, max_concurrent=max_concurrent, max_queue_size=queue)
         scheduler.draft_with(build_drafter(context, speculate, draft_model))
         self.max_model_len = scheduler.max_model_len
+        self.pooler = pooler_of(context.model, pooler_config, self.max_model_len)  # provisional
         self._engine = Engine(scheduler)
         _engines.add(self._engine)
         weakref.finalize(self, self._engine.stop)
@@ -92,6 +98,16 @@ class BaseLLM:
     @property
     def tokenizer(self) -> Tokenizer:
         return self.model.tokenizer
+
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        """What the model can do, its main task first."""
+        return self.pooler.recipe.tasks
+
+    @property
+    def pooler_config(self) -> PoolerConfig:
+        """The config that was given, with the model's defaults filled in."""
+        return self.pooler.config
 
     @property
     def failure(self) -> str | None:
@@ -111,6 +127,7 @@ class BaseLLM:
 
     def _call(self, prompts: Prompt | Sequence[Prompt], params: Params, priority: int) -> Call:
         """Tokenize and check every prompt, before any work starts."""
+        self.pooler.recipe.require(GENERATE, self.pooler.name)
         listed = _listed(prompts)
         each = params if isinstance(params, list | tuple) else [params] * len(listed)
         if len(each) != len(listed):
@@ -150,6 +167,17 @@ class BaseLLM:
         if tools is not None or options is not None:
             raise InvalidRequest("tools and chat_template_kwargs need messages, not a raw prompt")
         return self._call([prompt], params, priority)
+
+
+def pooler_of(model: Model, config: PoolerConfig, max_length: int) -> Pooler:
+    return Pooler(
+        model.recipe,
+        config,
+        name=model.name,
+        tokenizer=model.tokenizer,
+        chat=model.chat_template,
+        max_length=max_length,
+    )
 
 
 def chat_prompt(

@@ -7,15 +7,16 @@ from typing import Self
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
-from dunnock.llm.base import BaseLLM, Messages, Params, Prompt, TemplateOptions, Tools, one_answer
+from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, Tools, one_answer
 from dunnock.llm.call import Call
+from dunnock.llm.pooling import PoolingCalls
 from dunnock.progress import track
 from dunnock.sampling.params import SamplingParams
 
 _LONG_LIST = 8  # answers, from which on a terminal shows a progress bar
 
 
-class LLM(BaseLLM):
+class LLM(PoolingCalls):
     """A model and its engine. Calls from many threads are batched together."""
 
     def generate(

@@ -14,7 +14,7 @@ from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.server.models import ModelEntry
 
 MAX_CONFIG_BYTES = 2**20
-_KEYS = ("source", *list(inspect.signature(AsyncLLM).parameters)[1:])
+_KEYS = ("source", "truncate", *list(inspect.signature(AsyncLLM).parameters)[1:])
 
 
 def model_entries(

@@ -2,27 +2,30 @@
 
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from dunnock.core.checks import shown
 from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.llm.base import pooler_of
+from dunnock.pooling.config import PoolerConfig, flag
+from dunnock.pooling.recipe import GENERATE as GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.errors import ApiError
 
-GENERATE = "generate"
 DEFAULT_QUEUE_SIZE = 1024
 
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """A model to load. `options` are those of `AsyncLLM`."""
+    """A model to load. `options` are those of `AsyncLLM`, and `truncate`."""
 
     name: str
     source: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    shared_pooler_config: PoolerConfig | None = None  # the server's, for its pooling models
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class ServedModel:
     llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
     created: int
+    truncates: bool = False  # over-long inputs of the pooling routes
 
 
 class Models:
@@ -40,15 +44,25 @@ class Models:
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
 
-    def choose(self, name: str | None, task: str | None = None) -> ServedModel:
-        """The model that a request names, or else the first whose main task is `task`."""
+    def choose(
+        self, name: str | None, task: str | None = None, *, pooling: bool = False
+    ) -> ServedModel:
+        """The model that a request names, or else the first whose main task is `task`.
+
+        With `pooling`, a language model is the last resort.
+        """
+
+        def unfitness(model: ServedModel) -> tuple[bool, ...]:
+            main = model.tasks[0]
+            return task != main, task not in model.tasks, pooling and main == GENERATE
+
         if name and len(self._by_name) > 1:
             if name not in self._by_name:
                 message = f"there is no model {shown(name)}; there are {', '.join(self._by_name)}"
                 raise ApiError(404, "model_not_found", message, "model")
             model = self._by_name[name]
         else:
-            model = min(self, key=lambda each: (task != each.tasks[0], task not in each.tasks))
+            model = min(self, key=unfitness)
         if task is not None and task not in model.tasks:
             raise InvalidRequest(
                 f"{model.name} lacks the task {task}; its tasks are {', '.join(model.tasks)}",
@@ -65,6 +79,8 @@ class Models:
                 tokens = min(2, model.llm.max_model_len - 1)
                 params = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=1)
                 await model.llm.generate([[0]], params)
+            else:
+                await model.llm.encode([[0]])
 
     async def close(self) -> None:
         """Requests that are under way fail with status 503."""
@@ -75,9 +91,24 @@ class Models:
 def load_models(entries: Sequence[ModelEntry]) -> Models:
     served = []
     for entry in entries:
-        try:
-            llm = AsyncLLM(entry.source, **{"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options})
-        except (InvalidRequest, ContextBuilderError) as error:
-            raise type(error)(f"{entry.name}: {error}") from None
-        served.append(ServedModel(entry.name, llm, (GENERATE,), int(time.time())))
+        options = {"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options}
+        with _naming(entry):
+            truncates = flag("truncate", options.pop("truncate", False))
+            llm = AsyncLLM(entry.source, **options)
+        served.append(ServedModel(entry.name, llm, llm.tasks, int(time.time()), truncates))
+    # Language models count as pooling models only where there are no others.
+    pooling = [model for model in served if model.tasks[0] != GENERATE] or served
+    for entry, model in zip(entries, served, strict=True):
+        config, llm = entry.shared_pooler_config, model.llm
+        if config is not None and model in pooling and "pooler_config" not in entry.options:
+            with _naming(entry):
+                llm.pooler = pooler_of(llm.model, config, llm.max_model_len)
     return Models(served)
+
+
+@contextmanager
+def _naming(entry: ModelEntry) -> Iterator[None]:
+    try:
+        yield
+    except (InvalidRequest, ContextBuilderError) as error:
+        raise type(error)(f"{entry.name}: {error}") from None

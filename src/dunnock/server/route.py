@@ -65,6 +65,20 @@ class Route:
         return await self.handle(request, exchange)
 
 
+async def encoded(reply: Json) -> str:
+    """`to_json`, giving way to other requests between the entries of a long `data` list."""
+    if not isinstance(reply.get("data"), list):
+        return to_json(reply)
+    entries, size = [], 0
+    for entry in reply["data"]:
+        entries.append(to_json(entry))
+        if (size := size + len(entries[-1])) > _LARGE_BODY:
+            size = 0
+            await asyncio.sleep(0)
+    rest = {name: value for name, value in reply.items() if name != "data"}
+    return f"{to_json(rest | {'data': []})[:-2]}{','.join(entries)}]}}"
+
+
 def new_request_id() -> str:
     return secrets.token_hex(12)
 

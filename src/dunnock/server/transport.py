@@ -12,7 +12,7 @@ from starlette.types import Receive, Scope, Send
 from dunnock.errors import InvalidRequest
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import Models
-from dunnock.server.route import DONE, Route, Stream, event, new_request_id, to_json
+from dunnock.server.route import DONE, Route, Stream, encoded, event, new_request_id, to_json
 from dunnock.server.settings import Settings
 
 RECORD = "dunnock.record"  # the key in a request's scope
@@ -102,7 +102,7 @@ class RouteResponse(Response):
         try:
             reply = await self._route.respond(self._models, body, record.id)
             if not isinstance(reply, Stream):
-                response = Response(to_json(reply), media_type="application/json")
+                response = Response(await encoded(reply), media_type="application/json")
         except Exception as error:
             reply, response = {}, error_response(scope, api_error(error, record.id))
         if isinstance(reply, Stream):

@@ -19,6 +19,7 @@ class Encoder:
         # A token that no text holds. Put first, it makes the library treat what follows as coming
         # after a special token, where some SentencePiece models add no space.
         self._anchor = f"<{secrets.token_hex(16)}>"
+        self._anchor_id = count
         added = [*spec["added_tokens"], added_token(count, self._anchor, {})]
         document = {"version": "1.0", **spec, "added_tokens": added}
         if isinstance(table := spec["model"]["vocab"], dict):
@@ -60,6 +61,14 @@ class Encoder:
         inputs = [texts[0], *(self._anchor + text for text in texts[1:])]
         first, *rest = self.encode_batch(inputs, add_special=False, parse_special=False)
         return [first.ids, *(encoding.ids[1:] for encoding in rest)]
+
+    def framed_blanks(self, texts: int) -> tuple[list[int], list[int], list[int]]:
+        """The ids and type ids of one text or a pair, each a single token, and those tokens' places."""
+        blanks = self._anchor if texts == 1 else (self._anchor, self._anchor)
+        [encoding] = self.encode_batch([blanks], add_special=True, parse_special=True)
+        ids = list(encoding.ids)
+        places = [place for place, token in enumerate(ids) if token == self._anchor_id]
+        return ids, list(encoding.type_ids), places
 
     def token_of(self, piece: str) -> int | None:
         """The id of the token that is spelled so, if there is one."""

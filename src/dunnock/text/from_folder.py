@@ -4,7 +4,7 @@ from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.text import specs
 from dunnock.text.splitters import SPLITTERS
-from dunnock.text.vocabulary import STAGES, Json, Vocabulary, added_token
+from dunnock.text.vocabulary import STAGES, Json, Vocabulary, added_token, steps
 
 MAX_TOKENS = 1 << 22
 
@@ -49,6 +49,9 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
         raise UnsupportedModel("BPE dropout is not supported: it splits a text at random")
     spec = {stage: document.get(stage) for stage in STAGES}
     spec |= {"model": model, "added_tokens": sorted(added, key=lambda entry: entry["id"])}
+    if (checkpoint.json("sentence_bert_config.json") or {}).get("do_lower_case"):
+        normalizers = [{"type": "Lowercase"}, *steps(spec["normalizer"])]
+        spec["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
 
     if not table or min(table.values()) < 0 or max(table.values()) >= MAX_TOKENS:
         raise BadModel(f"token ids must run from 0 to at most {MAX_TOKENS - 1}")

@@ -1,5 +1,12 @@
 """Every route that takes or gives JSON. Each group of them is one file."""
 
-from dunnock.server.routes import chat, completions, status, tokens
+from dunnock.server.routes import chat, completions, pooling, scores, status, tokens
 
-ROUTES = (*chat.ROUTES, *completions.ROUTES, *tokens.ROUTES, *status.ROUTES)
+ROUTES = (
+    *chat.ROUTES,
+    *completions.ROUTES,
+    *pooling.ROUTES,
+    *scores.ROUTES,
+    *tokens.ROUTES,
+    *status.ROUTES,
+)

@@ -1,0 +1,109 @@
+"""`dunnock embed`"""
+
+import sys
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from dunnock.cli.console import notice
+from dunnock.cli.options import Flags, LlmFlags, ModelSource, PoolerJson, with_flags
+from dunnock.errors import InvalidRequest
+
+if TYPE_CHECKING:
+    from dunnock.jobs.embedding import Embedded
+
+
+@dataclass(frozen=True)
+class VectorFlags(Flags):
+    truncate_prompt_tokens: Annotated[
+        int | None, Option(help="Cut longer texts to this many tokens; -1 is the model's limit.")
+    ] = None
+    prompt_name: Annotated[
+        str | None, Option(help="One of the model's prompts, to put before each text.")
+    ] = None
+    prompt: Annotated[str | None, Option(help="Or a prompt of your own.")] = None
+    dimensions: Annotated[int | None, Option(help="Keep a vector's first values.")] = None
+    use_activation: Annotated[
+        bool | None,
+        Option("--normalize/--no-normalize", help="By default, as the model's files say."),
+    ] = None
+
+
+@with_flags
+def embed(
+    model: ModelSource,
+    file: Annotated[
+        Path,
+        Argument(metavar="FILE", help="Lines of text, CSV or JSON Lines; - is standard input."),
+    ],
+    *,
+    output: Annotated[Path, Option("--output", "-o", metavar="OUT", help="A .npy or .jsonl file.")],
+    kind: Annotated[
+        str | None, Option("--format", help="text, csv or jsonl. By default, as FILE ends.")
+    ] = None,
+    column: Annotated[
+        str | None, Option(help="The column or key that holds the text; `text` by default.")
+    ] = None,
+    separator: Annotated[
+        str | None, Option(help="For CSV. By default, the header's comma, semicolon, tab or bar.")
+    ] = None,
+    encoding: Annotated[str | None, Option(help="FILE's encoding; UTF-8 by default.")] = None,
+    truncate: Annotated[
+        bool, Option("--truncate", help="Cut over-long texts, which are otherwise bad rows.")
+    ] = False,
+    pooler_config: PoolerJson = None,
+    vectors: VectorFlags,
+    flags: LlmFlags,
+) -> None:
+    """Write a vector for each row of a file. A bad row keeps its place, and is reported."""
+    from dunnock.jobs import texts
+    from dunnock.jobs.embedding import embed_rows
+    from dunnock.jobs.vectors import check_output, write_vectors
+    from dunnock.llm.blocking import LLM
+    from dunnock.progress import track
+
+    is_piped = str(file) == "-"
+    check_output(output)
+    if not is_piped and output.exists() and output.samefile(file):
+        raise InvalidRequest(f"{output} is the input too, and would be lost")
+    totals: Counter[str] = Counter()
+    with texts.open_text(0 if is_piped else file, encoding) as source:
+        try:
+            rows = texts.read_texts(
+                source, kind or texts.format_of(file), column=column, separator=separator
+            )
+            with LLM(model, pooler_config=pooler_config, **flags.given()) as llm:
+                cut = llm.pooler.longest("embed") if truncate else None
+                task = llm.pooler.task(
+                    "embed", **{"truncate_prompt_tokens": cut, **vectors.given()}
+                )
+                results = track(embed_rows(llm, task, rows), "Embedding", _lines_in(file))
+                write_vectors(output, _reported(results, totals), task.size)
+        except UnicodeError as error:  # an encoding such as UTF-16 cannot go on past bad bytes
+            raise InvalidRequest(f"{file} is not {source.encoding} text: {error}") from None
+    if totals["bad"]:
+        raise InvalidRequest(
+            f"{totals['bad']} of {totals['all']} rows have no vector; "
+            f"they keep their places in {output}, beside the others"
+        )
+
+
+def _reported(rows: "Iterable[Embedded]", totals: Counter[str]) -> "Iterator[Embedded]":
+    for row in rows:
+        totals["all"] += 1
+        if row.error is not None:
+            totals["bad"] += 1
+            notice(f"line {row.line}: {row.error}")
+        yield row
+
+
+def _lines_in(file: Path) -> int | None:
+    """For the progress bar, if there will be one."""
+    if not (sys.stderr and sys.stderr.isatty() and file.is_file()):
+        return None
+    with file.open("rb") as stream:
+        return sum(block.count(b"\n") for block in iter(lambda: stream.read(1 << 20), b"")) or None

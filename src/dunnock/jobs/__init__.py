@@ -1,0 +1,1 @@
+"""Files of work, read and written a row at a time."""

@@ -1,0 +1,44 @@
+"""A file's numbered lines, and the rows that are made of them."""
+
+import re
+from collections.abc import Iterator
+from itertools import count
+from typing import NamedTuple, TextIO
+
+MAX_ROW_CHARACTERS = 1 << 22
+DEFAULT_COLUMNS = ("text", "input", "sentence", "content")  # the first that a file has
+TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARACTERS} characters"
+_UNDECODED = re.compile("[\0\udc80-\udcff]")
+
+
+class Row(NamedTuple):
+    line: int  # where it starts, from 1
+    text: str = ""
+    error: str | None = None  # why it has no text
+
+
+def read_lines(file: TextIO) -> Iterator[Row]:
+    """Each line with its ending. Open `file` with `errors="surrogateescape"`."""
+    for number in count(1):
+        line = file.readline(MAX_ROW_CHARACTERS + 1)
+        if not line:
+            return
+        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            while line and not line.endswith("\n"):
+                line = file.readline(MAX_ROW_CHARACTERS)
+            yield Row(number, error=TOO_LONG)
+        else:
+            yield Row(number, line)
+
+
+def decoded(row: Row) -> Row:
+    """`row`, or its error if its text has bytes that the file's encoding does not explain."""
+    if _UNDECODED.search(row.text):
+        why = "the row is not valid text; if the file is not UTF-8, give its --encoding"
+        return Row(row.line, error=why)
+    return row
+
+
+def folded(name: str) -> str:
+    """A column's name, however it was typed."""
+    return " ".join(name.replace("_", " ").replace("-", " ").casefold().split())

@@ -1,0 +1,73 @@
+"""The texts in a file of plain lines, CSV or JSON Lines."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TextIO
+
+from dunnock.core.checks import one_of, shown
+from dunnock.errors import InvalidRequest
+from dunnock.jobs.lines import DEFAULT_COLUMNS, Row, decoded, folded, read_lines
+from dunnock.jobs.tables import read_table
+
+FORMATS = ("text", "csv", "jsonl")
+_SUFFIXES = {
+    **dict.fromkeys(("", ".txt", ".text", ".md"), "text"),
+    **dict.fromkeys((".csv", ".tsv"), "csv"),
+    **dict.fromkeys((".jsonl", ".ndjson"), "jsonl"),
+}
+
+
+def format_of(path: Path) -> str:
+    if path.suffix.lower() not in _SUFFIXES:
+        raise InvalidRequest(f"give the --format of {path}: one of {', '.join(FORMATS)}")
+    return _SUFFIXES[path.suffix.lower()]
+
+
+def open_text(path: Path | int, encoding: str | None = None) -> TextIO:
+    """For `read_texts`. Bad bytes spoil only their own row, and every line ending reads as LF."""
+    encoding = "utf-8-sig" if folded(encoding or "utf8") in ("utf8", "utf 8") else encoding
+    try:
+        return open(path, encoding=encoding, errors="surrogateescape")  # noqa: PTH123
+    except LookupError:
+        raise InvalidRequest(f"there is no text encoding {shown(encoding)}") from None
+
+
+def read_texts(
+    file: TextIO, kind: str, *, column: str | None = None, separator: str | None = None
+) -> Iterator[Row]:
+    """A row for each text, good or bad. What spoils the whole file is raised at once."""
+    one_of("format", kind, FORMATS, InvalidRequest)
+    separator = {"tab": "\t", "\\t": "\t"}.get(separator or "", separator)
+    if separator is not None and (kind != "csv" or len(separator) != 1 or separator in '"\r\n'):
+        raise InvalidRequest("--separator is for CSV, and is one character or `tab`")
+    lines = read_lines(file)
+    if kind == "csv":
+        return read_table(lines, column, separator)
+    if kind == "jsonl":
+        filled = (decoded(line) for line in lines if line.error or line.text.strip())
+        return (line if line.error else _from_json(line, column) for line in filled)
+    if column is not None:
+        raise InvalidRequest("--column is for CSV and JSON Lines, not for plain text")
+    return (decoded(line._replace(text=line.text.removesuffix("\n"))) for line in lines)
+
+
+def _from_json(line: Row, column: str | None) -> Row:
+    try:
+        # Files that were joined end to end have a byte-order mark at each seam.
+        value = json.loads(line.text.lstrip("\ufeff"), object_pairs_hook=tuple)
+    except (ValueError, RecursionError) as error:
+        cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or large"
+        return Row(line.line, error=f"the row is not valid JSON: {cause}")
+    if isinstance(value, tuple):
+        names = DEFAULT_COLUMNS if column is None else (column,)
+        each = ([text for key, text in value if folded(key) == folded(name)] for name in names)
+        found = next(filter(None, each), [])
+        if len(found) != 1:
+            keys = [key for key, _ in value]
+            why = f"the row needs one key {shown(names[0])}, but has {shown(keys)}; see --column"
+            return Row(line.line, error=why)
+        [value] = found
+    if not isinstance(value, str):
+        return Row(line.line, error=f"the text must be a string, not {shown(value)}")
+    return Row(line.line, value)

@@ -1,0 +1,153 @@
+"""The pooling calls of `LLM` and `AsyncLLM`."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import closing
+from functools import partial
+from typing import Any, TypeVar, Unpack, cast
+
+from dunnock.engine.generation import checked_priority
+from dunnock.engine.request import Priority
+from dunnock.formats.tensor import Floats
+from dunnock.llm.base import BaseLLM
+from dunnock.llm.pooling_run import Outcome, Run
+from dunnock.pooling import work
+from dunnock.pooling.pooler import Options
+from dunnock.pooling.work import Classification, Ranked, Text, Texts, Work
+from dunnock.progress import track
+
+T = TypeVar("T")
+Compute = Callable[[Callable[[], Any]], Awaitable[Any]]
+
+_LONG_LIST = 256  # texts, from which on a terminal shows a progress bar
+
+
+class CallOptions(Options, total=False):
+    priority: Priority | int
+
+
+class PoolingCalls(BaseLLM):
+    """A text is a string or a list of token ids. One text counts as a list of one."""
+
+    def embed(self, texts: Texts, **options: Unpack[CallOptions]) -> Floats:
+        """[texts, dimensions]"""
+        return self._pool(work.embed, texts, **options)
+
+    def classify(self, texts: Texts, **options: Unpack[CallOptions]) -> list[Classification]:
+        """Each text's `label`, and the `probs` of all `labels`."""
+        return self._pool(work.classify, texts, **options)
+
+    def score(
+        self,
+        queries: Texts,
+        texts: Texts,
+        *,
+        similarity: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Floats:
+        """[texts], for one query or one each: by a cross-encoder, else `cosine` or `maxsim`."""
+        return self._pool(work.score, queries, texts, similarity, **options)
+
+    def rerank(
+        self,
+        query: Text,
+        documents: Texts,
+        *,
+        top_n: int | None = None,
+        similarity: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[Ranked]:
+        """The documents by their `score`, best first. Equals keep their order."""
+        return self._pool(work.rerank, query, documents, top_n, similarity, **options)
+
+    def reward(self, texts: Texts, **options: Unpack[CallOptions]) -> list[Floats]:
+        """For each text, [labels] or [steps, labels]. A lone label's score stays raw."""
+        return self._pool(work.reward, texts, **options)
+
+    def encode(
+        self, texts: Texts, *, task: str | None = None, **options: Unpack[CallOptions]
+    ) -> list[Floats]:
+        """An array for each text. `task` is by default the model's first that takes one text."""
+        return self._pool(work.encode, texts, task, **options)
+
+    def pool_each(self, items: Iterable[work.Item]) -> Iterable[Outcome]:
+        """Each item's result or error, in order, reading only a little ahead. Provisional."""
+        yield from Run(self._engine, items, Priority.NORMAL, keep_going=True)
+
+    def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
+        priority = checked_priority(options.pop("priority", Priority.NORMAL))
+        planned = plan(self.pooler, *arguments, **options)
+        with closing(Run(self._engine, planned.items, priority)) as run:
+            total = len(planned.items)
+            results = list(run if total < _LONG_LIST else track(run, "Reading", total))
+        return planned.conclude(cast(list[Floats], results))
+
+
+class AsyncPoolingCalls(BaseLLM):
+    """The twins of `PoolingCalls`."""
+
+    async def embed(self, texts: Texts, **options: Unpack[CallOptions]) -> Floats:
+        return await self._pool(work.embed, texts, **options)
+
+    async def classify(self, texts: Texts, **options: Unpack[CallOptions]) -> list[Classification]:
+        return await self._pool(work.classify, texts, **options)
+
+    async def score(
+        self,
+        queries: Texts,
+        texts: Texts,
+        *,
+        similarity: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> Floats:
+        return await self._pool(work.score, queries, texts, similarity, **options)
+
+    async def rerank(
+        self,
+        query: Text,
+        documents: Texts,
+        *,
+        top_n: int | None = None,
+        similarity: str | None = None,
+        **options: Unpack[CallOptions],
+    ) -> list[Ranked]:
+        return await self._pool(work.rerank, query, documents, top_n, similarity, **options)
+
+    async def reward(self, texts: Texts, **options: Unpack[CallOptions]) -> list[Floats]:
+        return await self._pool(work.reward, texts, **options)
+
+    async def encode(
+        self, texts: Texts, *, task: str | None = None, **options: Unpack[CallOptions]
+    ) -> list[Floats]:
+        return await self._pool(work.encode, texts, task, **options)
+
+    async def pool(
+        self,
+        planned: Work[T],
+        priority: object,
+        compute: Compute = asyncio.to_thread,
+        most_values: int | None = None,
+    ) -> tuple[T, int]:
+        """The result, and the tokens read. Provisional.
+
+        `compute` takes work off the event loop. Results may hold `most_values` numbers in all.
+        """
+        results: list[Any] = []
+
+        def advance(run: Run) -> Any:
+            waiting = run.advance()
+            results.extend(run.outcomes)
+            run.outcomes.clear()
+            return (waiting, None) if waiting else (None, planned.conclude(results))
+
+        run = Run(self._engine, planned.items, checked_priority(priority), most_values=most_values)
+        with closing(run):
+            while True:
+                waiting, result = await compute(partial(advance, run))
+                if waiting is None:
+                    return result, run.tokens
+                await asyncio.wrap_future(waiting)
+
+    async def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
+        priority = options.pop("priority", Priority.NORMAL)
+        return (await self.pool(plan(self.pooler, *arguments, **options), priority))[0]

@@ -1,0 +1,1 @@
+"""From final hidden states to vectors, labels and scores."""

@@ -1,0 +1,72 @@
+"""Which of a text's rows are wanted, and what is kept of them as they arrive."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from dunnock.formats.tensor import Floats
+
+# Beside `SEQ_POOLING_TYPES`. Only a model's files ask for it.
+MEAN_SQRT = "MEAN_SQRT"
+
+
+class Gatherer(Protocol):
+    """Its result has the same bits however the rows are divided among calls of `add`."""
+
+    positions: Sequence[int]  # ascending
+
+    def add(self, rows: Floats) -> None:
+        """Take the rows of the next positions. They are valid only during the call."""
+
+    def result(self) -> Floats:
+        """Once every position has its row. Not called if there are no positions."""
+
+
+class Rows:
+    """Keeps each row, or its `columns`: [positions, columns]."""
+
+    def __init__(self, positions: Sequence[int], columns: Sequence[int] | None = None) -> None:
+        self.positions = positions
+        self._columns = columns
+        self._parts: list[Floats] = []
+
+    def add(self, rows: Floats) -> None:
+        self._parts.append(rows.copy() if self._columns is None else rows.take(self._columns, 1))
+
+    def result(self) -> Floats:
+        return np.concatenate(self._parts)
+
+
+class Pool:
+    """Makes one vector of the positions from `start` to `stop`, with each method's side by side."""
+
+    def __init__(self, methods: Sequence[str], start: int, stop: int) -> None:
+        self.positions = range(start, stop)
+        if len(methods) == 1 and methods[0] in ("CLS", "LAST"):
+            self.positions = self.positions[:1] if methods[0] == "CLS" else self.positions[-1:]
+        self._methods = methods
+        self._next = start
+        self._kept: dict[str, np.ndarray] = {}
+
+    def add(self, rows: Floats) -> None:
+        first, self._next = self._next, self._next + len(rows)
+        for method in dict.fromkeys(self._methods):
+            kept, values = self._kept.get(method), rows
+            if method == "WEIGHTED_MEAN":
+                values = rows * np.arange(first + 1, self._next + 1, dtype=np.float64)[:, None]
+            if kept is not None:
+                values = np.concatenate([kept[None], values])
+            if method in ("CLS", "LAST"):
+                self._kept[method] = values[0 if method == "CLS" else -1].copy()
+            elif method == "MAX":
+                self._kept[method] = values.max(axis=0)
+            else:  # NumPy adds whole rows one after another, so the order is that of the positions
+                self._kept[method] = np.add.reduce(values, axis=0, dtype=np.float64)
+
+    def result(self) -> Floats:
+        count = len(self.positions)
+        weights = count * (self.positions[0] + self.positions[-1] + 2) / 2
+        divisors = {"MEAN": count, MEAN_SQRT: count**0.5, "WEIGHTED_MEAN": weights}
+        parts = [self._kept[method] / divisors.get(method, 1) for method in self._methods]
+        return np.concatenate(parts, dtype=np.float32)

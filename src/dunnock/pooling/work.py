@@ -1,0 +1,177 @@
+"""What each pooling call computes, and what it makes of the results."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Generic, NamedTuple, TypeVar, Unpack
+
+import numpy as np
+
+from dunnock.core.checks import one_of, shown
+from dunnock.errors import InvalidRequest
+from dunnock.formats.tensor import Floats
+from dunnock.pooling.config import count
+from dunnock.pooling.heads import products
+from dunnock.pooling.inputs import Pair
+from dunnock.pooling.pooler import Options, Pooler
+from dunnock.pooling.recipe import GENERATE
+from dunnock.pooling.task import Task
+
+T = TypeVar("T")
+Text = str | Sequence[int]
+Texts = Text | Iterable[Text]
+
+SIMILARITIES = ("cosine", "maxsim")
+
+
+@dataclass(frozen=True, eq=False)
+class Classification:
+    label: str  # the likeliest
+    probs: Floats  # [labels]; logits, without the activation
+    labels: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ranked:
+    index: int  # in the documents that were given
+    score: float
+    document: Text
+
+
+class Item(NamedTuple):
+    task: Task
+    text: object
+    kind: str = "text"  # a message calls it this, and gives the next
+    number: int = 0
+
+
+@dataclass(frozen=True)
+class Work(Generic[T]):
+    """`conclude` takes a result for each item, in order."""
+
+    items: Sequence[Item]
+    conclude: Callable[[list[Floats]], T]
+
+
+def encode(
+    pooler: Pooler, texts: Texts, task: str | None, **options: Unpack[Options]
+) -> Work[list[Floats]]:
+    task = usual_task(pooler) if task is None else task
+    if task == "score":
+        raise InvalidRequest("the task score takes pairs, and has a call of its own", param="task")
+    return Work(_items(pooler.task(task, **options), texts), list)
+
+
+def usual_task(pooler: Pooler) -> str:
+    """The model's first task that pools one text."""
+    return next(task for task in pooler.recipe.tasks if task not in (GENERATE, "score"))
+
+
+def embed(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> Work[Floats]:
+    task = pooler.task("embed", **options)
+    shape = -1, task.size
+    return Work(_items(task, texts), lambda rows: np.array(rows, np.float32).reshape(shape))
+
+
+def classify(
+    pooler: Pooler, texts: Texts, **options: Unpack[Options]
+) -> Work[list[Classification]]:
+    task = pooler.task("classify", **options)
+    assert pooler.recipe.classifier is not None
+    labels = pooler.recipe.classifier.labels
+    return Work(
+        _items(task, texts),
+        lambda rows: [Classification(labels[row.argmax()], row, labels) for row in rows],
+    )
+
+
+def reward(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> Work[list[Floats]]:
+    tasks = pooler.recipe.tasks
+    by_step = pooler.config.tok_pooling_type == "STEP" and "token_classify" in tasks
+    name = "classify" if "classify" in tasks and not by_step else "token_classify"
+    task = pooler.task(name, **options)
+    if task.size == 1 and options.get("use_activation") is pooler.given.use_activation is None:
+        options["use_activation"] = False
+        task = pooler.task(name, **options)
+    return Work(_items(task, texts), list)
+
+
+def score(
+    pooler: Pooler, queries: Texts, texts: Texts, similarity: str | None, **options: Unpack[Options]
+) -> Work[Floats]:
+    pooler.recipe.require("score", pooler.name)
+    queries, texts = listed(queries), listed(texts)
+    if len(queries) not in (1, len(texts)):
+        why = f"give one query, or one for each of the {len(texts)} texts, not {len(queries)}"
+        raise InvalidRequest(why)
+    if similarity is not None:
+        one_of("similarity", similarity, SIMILARITIES, partial(InvalidRequest, param="similarity"))
+    elif pooler.recipe.scores_pairs:
+        task = pooler.task("score", **options)
+        pairs = (Pair(queries[index % len(queries)], text) for index, text in enumerate(texts))
+        items = [Item(task, pair, "pair", index) for index, pair in enumerate(pairs)]
+        return Work(items, lambda rows: np.array(rows, np.float32).reshape(-1))
+    name = compared_task(pooler, similarity)
+    if options.get("use_activation") is None:
+        options["use_activation"] = (
+            True  # a cosine, even if the model's vectors are left as they are
+        )
+    items = _items(pooler.task(name, **options), queries, "query")
+    options["prompt"] = options["prompt_name"] = None
+    items += _items(pooler.task(name, **options), texts)
+    return Work(items, partial(_similarities, len(queries)))
+
+
+def compared_task(pooler: Pooler, similarity: str | None) -> str:
+    """The task whose results `score` compares; `score` itself for a cross-encoder."""
+    if similarity is None and pooler.recipe.scores_pairs:
+        return "score"
+    by_token = similarity == "maxsim" or (similarity is None and pooler.recipe.token_layers)
+    return "token_embed" if by_token else "embed"
+
+
+def rerank(
+    pooler: Pooler,
+    query: Text,
+    documents: Texts,
+    top_n: int | None,
+    similarity: str | None,
+    **options: Unpack[Options],
+) -> Work[list[Ranked]]:
+    top_n = None if top_n is None else count("top_n", top_n)
+    texts = listed(documents)
+    scoring = score(pooler, [query], texts, similarity, **options)
+
+    def conclude(results: list[Floats]) -> list[Ranked]:
+        scores = scoring.conclude(results)
+        order = np.argsort(-scores, kind="stable")[:top_n].tolist()
+        return [Ranked(index, float(scores[index]), texts[index]) for index in order]
+
+    return Work(scoring.items, conclude)
+
+
+def listed(texts: object) -> list[Text]:
+    """One text, which may be a list of token ids, or any number of them."""
+    if isinstance(texts, str):
+        return [texts]
+    if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | dict | set):
+        raise InvalidRequest(f"expected a text or a list of them, not {shown(texts)}")
+    found = list(texts)
+    return [found] if found and isinstance(found[0], int | np.integer) else found
+
+
+def _items(task: Task, texts: Texts, kind: str = "text") -> list[Item]:
+    return [Item(task, text, kind, index) for index, text in enumerate(listed(texts))]
+
+
+def _similarities(queries: int, results: list[Floats]) -> Floats:
+    pairs = ((results[index % queries], text) for index, text in enumerate(results[queries:]))
+    return np.array([_max_sim(*map(np.atleast_2d, pair)) for pair in pairs], np.float32)
+
+
+def _max_sim(query: Floats, text: Floats) -> float:
+    """The sum of each query vector's best dot product. With one vector each, it is that product."""
+    if not len(text):
+        return 0.0
+    blocks = (query[start : start + 256] for start in range(0, len(query), 256))  # bounds memory
+    return sum(float(products(block, text).max(axis=1).sum()) for block in blocks)
