@@ -1,14 +1,13 @@
 """Small networks, and a way to run them on either backend below the context."""
 
 from dataclasses import dataclass, replace
-from functools import reduce
 
 import numpy as np
 import pytest
 
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import ISAS, Isa, supported
-from dunnock.backends.cpu.jit.trace import I8, I32
+from dunnock.backends.cpu.jit.trace import I32
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.weights import Weights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
@@ -22,22 +21,28 @@ from dunnock.models.ops import Linear
 class StandIn(Isa):
     """Another CPU's tile shapes, with its dot product as its manual defines it, in plain LLVM."""
 
-    signed: bool = False
+    real: Isa = None
 
-    narrow_sums = False
-    signed_codes = property(lambda self: self.signed)
+    narrow_sums = property(lambda self: self.real.narrow_sums)
+    signed_codes = property(lambda self: self.real.signed_codes)
+    fast_words = property(lambda self: self.real.fast_words)
+    fast_bfloat = property(lambda self: self.real.fast_bfloat)
 
     def dot(self, sums, codes, inputs):
-        products = codes.view(I8).to(I32, unsigned=not self.signed) * inputs.view(I8).to(I32)
-        bytewise = (products.pick(range(byte, 4 * self.lanes, 4)) for byte in range(4))
-        return reduce(lambda x, y: x + y, bytewise, sums)
+        if self.narrow_sums:
+            return super().dot(sums, codes, inputs)
+        for shift in (24, 16, 8, 0):
+            code = codes.view(I32) << shift
+            code = code.shift_signed(24) if self.signed_codes else code >> 24
+            sums += code * (inputs << shift).shift_signed(24)
+        return sums
 
 
 def runnable(isa):
     if isa in supported():
         return isa
     features = supported()[0].features
-    return StandIn(f"like-{isa.name}", "any", features, isa.lanes, isa.registers, isa.signed_codes)
+    return StandIn(f"like-{isa.name}", "any", features, isa.lanes, isa.registers, isa)
 
 
 def isas(quick=("avx2", "generic")):
@@ -49,6 +54,8 @@ def isas(quick=("avx2", "generic")):
             marks=() if isa.name in quick or isa == supported()[0] else pytest.mark.heavy,
         )
         for isa in ISAS.values()
+        # NEON runs under emulation, and avx512 is avx512-bf16 with one arithmetic fewer.
+        if isa in supported() or isa.name not in ("neon", "avx512")
     ]
 
 
@@ -56,10 +63,19 @@ def normal(random, *shape):
     return random.standard_normal(shape, np.float32)
 
 
+def whole_numbers(random, rows, columns, limit):
+    """Values that codes within `limit` hold exactly, with another scale for each 32."""
+    x = random.integers(-limit, limit + 1, (rows, columns)).astype(np.float32)
+    x[:, ::32] = limit
+    scales = np.float32(2.0 ** random.integers(-2, 3, (rows, columns // 32 + 1)))
+    return x * np.repeat(scales, 32, axis=1)[:, :columns]
+
+
 def random_tensor(random, kind, rows, columns):
     """Random bits, so that every code and every bit of each scale is used."""
     if kind in ("F32", "F16", "BF16"):
-        return Tensor.of(kind, normal(random, rows, columns)).converted(kind)
+        values = whole_numbers(random, rows, columns, 8191)  # F32 may run as 14 bits and a scale
+        return Tensor.of(kind, values / 4096).converted(kind)
     values, size = quants.block_size(kind)
     blocks = random.integers(0, 256, (rows, columns // values, size), np.uint8)
     offset = 0

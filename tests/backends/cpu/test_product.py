@@ -14,6 +14,7 @@ from tests.backends.cpu.harness import (
     product_network,
     random_tensor,
     run,
+    whole_numbers,
 )
 
 
@@ -23,25 +24,19 @@ def shape(kind):
     return 77, 1027 if block == 1 else 1024 + block
 
 
-def whole_numbers(random, tokens, columns):
-    """Inputs that 8 bits hold exactly, with another scale for each 32."""
-    x = random.integers(-127, 128, (tokens, columns)).astype(np.float32)
-    x[:, ::32] = 127
-    return x * np.repeat(2 ** normal(random, tokens, columns // 32 + 1), 32, axis=1)[:, :columns]
-
-
 @pytest.mark.parametrize("isa", isas())
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
     random, (rows, columns) = np.random.default_rng(0), shape(kind)
-    weight, x = random_tensor(random, kind, rows, columns), whole_numbers(random, 150, columns)
+    weight = random_tensor(random, kind, rows, columns)
+    x = whole_numbers(random, 150, columns, 8191 if kind == "F32" else 127)
     bias = normal(random, rows)
     program = cpu(product_network(x, weight, bias), isa)
 
     [whole] = run(program, [np.arange(150)])
     expected = x.astype(np.float64) @ weight.floats().T + bias
     np.testing.assert_allclose(whole, expected, atol=1e-4 * expected.std())
-    for chunk in (1, 2, 3, 4, 5, 6, 7, 11, 17):
+    for chunk in (1, 2, 3, 4, 5, 6, 7, 8, 9, 11, 17):
         [pieces] = run(program, [np.arange(34)], chunk)
         np.testing.assert_array_equal(pieces, whole[:34])
 
@@ -97,8 +92,20 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
 def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
     random = np.random.default_rng(3)
     weight = Tensor.of("w", normal(random, 40, 256)).converted(kind)
-    x = whole_numbers(random, 5, 256)
+    x = whole_numbers(random, 5, 256, 127)
     [result] = run(cpu(product_network(x, weight), supported()[0]), [np.arange(5)])
     expected = x @ weight.floats().T
     np.testing.assert_allclose(result, expected, atol=0.03 * expected.std())
     assert f"no kernels for {kind}: those tensors run as {held}" in caplog.text
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize(
+    ("kind", "error"), [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2)]
+)
+def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
+    random = np.random.default_rng(4)
+    weight, x = Tensor.of("w", normal(random, 64, 512)).converted(kind), normal(random, 20, 512)
+    [result] = run(cpu(product_network(x, weight), isa), [np.arange(20)])
+    expected = x @ weight.floats().T
+    assert (result - expected).std() < error * expected.std()

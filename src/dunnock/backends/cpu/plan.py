@@ -15,7 +15,7 @@ from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.pool import shared_pool
-from dunnock.formats.tensor import Tensor
+from dunnock.backends.cpu.weights import Matrix
 
 
 class PlannedKernel(compiler.Kernel, Protocol):
@@ -49,7 +49,7 @@ class Launch:
     count: np.ndarray  # int32 [1], read at each run
     per_item: int = 1
     times: int = 1
-    weight: Tensor | None = None  # that it multiplies by, for profiles
+    matrix: Matrix | None = None  # that it multiplies by, for profiles
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -42,9 +42,9 @@ def profiling() -> Iterator[dict[str, Operation]]:
             operation = operations[", ".join(dict.fromkeys(launch.label for launch in running))]
             operation.seconds += seconds
             for launch in running:
-                if launch.weight is not None:
-                    operation.weight_bytes += launch.weight.nbytes
-                    size = launch.weight.rows * launch.weight.columns
+                if launch.matrix is not None:
+                    operation.weight_bytes += launch.matrix.size
+                    size = launch.matrix.tensor.rows * launch.matrix.tensor.columns
                     operation.multiply_adds += size * int(launch.count[0])
 
     token = observer.set(observe)

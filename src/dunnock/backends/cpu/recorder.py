@@ -14,7 +14,7 @@ from dunnock.backends.cpu.kernels.recurrent import CONVOLVE_GROUP, Convolve
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch, PlannedKernel
-from dunnock.backends.cpu.weights import Weights
+from dunnock.backends.cpu.weights import Matrix, Weights
 from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
@@ -118,7 +118,7 @@ class Recorder:
         self._launch(
             (f"{weight.kind} {weight.rows}x{weight.columns}", x.count, TOKEN_GROUP, matrix.panels),
             product,
-            weight,
+            matrix,
             tokens=x.count,
             weights=memory,
             panels=matrix.panels,
@@ -281,12 +281,12 @@ class Recorder:
         self,
         work: tuple[str, np.ndarray, int, int],
         kernel: PlannedKernel,
-        weight: Tensor | None = None,
+        matrix: Matrix | None = None,
         /,
         **arguments: Argument,
     ) -> None:
         label, count, per_item, times = work
-        self.launches.append(Launch(label, kernel, arguments, count, per_item, times, weight))
+        self.launches.append(Launch(label, kernel, arguments, count, per_item, times, matrix))
 
 
 def _padded(values: Floats, multiple: int) -> Floats:

@@ -10,7 +10,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.arithmetic import arithmetic_for
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Layout
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, SLICE, Field, Int16, Layout
 from dunnock.backends.cpu.kernels.product import LINE, Product
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
@@ -28,11 +28,8 @@ class Matrix:
     """A tensor as the kernels hold it. Rows and columns are padded with zeros."""
 
     tensor: Tensor
+    layout: type[Layout]
     panel_rows: int
-
-    @property
-    def layout(self) -> type[Layout]:
-        return LAYOUTS[self.tensor.kind]
 
     @property
     def panels(self) -> int:
@@ -50,6 +47,8 @@ class Matrix:
         """Fill in these rows of the matrix at `memory`. `start` begins a panel."""
         height, size = self.panel_rows, self.layout.size()
         rows = self.tensor.read(start, stop)
+        if self.layout is Int16:
+            rows = _as_int16(rows)
         padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
@@ -71,12 +70,9 @@ class Weights:
     def __init__(self, network: Network, isa: Isa, exact: bool) -> None:
         self.isa, self._exact = isa, exact
         multiplied = {linear.weight for linear in network.parts(Linear)}
-        matrices = {}
-        for tensor in network.tensors:
-            held = self._held(tensor)
-            # A table that is only looked up keeps its rows whole: panels of one.
-            rows = self.product(LAYOUTS[held.kind]).panel_rows if tensor in multiplied else 1
-            matrices[tensor] = Matrix(held, rows)
+        matrices = {
+            tensor: self._matrix(tensor, tensor in multiplied) for tensor in network.tensors
+        }
         _report_conversions(matrices)
 
         ends = np.cumsum([-(-matrix.size // LINE) * LINE for matrix in matrices.values()])
@@ -94,10 +90,15 @@ class Weights:
     def product(self, layout: type[Layout]) -> Product:
         return Product(arithmetic_for(self.isa, layout, self._exact), layout)
 
-    def _held(self, tensor: Tensor) -> Tensor:
-        if tensor.kind in LAYOUTS:
-            return tensor
-        return tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if self._exact else "Q8_0"))
+    def _matrix(self, tensor: Tensor, multiplied: bool) -> Matrix:
+        if tensor.kind not in LAYOUTS:
+            tensor = tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if self._exact else "Q8_0"))
+        layout = LAYOUTS[tensor.kind]
+        if not multiplied:
+            return Matrix(tensor, layout, 1)  # a row is quickest to look up in one piece
+        if tensor.kind == "F32" and self.isa.fast_words and not self._exact:
+            layout = Int16
+        return Matrix(tensor, layout, self.product(layout).panel_rows)
 
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
@@ -122,6 +123,16 @@ def _report_conversions(matrices: dict[Tensor, Matrix]) -> None:
             ", ".join(sorted({tensor.kind for tensor in changed.values()})),
             sum(new.nbytes - old.nbytes for old, new in changed.items()) / 1e6,
         )
+
+
+def _as_int16(stored: Bytes) -> Bytes:
+    values = stored.view(np.float32)
+    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % SLICE))).reshape(-1, SLICE)
+    with np.errstate(all="ignore"):  # a value that is not finite spoils its scale
+        scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(Int16.limit)
+        codes = np.rint(blocks / np.maximum(scales, np.finfo(np.float32).tiny)).astype(np.int16)
+    codes = codes.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, SLICE)
+    return np.hstack([scales.view(np.uint8), codes.view(np.uint8)]).reshape(len(values), -1)
 
 
 def _spread(stored: Bytes, field: Field) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Literal
 import llvmlite.binding as llvm
 
 from dunnock.backends.cpu.jit.trace import (
+    BF16,
     F16,
     F32,
     I8,
@@ -51,6 +52,16 @@ class Isa:
         """Whether `dot` reads its codes as signed bytes."""
         return False
 
+    @property
+    def fast_words(self) -> bool:
+        """Whether `dot_words` does more multiply-adds in a cycle than `fma`."""
+        return self.machine == "x86_64"
+
+    @property
+    def fast_bfloat(self) -> bool:
+        """The same of `dot_bfloat`."""
+        return "avx512bf16" in self.features
+
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
         """Each lane of `sums` gains the dot product of its four codes and four signed inputs."""
         codes, inputs = codes.view(I16), inputs.view(I16)
@@ -68,6 +79,13 @@ class Isa:
         products = x.view(I16).to(I32) * y.view(I16).to(I32)
         count = products.type.lanes
         return sums + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
+
+    def dot_bfloat(self, sums: Value, x: Value, y: Value) -> Value:
+        """Each lane of `sums` gains the dot product of its two pairs of bfloat16."""
+        high, low = ([v.view(I32) << shift & 0xFFFF0000 for v in (x, y)] for shift in (0, 16))
+        for a, b in (high, low):
+            sums = self.fma(a.view(F32), b.view(F32), sums)
+        return sums
 
     def look_up(self, table: Value, indexes: Value) -> Value:
         """The bytes of a 16-byte `table` that the bytes of `indexes` name."""
@@ -163,6 +181,10 @@ class Vnni(Avx2):
         name = f"x86.avx512.vpdpwssd.{32 * self.lanes}"
         return intrinsic(name, sums.type, sums, x.view(I16), y.view(I16))
 
+    def dot_bfloat(self, sums: Value, x: Value, y: Value) -> Value:
+        name = f"x86.avx512bf16.dpbf16ps.{32 * self.lanes}"
+        return intrinsic(name, sums.type, sums, x.view(BF16), y.view(BF16))
+
 
 class Neon(_Modern):
     @property
@@ -190,6 +212,7 @@ _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 ISAS = {  # the fastest first
     isa.name: isa
     for isa in (
+        Vnni("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16"), lanes=16, registers=32),
         Vnni("avx512", "x86_64", _AVX512, lanes=16, registers=32),
         Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),
         Avx2("avx2", "x86_64", _AVX2, lanes=8),

@@ -43,7 +43,8 @@ class Type:
 
 
 BOOL, I8, I16, I32, I64 = (Type(f"i{bits}", bits) for bits in (1, 8, 16, 32, 64))
-F16, F32, ADDRESS = Type("half", 16), Type("float", 32), Type("ptr", 64)
+F16, BF16, F32 = Type("half", 16), Type("bfloat", 16), Type("float", 32)
+ADDRESS = Type("ptr", 64)
 
 
 @dataclass

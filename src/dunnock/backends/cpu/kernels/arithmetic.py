@@ -1,4 +1,4 @@
-"""The three ways to multiply a slice of weights by a slice of a token's inputs.
+"""The ways to multiply a slice of weights by a slice of a token's inputs.
 
 Each says how inputs are stored, which vectors it wants from a layout (its operands), and how a
 tile of totals gains their product. Integer sums are exact, so only the order of the float
@@ -9,8 +9,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, Variable, constant
-from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Layout, Quantized
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Address,
+    Value,
+    Variable,
+    constant,
+    select,
+)
+from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, BFloat16, Int16, Layout, Quantized
 from dunnock.backends.cpu.kernels.math import fold, outer_sum, quantize
 
 Operands = Callable[[int], Value]  # one vector of rows: an operand by its number, asked in order
@@ -42,6 +52,34 @@ class FloatArithmetic:
         for column in range(SLICE):
             xs = (x.load(F32, column, pinned=True) for x in inputs)
             outer_sum(self.isa, tile, xs, (operand(column) for operand in weights))
+
+
+@dataclass(frozen=True)
+class BFloatArithmetic:
+    """Inputs are bfloat16, like the weights. The operands are 16 pairs of columns."""
+
+    isa: Isa
+
+    input_size = 2 * SLICE
+    operand_count = SLICE // 2
+    vectors = FloatArithmetic.vectors
+    tokens = 6
+
+    def store_input(self, to: Address, x: Value) -> None:
+        bits = x.view(I32)
+        nearest = select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        to.store((nearest >> 16).to(I16))
+
+    def operands(self, weights: Layout) -> Operands:
+        return lambda number: weights.word("pairs", number)
+
+    def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
+        for pair in range(self.operand_count):
+            ws = [operand(pair) for operand in weights]
+            for totals, address in zip(tile, inputs, strict=True):
+                x = _word(self.isa, address, pair)
+                for total, w in zip(totals, ws, strict=True):
+                    total.value = self.isa.pin(self.isa.dot_bfloat(total.value, w, x))
 
 
 @dataclass(frozen=True)
@@ -126,13 +164,14 @@ class ByteArithmetic:
 
 @dataclass(frozen=True)
 class WordArithmetic:
-    """For whole signed bytes on CPUs whose byte products saturate: both sides widen to int16.
+    """For `Int16`, and for whole signed bytes on CPUs whose byte products saturate.
 
     Inputs are 32 int16, each quad in the order 0, 2, 1, 3, then their scale. The operands are 16
     pairs of codes in that order, then the scale.
     """
 
     isa: Isa
+    limit: int  # of the inputs
 
     input_size = 2 * SLICE + 4
     operand_count = 17
@@ -140,11 +179,13 @@ class WordArithmetic:
     tokens = 6
 
     def store_input(self, to: Address, x: Value) -> None:
-        codes, scale = quantize(x, 32767)
+        codes, scale = quantize(x, self.limit)
         to.store(codes.to(I16).pick([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
         to.store(scale, 16)
 
     def operands(self, weights: Layout) -> Operands:
+        if isinstance(weights, Int16):
+            return lambda number: weights.word("pairs", number) if number < 16 else weights.scale()
         assert isinstance(weights, Quantized)
         quads: dict[int, Value] = {}
 
@@ -171,15 +212,19 @@ class WordArithmetic:
                 )
 
 
-Arithmetic = FloatArithmetic | ByteArithmetic | WordArithmetic
+Arithmetic = FloatArithmetic | BFloatArithmetic | ByteArithmetic | WordArithmetic
 
 
 def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
     """The fastest arithmetic for a layout; with `exact`, the one that does not round inputs."""
+    if layout is Int16:
+        return WordArithmetic(isa, Int16.limit)
+    if layout is BFloat16 and isa.fast_bfloat and not exact:
+        return BFloatArithmetic(isa)
     if exact or not issubclass(layout, Quantized):
         return FloatArithmetic(isa)
     if layout.signed and isa.narrow_sums:
-        return WordArithmetic(isa)
+        return WordArithmetic(isa, 32767)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     return ByteArithmetic(isa, zero, layout.group, layout.has_minimum)
 

@@ -92,6 +92,26 @@ class Float16(Layout):
         return (self.isa.from_half(self.word(field.name)) for field in self.fields)
 
 
+class Int16(Layout):
+    """Not a file's type: float32 weights, rounded at load to a scale and 14-bit codes.
+
+    Each four codes are in the order 0, 2, 1, 3, which is how `WordArithmetic` wants them.
+    """
+
+    fields = (Field("d", 4), Field("pairs", 64))
+    limit = 8191  # of codes and of inputs, so that 32 products fit an int32
+
+    def scale(self) -> Value:
+        return self.word("d").view(F32)
+
+    def weights(self) -> Iterator[Value]:
+        scale = self.scale()
+        for quad in range(SLICE // 4):
+            pairs = [self.word("pairs", 2 * quad + i) for i in range(2)]
+            for shift in (16, 0):
+                yield from ((pair << shift).shift_signed(16).to(F32) * scale for pair in pairs)
+
+
 class Quantized(Layout):
     """weight = scale * (code - zero) - minimum, with a scale and minimum for each group.
 

@@ -1,0 +1,121 @@
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.jit.isa import ISAS, choose
+from dunnock.backends.cpu.kernels.arithmetic import arithmetic_for
+from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
+from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
+from dunnock.backends.cpu.kernels.dispatch import Replay, Work
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
+from dunnock.backends.cpu.kernels.product import Product
+from dunnock.backends.cpu.kernels.recurrent import Convolve, Delta
+from dunnock.backends.cpu.kernels.rows import MapRows
+from dunnock.errors import UnsupportedModel
+from tests.tiny import tiny_model
+
+X86 = ["x86_64-unknown-linux-gnu", "x86_64-pc-windows-msvc", "x86_64-apple-darwin"]
+ARM = ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"]
+TARGETS = [
+    (isa, triple)
+    for isa in ISAS.values()
+    for triple in {"x86_64": X86, "aarch64": ARM, "any": [X86[0], ARM[0]]}[isa.machine]
+    if "linux" in triple or isa.name in ("avx2", "neon")
+]
+OWN_INSTRUCTIONS = {
+    "avx512-bf16": [r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm"],
+    "avx512": [r"vpdpbusd.*zmm", r"vpdpwssd.*zmm", r"vpshufb.*zmm"],
+    "avx2-vnni": [r"\{vex\}\s+vpdpbusd.*ymm"],
+    "avx2": [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm"],
+    "neon": [r"sdot", r"tbl", r"fmla"],
+    "generic": [],
+}
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("isa", "triple"), TARGETS, ids=lambda x: getattr(x, "name", x))
+def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):
+    kernels = [Replay(isa), Work(isa), Convolve(isa, 4, "silu"), Delta(isa, 128, 128, False)]
+    for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL"))]:
+        arithmetic = arithmetic_for(isa, layout, exact=False)
+        kernels += [Product(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
+    for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):
+        kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, biased=True)]
+    kernels += [MergeSpans(Partials(isa, 64)), MapRows(arithmetic, "gelu")]
+
+    machine = compiler.target_machine(isa, triple)
+    code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)
+    for instruction in OWN_INSTRUCTIONS[isa.name]:
+        assert re.search(instruction, code), instruction
+    assert not re.findall(
+        r"\b_*(?:memcpy|memset|sqrtf|fmaf|chkstk)\b|__(?:extend|trunc|gnu_)\w+", code
+    )
+
+
+def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
+    monkeypatch.setenv("DUNNOCK_ISA", "mmx")
+    with pytest.raises(
+        UnsupportedModel, match=r"DUNNOCK_ISA is 'mmx', but this CPU runs .*generic"
+    ):
+        choose()
+    monkeypatch.setenv("DUNNOCK_ISA", "Generic")
+    assert choose().name == "generic"
+
+
+def start(model, cache, afterwards=""):
+    program = f"""
+from dunnock import ModelConfig
+context = ModelConfig().load({str(model)!r}).context().build()
+def answer():
+    print(ascii(context.inference("Once upon a time", max_tokens=12)), flush=True)
+answer()
+{afterwards}
+"""
+    environment = os.environ | {"DUNNOCK_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-c", program]
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def finish(process):
+    output, _ = process.communicate(timeout=120)
+    assert process.returncode == 0
+    return output
+
+
+def test_the_kernel_cache_survives_races_damage_and_being_unwritable(tmp_path):
+    model, cache = tiny_model(tmp_path / "model"), tmp_path / "cache"
+    first, second = map(finish, [start(model, cache), start(model, cache)])
+    assert first == second != ""
+    files = {
+        path: (path.stat().st_ino, path.read_bytes()) for path in (cache / "kernels").iterdir()
+    }
+
+    cut, flipped, swapped, *sound = files
+    cut.write_bytes(files[cut][1][:100])
+    flipped.write_bytes(files[flipped][1][:-1] + b"!")
+    swapped.write_bytes(files[cut][1])
+    assert finish(start(model, cache)) == first
+    assert all(path.read_bytes() == code for path, (_, code) in files.items())
+    assert all(path.stat().st_ino == files[path][0] for path in sound)
+
+    assert finish(start(model, cut)) == first  # a file, so that not even root can write under it
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_computes_with_threads_of_its_own(tmp_path):
+    afterwards = """
+import os
+if os.fork() == 0:
+    answer()
+    os._exit(0)
+assert os.wait()[1] == 0
+answer()
+"""
+    answers = finish(
+        start(tiny_model(tmp_path), compiler._folder().parent, afterwards)
+    ).splitlines()
+    assert answers == [answers[0]] * 3
