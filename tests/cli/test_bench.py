@@ -3,6 +3,7 @@ import statistics
 
 from dunnock.backends.reference.executor import ReferenceExecutor
 from tests.cli.commands import dunnock
+from tests.contexts import tiny_folder
 
 
 def test_it_times_the_work_that_was_asked_for(monkeypatch):
@@ -30,3 +31,16 @@ def test_a_phase_can_be_skipped():
 def test_mistakes():
     assert "nothing to time" in dunnock("bench", "--prompt", 0, "--generate", 0).err
     assert "513 tokens" in dunnock("bench", "--depth", 1).err
+    assert "for the cpu backend" in dunnock("bench", "--profile").err
+
+
+def test_a_profile_counts_the_products_of_the_timed_runs():
+    flags = ("--backend", "cpu", "--prompt", 10, "--generate", 2, "--profile")
+    result = json.loads(dunnock("bench", *flags, "--json").out)
+    config = json.loads((tiny_folder() / "config.json").read_text())
+    width, vocabulary = config["hidden_size"], config["vocab_size"]
+    head = result["operations"]["decode"][f"F32 {vocabulary}x{width}"]
+    assert head["multiply_adds"] == 3 * 2 * vocabulary * width
+    assert "attend" in result["operations"]["prefill"]
+    assert all(rate > 0 for rate in result["ceilings"].values())
+    assert "This machine reads" in dunnock("bench", *flags).out

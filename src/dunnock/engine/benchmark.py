@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 
 from dunnock.core.context import Context
 from dunnock.core.model import Model
@@ -14,9 +16,19 @@ _STEP_TOKENS = 512
 
 
 def measure(
-    model: Model, kv_type: str, *, prompt: int, generate: int, depth: int, batch: int
+    model: Model,
+    kv_type: str,
+    *,
+    prompt: int,
+    generate: int,
+    depth: int,
+    batch: int,
+    watch: Callable[[str], AbstractContextManager[object]],
 ) -> dict[str, list[float]]:
-    """Tokens a second in each run of `prefill` and of `decode`, over all `batch` sequences."""
+    """Tokens a second in each run of `prefill` and of `decode`, over all `batch` sequences.
+
+    The runs that count happen inside `watch(phase)`.
+    """
     length = depth + max(prompt, generate)
     if length > model.max_model_len:
         raise ContextLengthExceeded(
@@ -31,11 +43,12 @@ def measure(
     rates: dict[str, list[float]] = {}
     for phase, steps_of, count in (("prefill", _prefill, prompt), ("decode", _decode, generate)):
         runs = []
-        for _ in range(1 + _RUNS if count else 0):  # no progress bar: its thread would be timed
+        for run in range(1 + _RUNS if count else 0):  # no progress bar: its thread would be timed
             steps = steps_of(context, tokens, depth, count)
             started = time.perf_counter()
-            for step in steps:
-                context.sequences.forward(step)
+            with watch(phase) if run else nullcontext():
+                for step in steps:
+                    context.sequences.forward(step)
             runs.append(batch * count / (time.perf_counter() - started))
             for seq_id in range(batch):
                 context.truncate(seq_id, depth)

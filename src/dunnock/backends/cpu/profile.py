@@ -1,10 +1,11 @@
 """Where a step's time goes, and how fast this machine could go."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -32,26 +33,37 @@ class Ceilings:
     float_multiply_adds: float
 
 
-@contextmanager
-def profiling() -> Iterator[dict[str, Operation]]:
-    """Totals by operation for the steps that this thread runs inside the block."""
-    operations: dict[str, Operation] = defaultdict(Operation)
+class Profile:
+    def __init__(self) -> None:
+        self._phases: dict[str, dict[str, Operation]] = {}
 
-    def observe(stage: list[Launch], seconds: float) -> None:
-        if running := [launch for launch in stage if launch.count[0]]:
-            operation = operations[", ".join(dict.fromkeys(launch.label for launch in running))]
-            operation.seconds += seconds
-            for launch in running:
-                if launch.matrix is not None:
-                    operation.weight_bytes += launch.matrix.size
-                    size = launch.matrix.tensor.rows * launch.matrix.tensor.columns
-                    operation.multiply_adds += size * int(launch.count[0])
+    @contextmanager
+    def watch(self, phase: str) -> Iterator[None]:
+        """Count the steps that this thread runs inside the block."""
+        token = observer.set(partial(_observe, self._phases.setdefault(phase, {})))
+        try:
+            yield
+        finally:
+            observer.reset(token)
 
-    token = observer.set(observe)
-    try:
-        yield operations
-    finally:
-        observer.reset(token)
+    def report(self, threads: int | None) -> dict[str, Any]:
+        operations = {
+            phase: {name: asdict(operation) for name, operation in named.items()}
+            for phase, named in self._phases.items()
+        }
+        return {"operations": operations, "ceilings": asdict(ceilings(threads))}
+
+
+def _observe(operations: dict[str, Operation], stage: list[Launch], seconds: float) -> None:
+    if running := [launch for launch in stage if launch.count[0]]:
+        name = ", ".join(dict.fromkeys(launch.label for launch in running))
+        operation = operations.setdefault(name, Operation())
+        operation.seconds += seconds
+        for launch in running:
+            if matrix := launch.matrix:
+                operation.weight_bytes += matrix.size
+                size = matrix.tensor.rows * matrix.tensor.columns
+                operation.multiply_adds += size * int(launch.count[0])
 
 
 def ceilings(threads: int | None) -> Ceilings:
