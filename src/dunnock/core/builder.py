@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from dunnock import machine
 from dunnock.core.checks import one_of, whole
 from dunnock.core.context import Context
 from dunnock.core.sequences import Limits
@@ -90,12 +89,12 @@ class ContextBuilder:
         n_ctx = _setting("n_ctx", self._n_ctx, 2**31 - 1)
         longest = min(model.max_model_len, n_ctx or model.max_model_len)
         slot = model.state_bytes(kv_type, n_batch, longest)
-        n_seq_max = _setting("n_seq_max", self._n_seq_max, MOST_SEQUENCES) or fitting_slots(
-            slot, 16
-        )
+        most = min(MOST_SEQUENCES, model.capabilities.max_sequences)
+        n_seq_max = _setting("n_seq_max", self._n_seq_max, most)
+        n_seq_max = n_seq_max or fitting_slots(model, slot, min(16, most))
         n_ctx = n_ctx or min(longest, default_kv_tokens(model, kv_type, n_seq_max * slot))
         needed = n_ctx * model.kv_bytes_per_token(kv_type) + n_seq_max * slot
-        if needed > (free := machine.available_memory()):
+        if needed > (free := model.available_memory()):
             states = f" with the states of {n_seq_max} sequences" if slot else ""
             raise ContextBuilderError(
                 f"a KV cache of {n_ctx} tokens{states} takes {needed / 1e9:.2f} GB, "
@@ -116,18 +115,20 @@ class ContextBuilder:
 
 def chosen_kv_type(model: "Model", kv_type: str) -> str:
     one_of("kv_type", kv_type, KV_TYPES, ContextBuilderError)
-    if kv_type != "auto":
-        return kv_type
-    return "f32" if model.config.precision == "f32" else "f16"
+    if kv_type == "auto":
+        kv_type = "f32" if model.config.precision == "f32" else "f16"
+    where = f"on the {model.config.backend} backend, kv_type"
+    one_of(where, kv_type, model.capabilities.kv_types, ContextBuilderError)
+    return kv_type
 
 
 def default_n_batch(model: "Model") -> int:
     return 512 if model.is_causal else min(max(512, model.max_model_len), _MOST_BATCH_TOKENS)
 
 
-def fitting_slots(slot_bytes: int, most: int) -> int:
+def fitting_slots(model: "Model", slot_bytes: int, most: int) -> int:
     """How many sequences' states fit in a quarter of the available memory: from 1 to `most`."""
-    return max(1, min(most, machine.available_memory() // 4 // slot_bytes)) if slot_bytes else most
+    return max(1, min(most, model.available_memory() // 4 // slot_bytes)) if slot_bytes else most
 
 
 def default_kv_tokens(model: "Model", kv_type: str, state_bytes: int) -> int:
@@ -135,11 +136,11 @@ def default_kv_tokens(model: "Model", kv_type: str, state_bytes: int) -> int:
     it takes half of the available memory.
     """
     if not (token_bytes := model.kv_bytes_per_token(kv_type)):
-        return 2**31 - 1
-    tokens = (machine.available_memory() // 2 - state_bytes) // token_bytes
+        return model.capabilities.default_kv_tokens
+    tokens = (model.available_memory() // 2 - state_bytes) // token_bytes
     if tokens < 1:
         raise ContextBuilderError("no memory is available for a KV cache")
-    return min(tokens, 2**31 - 1)
+    return min(tokens, model.capabilities.default_kv_tokens)
 
 
 def _setting(name: str, value: int | None, high: int) -> int | None:

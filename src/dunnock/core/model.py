@@ -1,9 +1,11 @@
 """A loaded model, whichever backend runs it."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from dunnock import machine
 from dunnock.core.builder import ContextBuilder
+from dunnock.core.capabilities import Capabilities
 from dunnock.core.config import ModelConfig
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.pooling.recipe import Recipe
@@ -31,9 +33,14 @@ class Model(ABC):
     generates: bool = True  # it gives the logits of a next token
     is_causal: bool = True  # if not, it keeps no cache and takes each sequence in one pass
     has_states: bool = False  # if so, a cached prefix can end only where a chunk took a snapshot
+    capabilities: Capabilities = field(default_factory=Capabilities)
 
     def context(self) -> ContextBuilder:
         return ContextBuilder(self)
+
+    def available_memory(self) -> int:
+        """Bytes that are free where a context of this model would keep its cache."""
+        return machine.available_memory()
 
     @abstractmethod
     def kv_bytes_per_token(self, kv_type: str) -> int:

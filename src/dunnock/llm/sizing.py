@@ -24,10 +24,12 @@ def build_context(
         return builder.with_n_batch(n_batch).with_kv_type(kv_type).build()
     n_batch = max(512, 2 * max_concurrent)
     slot = model.state_bytes(kv_type, n_batch, min(length, kv_cache_tokens or length))
-    slots = fitting_slots(slot, max_concurrent)
+    slots = fitting_slots(model, slot, max_concurrent)
     if kv_cache_tokens is None:
         tokens = min(slots * length, default_kv_tokens(model, kv_type, slots * slot))
         cause = f"half of the available memory holds a KV cache of {tokens} tokens"
+        if tokens == model.capabilities.default_kv_tokens:
+            cause = f"kv_cache_tokens is {tokens} by default on this backend"
     else:
         tokens = kv_cache_tokens
         cause = f"kv_cache_tokens is {tokens}"
