@@ -45,6 +45,7 @@ class Step:
     slots: Ints  # [sequences]: where each keeps its state, which starts afresh at position 0
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
+    top: int = 0  # as in `Chunk`, for all of the logits
 
 
 @dataclass(frozen=True)

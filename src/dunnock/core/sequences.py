@@ -33,6 +33,9 @@ class Chunk(NamedTuple):
     remember: bool = False  # let `reuse` find these tokens; set on all of a sequence or none
     token_types: Sequence[int] | None = None  # one for each token; 0 by default
     snapshot: bool = False  # if the model `has_states`: let `reuse` find a prefix that ends here
+    # If only this many of each row's largest logits matter, a backend may return rows of
+    # [2, candidates] instead: ascending ids that include those, and then their logits.
+    top: int = 0
 
 
 class Sequences(Protocol):

@@ -1,6 +1,7 @@
 """From chunks to an executor's step, and from its result back to each chunk's rows."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
+from typing import Protocol
 
 import numpy as np
 
@@ -8,10 +9,22 @@ from dunnock.core.executor import Ints, Step, StepResult
 from dunnock.core.sequences import Chunk, Limits
 from dunnock.errors import DecodeError, NTokensZero, NtokTooLarge
 from dunnock.formats.tensor import Floats
-from dunnock.models.network import Network
 
 
-def check_chunks(chunks: Sequence[Chunk], network: Network, limits: Limits) -> int:
+class Bounds(Protocol):
+    """What the checks read of a `Network`, for a backend that has none."""
+
+    @property
+    def vocabulary(self) -> int: ...
+    @property
+    def token_types(self) -> int: ...
+    @property
+    def states(self) -> Sized: ...
+    @property
+    def head(self) -> object | None: ...
+
+
+def check_chunks(chunks: Sequence[Chunk], network: Bounds, limits: Limits) -> int:
     """Kernels trust a step. This checks all but where chunks start, and counts their tokens."""
     if not chunks:
         raise NTokensZero("the batch is empty")
@@ -60,6 +73,7 @@ def build_step(chunks: Sequence[Chunk], pages: Ints) -> Step:
     for chunk, start in zip(chunks, offsets, strict=False):
         if chunk.token_types is not None:
             types[start : start + len(chunk.tokens)] = chunk.token_types
+    tops = [chunk.top for chunk in chunks if chunk.logits and chunk.outputs]
     return Step(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
@@ -69,6 +83,7 @@ def build_step(chunks: Sequence[Chunk], pages: Ints) -> Step:
         slots=np.array([chunk.seq_id for chunk in chunks], np.int32),
         outputs=np.array(logits + hidden, np.int32),
         logits=len(logits),
+        top=max(tops) if tops and all(tops) else 0,
     )
 
 
