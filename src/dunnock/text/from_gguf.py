@@ -96,12 +96,17 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
         named, ends = details["roles"], set(details["end_tokens"])
     for token in (types == TokenType.UNUSED).nonzero()[0].tolist():
         pieces[token] = None
-    templates = {
+    ids = frozenset(token for token in ends if token is not None)
+    return Vocabulary(spec, pieces, named, ids, read_templates(metadata))
+
+
+def read_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
+    """The chat templates, by name."""
+    return {
         key.removeprefix(TEMPLATE).removeprefix(".") or "default": source
         for key, source in metadata.items()
         if key == TEMPLATE or key.startswith(f"{TEMPLATE}.")
     }
-    return Vocabulary(spec, pieces, named, frozenset(t for t in ends if t is not None), templates)
 
 
 def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[str, int]) -> Json:
