@@ -14,8 +14,8 @@ from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.core.whole_sequences import WholeSequences
-from dunnock.errors import InvalidRequest
-from dunnock.formats.checkpoint import Checkpoint, open_checkpoint
+from dunnock.errors import InvalidRequest, UnsupportedModel
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.models.families import build_network
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Rope
@@ -52,10 +52,16 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
             param="device",
         )
     checkpoint = open_checkpoint(source)
-    network = build_network(
-        checkpoint, precision=config.precision, max_model_len=config.max_model_len
-    )
-    tokenizer = read_tokenizer(checkpoint, network.vocabulary)
+    try:
+        network = build_network(
+            checkpoint, precision=config.precision, max_model_len=config.max_model_len
+        )
+        tokenizer = read_tokenizer(checkpoint, network.vocabulary)
+    except UnsupportedModel as error:
+        if not isinstance(checkpoint, GgufCheckpoint):
+            raise
+        hint = 'llama.cpp may run it: choose backend="llamacpp" (--backend llamacpp)'
+        raise UnsupportedModel(f"{error}. {hint}") from None
     is_causal = all(heads.causal for heads in network.parts(Heads))
     bare = Recipe(
         width=network.width,
