@@ -221,7 +221,7 @@ class Generation(Job):
             request.logprobs.append(logprob_of(logits, token, self._params.logprobs or 0))
         self._sampler.accept(token)
         request.generated_tokens.append(token)
-        request.state = RequestState.DECODING
+        request.enter(RequestState.DECODING)
 
         now = time.perf_counter()
         if request.time_to_first_token is None:

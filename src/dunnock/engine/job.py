@@ -53,7 +53,7 @@ class Job(ABC):
         request = self.request
         request.finish_reason, request.error = ending, error
         request.total_latency = time.perf_counter() - request.submitted_at
-        request.state = RequestState.COMPLETED if error is None else RequestState.FAILED
+        request.enter(RequestState.COMPLETED if error is None else RequestState.FAILED)
 
 
 Plan = list[tuple[Job, Chunk]]

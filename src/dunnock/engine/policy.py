@@ -94,7 +94,7 @@ class Policy:
 
     def preempt(self, job: Job) -> None:
         """Take a running job's pages. It resumes from whatever the prefix cache still has."""
-        job.request.state = RequestState.WAITING
+        job.request.enter(RequestState.WAITING)
         self._wait([job])
         self._release(job)
         self._totals["preemptions"] += 1
@@ -153,7 +153,7 @@ class Policy:
 
     def _start(self, job: Job, seq_id: int, found: int) -> None:
         job.seq_id, job.computed = seq_id, found
-        job.request.state = RequestState.PREFILLING
+        job.request.enter(RequestState.PREFILLING)
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
         if self._stops:

@@ -50,6 +50,14 @@ class BatchRequest:
     submitted_at: float = field(default_factory=time.perf_counter, repr=False)
     time_to_first_token: float | None = None  # seconds from submission, as is the next
     total_latency: float | None = None
+    # Each later state, with its time on the clock of `submitted_at`. Provisional.
+    changes: list[tuple[RequestState, float]] = field(default_factory=list, repr=False)
+
+    def enter(self, state: RequestState) -> None:
+        """For the scheduler."""
+        if state is not self.state:
+            self.changes.append((state, time.perf_counter()))
+            self.state = state
 
     @property
     def is_finished(self) -> bool:

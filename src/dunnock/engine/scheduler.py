@@ -144,6 +144,11 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._jobs
 
+    def unfinished(self) -> list[BatchRequest]:
+        """The requests that wait or run, in order of arrival. Provisional."""
+        with self._books:
+            return [job.request for job in self._jobs.values()]
+
     def stats(self) -> SchedulerStats:
         running = list(self._policy.running)
         return SchedulerStats(

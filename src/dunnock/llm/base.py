@@ -14,6 +14,7 @@ from dunnock.core.checks import one_of, shown, whole
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
 from dunnock.engine.generation import checked, checked_params, checked_priority
+from dunnock.engine.request import BatchRequest
 from dunnock.engine.scheduler import Scheduler
 from dunnock.engine.stats import SchedulerStats, StepReport
 from dunnock.engine.thread import Engine
@@ -116,6 +117,10 @@ class BaseLLM:
 
     def stats(self) -> SchedulerStats:
         return self._engine.live_scheduler().stats()
+
+    def unfinished(self) -> list[BatchRequest]:
+        """The requests that wait or run, in order of arrival. Provisional."""
+        return self._engine.live_scheduler().unfinished()
 
     def on_step(self, hook: Callable[[StepReport], None] | None) -> None:
         """Have the engine's thread call `hook` after each step. Provisional."""

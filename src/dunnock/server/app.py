@@ -14,6 +14,7 @@ from dunnock.server import guards, openapi
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import CONTENT_TYPE, Metrics
 from dunnock.server.models import Models
+from dunnock.server.page import add_page
 from dunnock.server.route import Route
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import Settings
@@ -66,6 +67,7 @@ def _api(models: Models, settings: Settings, metrics: Metrics) -> FastAPI:
     async def show_page() -> Response:
         return HTMLResponse(page, headers={"Content-Security-Policy": openapi.PAGE_POLICY})
 
+    add_page(api)
     return api
 
 

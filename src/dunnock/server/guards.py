@@ -18,8 +18,8 @@ from dunnock.server.transport import RECORD, Record, error_response
 
 _log = logging.getLogger(__name__)
 _OPEN_PATHS = ("/health",)
-_PAGES = ("/docs",)
-_POLLED_PATHS = ("/health", "/metrics")
+_PAGES = ("/", "/docs")
+_POLLED_PATHS = ("/engine", "/health", "/metrics")
 
 
 class Logged:
@@ -89,12 +89,15 @@ class KeyCheck:
 
 
 def _presented_key(scope: Scope) -> bytes:
-    header = Headers(scope=scope).get("authorization", "").encode("latin-1")
+    headers = Headers(scope=scope)
+    header = headers.get("authorization", "").encode("latin-1")
     scheme, _, value = header.partition(b" ")
     if scheme.lower() == b"bearer":
         return value.strip()
-    # A browser repeats a password unasked, so that form opens only what changes nothing.
-    if scheme.lower() == b"basic" and scope["method"] == "GET":
+    # A browser repeats a password unasked, so that form opens only what changes nothing, and what
+    # our own page sends: no other site may add a header to a request that carries the password.
+    is_ours = headers.get("x-requested-with") == "dunnock"
+    if scheme.lower() == b"basic" and (scope["method"] == "GET" or is_ours):
         try:
             return base64.b64decode(value).partition(b":")[2]
         except binascii.Error:

@@ -13,6 +13,7 @@ from dunnock.llm.base import pooler_of
 from dunnock.pooling.config import PoolerConfig, flag
 from dunnock.pooling.recipe import GENERATE as GENERATE
 from dunnock.sampling.params import SamplingParams
+from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
 
 DEFAULT_QUEUE_SIZE = 1024
@@ -34,6 +35,7 @@ class ServedModel:
     llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
     created: int
+    activity: Activity = field(default_factory=Activity)
     truncates: bool = False  # over-long inputs of the pooling routes
 
 

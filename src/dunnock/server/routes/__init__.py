@@ -1,6 +1,6 @@
 """Every route that takes or gives JSON. Each group of them is one file."""
 
-from dunnock.server.routes import chat, completions, pooling, scores, status, tokens
+from dunnock.server.routes import chat, completions, engine, pooling, scores, status, tokens
 
 ROUTES = (
     *chat.ROUTES,
@@ -9,4 +9,5 @@ ROUTES = (
     *scores.ROUTES,
     *tokens.ROUTES,
     *status.ROUTES,
+    *engine.ROUTES,
 )
