@@ -50,10 +50,18 @@ def measure(
                 for step in steps:
                     context.sequences.forward(step)
             runs.append(batch * count / (time.perf_counter() - started))
-            for seq_id in range(batch):
-                context.truncate(seq_id, depth)
+            _rewind(context, depth)
         rates[phase] = runs[1:]
     return rates
+
+
+def _rewind(context: Context, depth: int) -> None:
+    """States catch up at the step after a truncation, so take one that is not timed."""
+    for seq_id in range(context.n_seq_max):
+        last = context.tokens(seq_id)[:depth][-1:]
+        context.truncate(seq_id, depth - len(last))
+        if last:
+            context.sequences.forward([Chunk(seq_id, depth - 1, last, ())])
 
 
 def _prefill(context: Context, source: random.Random, start: int, count: int) -> list[list[Chunk]]:

@@ -28,6 +28,8 @@ def checked(
     model: Model, limit: int, prompt: object, params: object
 ) -> tuple[list[int], SamplingParams]:
     """The prompt's ids and complete parameters, for a sequence of at most `limit` tokens."""
+    if not model.generates:
+        raise InvalidRequest(f"{model.name} does not generate text")
     params = checked_params(params)
     if isinstance(prompt, str):
         prompt = encode_prompt(model.tokenizer, prompt)
@@ -116,6 +118,10 @@ class Generation(Job):
     @property
     def is_decoding(self) -> bool:
         return super().is_decoding and (self._guide is None or self.gap <= 1)
+
+    @property
+    def room(self) -> int:
+        return (self._params.max_tokens or 0) - len(self.request.generated_tokens)
 
     @property
     def _settled(self) -> int:

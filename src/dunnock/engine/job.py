@@ -30,6 +30,11 @@ class Job(ABC):
     def is_decoding(self) -> bool:
         return self.request.state is RequestState.DECODING
 
+    @property
+    def room(self) -> int:
+        """How many more tokens it may gain, within the longest sequence."""
+        return 0
+
     @abstractmethod
     def reusable(self) -> int:
         """How many tokens, from the first, it needs no result of. Fewer than all."""

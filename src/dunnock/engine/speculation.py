@@ -18,7 +18,7 @@ from dunnock.engine.request import Ending
 from dunnock.engine.stats import StepReport
 from dunnock.formats.tensor import Floats
 
-MOST_STREAMS = 8  # with more, a step is bound by arithmetic, and a draft costs as much as it gains
+MOST_STREAMS = 8  # with more, a step is bound by arithmetic and drafts gain too little
 _LEAST_GAIN = 1.05  # the chances and the costs are both estimates
 _FIXED_TOKENS = 5  # until it is measured, reading the weights costs as much as this many tokens
 _LEARNING_RATE = 0.2
@@ -51,10 +51,9 @@ class Costs:
 
 
 class Speculation:
-    def __init__(self, drafter: Drafter, longest: int) -> None:
+    def __init__(self, drafter: Drafter) -> None:
         self.costs = Costs()
         self._drafter: Drafter | None = drafter
-        self._longest = longest
 
     def extend(self, plan: Plan, room: int) -> Plan:
         """A plan in which every job decodes, with up to `room` drafted tokens if they would pay."""
@@ -75,7 +74,7 @@ class Speculation:
             (chance, depth, job)
             for job in jobs
             for depth, chance in enumerate(accumulate(drafter.chances(job), mul), 1)
-            if len(job.tokens) + depth < self._longest
+            if depth < job.room
         ]
         candidates.sort(key=itemgetter(0), reverse=True)
         round_cost = drafter.seconds / self.costs.plain_seconds

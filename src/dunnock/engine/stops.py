@@ -61,7 +61,7 @@ class Stops:
 
     def _prompt(self, job: Job) -> Ints:
         if job not in self._prompts:
-            self._prompts[job] = np.array(job.request.prompt_tokens, np.int32)
+            self._prompts[job] = np.array(job.tokens[: len(job.request.prompt_tokens)], np.int32)
         return self._prompts[job]
 
 
