@@ -159,7 +159,7 @@ def run(program, sequences, chunk=None, kv_type="f16", visit=None):
             outputs=np.arange(offsets[-1]),
             logits=0,
         )
-        arrays = {k: v.astype(np.int32) for k, v in vars(step).items() if k != "logits"}
+        arrays = {k: v.astype(np.int32) for k, v in vars(step).items() if np.ndim(v)}
         hidden = executor.forward(replace(step, **arrays)).hidden.copy()
         for i, rows in zip(live, np.split(hidden, offsets[1:-1]), strict=True):
             results[i].append(rows)
