@@ -105,6 +105,7 @@ class Generation(Job):
         if isinstance(params, Prepared):
             reply, guide = params.reply, params.guide
         self._guide = guide and guide.copy()
+        self._only_samples = not scores_prompt and params.logprobs is None and guide is None
         stop = (*params.stop, *reply.stop)
         self._text = TextStream(
             model.tokenizer, stop, tokens, min_tokens=params.min_tokens, shown=reply.shown
@@ -139,7 +140,8 @@ class Generation(Job):
         stop = min(start + most, len(self.tokens), max(start, first) + rows)
         wanted = stop if self._params.max_tokens else min(stop, len(self.tokens) - 1)
         outputs = range(max(first - start, 0), wanted - start)
-        return Chunk(seq_id, start, self.tokens[start:stop], outputs, remember=True)
+        top = self._sampler.top if self._only_samples else 0
+        return Chunk(seq_id, start, self.tokens[start:stop], outputs, remember=True, top=top)
 
     def advance(self, chunk: Chunk, results: Floats, report: StepReport) -> Ending | None:
         if (scores := self.request.prompt_logprobs) is not None:

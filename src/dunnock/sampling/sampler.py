@@ -46,11 +46,21 @@ class Sampler:
             _Penalties(params, prompt if repeats else ()) if penalized or repeats else None
         )
 
+    @property
+    def top(self) -> int:
+        """How many of the largest logits decide the next token; 0 if any may."""
+        if self._position < self._first_end or self._penalties or len(self._biased):
+            return 0
+        return max(self._params.top_k or 0, 0) if self._temperature > 0 else 1
+
     def sample(self, logits: Floats, allowed: Mask | None = None) -> int:
         """The next token, from logits [vocabulary]. Changes neither them nor the sampler.
 
         With `allowed` [vocabulary], it is one of those, as if the model had no others.
+        `logits` may also be [2, candidates]: ascending ids that include the `top`, and theirs.
         """
+        if logits.ndim == 2:
+            return int(logits[0, self.sample(logits[1])])
         require_finite(logits.min())
         tokens = None  # the ids that `logits` stands for; None while that is all of them
         with np.errstate(over="ignore", under="ignore"):
