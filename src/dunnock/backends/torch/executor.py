@@ -1,0 +1,105 @@
+"""Runs steps on a device, and brings back as little of their results as it may."""
+
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from dunnock.backends.torch import inputs
+from dunnock.backends.torch.device import Device
+from dunnock.backends.torch.graphs import Graphs
+from dunnock.backends.torch.memory import Memory
+from dunnock.backends.torch.plain import PlainOps
+from dunnock.backends.torch.shortlist import shortlist
+from dunnock.backends.torch.weights import CURE, Weights
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Step, StepResult
+from dunnock.errors import ContextBuilderError, DecodeError, ModelLoaderError
+from dunnock.formats.tensor import Floats
+from dunnock.models.network import Network
+
+if TYPE_CHECKING:
+    from dunnock.backends.torch.fused import FusedOps
+
+_SHRINK = "lower kv_cache_tokens (n_ctx), max_concurrent (n_seq_max) or n_batch"
+
+
+class TorchProgram:
+    def __init__(self, network: Network, device: Device) -> None:
+        self.network, self.device = network, device
+        self.ops: type[PlainOps | FusedOps] = PlainOps
+        if device.processors:
+            from dunnock.backends.torch import fused  # it imports Triton
+
+            self.ops = fused.FusedOps
+        with device.working(ModelLoaderError, "loading the weights", CURE):
+            self.weights = Weights(network, device)
+
+    def executor(self, capacity: Capacity) -> "TorchExecutor":
+        with self.device.working(ContextBuilderError, "making the KV cache", _SHRINK):
+            return TorchExecutor(self, capacity)
+
+
+class TorchExecutor:
+    def __init__(self, program: TorchProgram, capacity: Capacity) -> None:
+        network, device = self._network, self._device = program.network, program.device
+        memory = self._memory = Memory(network, capacity, device)
+        # Nothing below refers to `self`, so the device's memory is freed as soon as that is.
+        ops = self._ops = partial(program.ops, device, program.weights, memory)
+        self._graphs = None
+        if device.capture is not None and (network.caches or network.states):
+            padded = partial(
+                inputs.PaddedInputs,
+                width=-(-network.max_length // PAGE_TOKENS),
+                spare_page=memory.spare_page,
+                spare_slot=memory.spare_slot,
+                place=device.place,
+            )
+            self._graphs = Graphs(device.capture(), lambda given: network.body(ops(given)), padded)
+        self._no_inputs = inputs.PaddedInputs(0, 0, 0, 0, device.place).inputs
+
+    def forward(self, step: Step) -> StepResult:
+        with self._working():
+            if self._graphs is not None and self._graphs.takes(step):
+                hidden = self._graphs.run(step)
+            else:
+                hidden = self._network.body(self._ops(inputs.upload(step, self._device.place)))
+            logits = self._logits(hidden[: step.logits], step.top)
+            return StepResult(self._device.download(hidden.float())[0], logits)
+
+    def read_page(self, page: int) -> list[np.ndarray]:
+        with self._working():
+            return self._memory.read_page(page)
+
+    def write_page(self, page: int, layers: list[np.ndarray]) -> None:
+        with self._working():
+            self._memory.write_page(page, layers)
+
+    def copy_page(self, source: int, target: int) -> None:
+        with self._working():
+            self._memory.copy_page(source, target)
+
+    def read_state(self, slot: int, length: int) -> list[np.ndarray]:
+        with self._working():
+            return self._memory.read_state(slot, length)
+
+    def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
+        with self._working():
+            self._memory.write_state(slot, length, layers)
+
+    def _working(self) -> AbstractContextManager[None]:
+        return self._device.working(DecodeError, "computing a step", _SHRINK)
+
+    def _logits(self, hidden: torch.Tensor, top: int) -> Floats:
+        """The head is launched while a replay still runs, so no graph need keep its rows."""
+        network = self._network
+        if network.head is None or not len(hidden):
+            return np.empty((0, network.vocabulary), np.float32)
+        logits = self._ops(self._no_inputs).logits(hidden, network.head)
+        if network.logit_cap is not None:
+            logits.mul_(network.logit_scale / network.logit_cap).tanh_().mul_(network.logit_cap)
+        elif network.logit_scale != 1:
+            logits.mul_(network.logit_scale)
+        best = shortlist(self._device, logits, top) if top else None
+        return self._device.download(logits)[0] if best is None else best

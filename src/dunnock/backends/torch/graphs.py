@@ -1,0 +1,78 @@
+"""Decode steps, recorded once for each size of batch and then replayed with one launch."""
+
+import threading
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import torch
+
+from dunnock.backends.torch.inputs import Inputs, PaddedInputs
+from dunnock.core.executor import Step
+
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512)
+_CAPTURING = threading.Lock()  # PyTorch records one graph at a time in a process
+
+
+class Graph(NamedTuple):
+    replay: Callable[[], None]
+    result: torch.Tensor  # which each replay overwrites
+
+
+class Capture(Protocol):
+    def __call__(self, function: Callable[[], torch.Tensor]) -> Graph:
+        """Record the launches that `function` makes. It may also run for real."""
+
+
+class CudaCapture:
+    """Its graphs share their scratch memory, so a result lasts until any of them is replayed."""
+
+    def __init__(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
+
+    def __call__(self, function: Callable[[], torch.Tensor]) -> Graph:
+        graph = torch.cuda.CUDAGraph()
+        with _CAPTURING:
+            # Triton compiles and cuBLAS takes its workspace on a first run, and a graph can
+            # record neither.
+            self._stream.wait_stream(torch.cuda.current_stream())
+            try:
+                with torch.cuda.stream(self._stream):
+                    function()
+            finally:
+                self._stream.synchronize()
+            # In the default mode, a step of another model on another thread would fail meanwhile.
+            with torch.cuda.graph(
+                graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
+            ):
+                result = function()
+        return Graph(graph.replay, result)
+
+
+class Graphs:
+    """A step is padded up to the next recorded size, so that a few graphs serve every batch."""
+
+    def __init__(
+        self,
+        capture: Capture,
+        body: Callable[[Inputs], torch.Tensor],
+        inputs: Callable[[int], PaddedInputs],
+    ) -> None:
+        self._capture, self._body, self._inputs = capture, body, inputs
+        self._recorded: dict[int, tuple[PaddedInputs, Graph]] = {}
+
+    @staticmethod
+    def takes(step: Step) -> bool:
+        return len(step.tokens) == len(step.slots) <= _SIZES[-1]
+
+    def run(self, step: Step) -> torch.Tensor:
+        """The hidden states of the step's outputs."""
+        size = next(size for size in _SIZES if size >= len(step.tokens))
+        if size not in self._recorded:
+            # These inputs are all padding as yet, so recording moves no sequence's state on.
+            blank = self._inputs(size)
+            self._recorded[size] = blank, self._capture(lambda: self._body(blank.inputs))
+        padded, graph = self._recorded[size]
+        padded.fill(step)
+        graph.replay()
+        return graph.result[: len(step.outputs)]

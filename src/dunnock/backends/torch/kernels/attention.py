@@ -1,0 +1,140 @@
+"""Attention over the cache, a tile of keys at a time, for prefill and decode alike.
+
+A tile's rows are pairs of a token and a query head, all of one KV head, so each key is read once
+for its whole group. A small decode step also splits the keys among programs, and merges them.
+"""
+
+import torch
+import triton
+import triton.language as tl
+
+from dunnock.backends.torch.inputs import Inputs
+from dunnock.backends.torch.kernels.heads import BLOCK, Places, cells
+from dunnock.backends.torch.memory import Cache
+from dunnock.models.ops import Heads
+
+_MOST_SPLITS = 16
+_TILE_BYTES = 16 << 10  # with this much, the shared memory of any card since Ampere is enough
+_FLOOR = tl.constexpr(-1e30)  # below any score; with -inf, a row that sees no key would be NaN
+
+
+@triton.jit
+def _stored(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
+    """[keys, TILE] from the cache's heads at `place`."""
+    column = tl.arange(0, TILE)[None, :]
+    x = tl.load(cache + place[:, None] * SIZE + column, column < SIZE, 0)
+    if scales is not None:
+        block = tl.arange(0, TILE // BLOCK)[None, :]
+        scale = tl.load(scales + place[:, None] * (SIZE // BLOCK) + block, block < SIZE // BLOCK, 0)
+        blocks = tl.reshape(x, (x.shape[0], TILE // BLOCK, BLOCK)).to(tl.float32)
+        x = tl.reshape(blocks * scale.to(tl.float32)[:, :, None], (x.shape[0], TILE))
+    return x
+
+
+@triton.jit(do_not_specialize=["stride"])
+def _attend(
+    queries, positions, offsets, bias, scale, target, log_totals,
+    cache, scales, table, stride, RING: tl.constexpr,
+    KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr,
+    ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
+):  # fmt: skip
+    """`target` is [tokens, heads, SPLITS, SIZE], and `log_totals` is without the last axis."""
+    first_row, sequence = tl.program_id(0) * ROWS, tl.program_id(1)
+    kv_head, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
+    offset = tl.load(offsets + sequence)
+    count = tl.load(offsets + sequence + 1) - offset
+    if first_row < count * GROUP:
+        start = tl.load(positions + offset)
+        row, column = first_row + tl.arange(0, ROWS), tl.arange(0, TILE)[None, :]
+        token, head = tl.minimum(row // GROUP, count - 1), kv_head * GROUP + row % GROUP
+        place = (offset + token).to(tl.int64) * (KV * GROUP) + head
+        q = tl.load(queries + place[:, None] * SIZE + column, column < SIZE, 0.0)
+
+        # The positions that any of these rows sees, and this split's share of them.
+        last = start + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
+        low, high = start * 0, start + count
+        if CAUSAL:
+            high = last + 1
+        if WINDOW > 0:
+            low = tl.maximum(start + first_row // GROUP - WINDOW + 1, 0)
+            high = tl.minimum(high, last + WINDOW)
+        share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
+        low += split * share
+        high = tl.minimum(high, low + share)
+
+        best = tl.full((ROWS,), _FLOOR, tl.float32)
+        total, mixed = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+        for first_key in range(low, high, KEYS):
+            position = first_key + tl.arange(0, KEYS)
+            # Past the end, read the last key again: the cells there may hold anything.
+            cell = cells(sequence, tl.minimum(position, high - 1), table, stride, RING)
+            k = _stored(cache, scales, 2 * cell * KV + kv_head, SIZE, TILE).to(q.dtype)
+            scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+            distance = position[None, :] - (start + token)[:, None]
+            if bias is not None:
+                entry = REACH + tl.minimum(tl.maximum(distance, -REACH), REACH)
+                scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + entry)
+            seen = position[None, :] < high
+            if CAUSAL:
+                seen = seen & (distance <= 0)
+            if WINDOW > 0:
+                seen = seen & (tl.abs(distance) < WINDOW)
+            scores = tl.where(seen, scores, float("-inf"))
+            higher = tl.maximum(best, tl.max(scores, 1))
+            kept, shares = tl.exp(best - higher), tl.exp(scores - higher[:, None])
+            v = _stored(cache, scales, (2 * cell + 1) * KV + kv_head, SIZE, TILE).to(q.dtype)
+            mixed = tl.dot(shares.to(q.dtype), v, mixed * kept[:, None], input_precision="ieee")
+            best, total = higher, total * kept + tl.sum(shares, 1)
+
+        live, total = row < count * GROUP, tl.where(total == 0, 1.0, total)
+        part = place * SPLITS + split
+        mixed /= total[:, None]
+        tl.store(target + part[:, None] * SIZE + column, mixed, live[:, None] & (column < SIZE))
+        if log_totals is not None:
+            tl.store(log_totals + part, best + tl.log(total), live)
+
+
+@triton.jit
+def _merge(parts, log_totals, target, SIZE: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr):
+    head, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
+    part = head * SPLITS + tl.arange(0, SPLITS)
+    logs = tl.load(log_totals + part)
+    shares = tl.exp(logs - tl.max(logs))
+    mixed = tl.load(parts + part[:, None] * SIZE + column[None, :], column[None, :] < SIZE, 0.0)
+    mixed = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares)
+    tl.store(target + head * SIZE + column, mixed, column < SIZE)
+
+
+def attend(
+    queries: torch.Tensor,
+    heads: Heads,
+    bias: torch.Tensor | None,
+    inputs: Inputs,
+    cache: Cache,
+    dtype: torch.dtype,
+    processors: int,
+) -> torch.Tensor:
+    """[tokens, count * size] in `dtype`. Products are taken in the type of `queries`."""
+    sequences, group = len(inputs.slots), heads.count // heads.kv_count
+    tile = max(16, triton.next_power_of_2(heads.size))
+    fitting = max(16, min(64, _TILE_BYTES // (tile * queries.element_size())))
+    rows, splits = fitting if inputs.longest * group > 16 else 16, 1
+    if inputs.longest == 1:
+        idle = triton.cdiv(2 * processors, sequences * heads.kv_count)
+        splits = min(triton.next_power_of_2(idle), _MOST_SPLITS)
+    parts = mixed = queries.new_empty(queries.shape, dtype=dtype)
+    log_totals = None
+    if splits > 1:
+        log_totals = queries.new_empty((len(queries) * heads.count, splits), dtype=torch.float32)
+        parts = log_totals.new_empty((*log_totals.shape, heads.size))
+    _attend[(triton.cdiv(inputs.longest * group, rows), sequences, heads.kv_count * splits)](
+        *(queries, inputs.positions, inputs.offsets, bias, float(heads.scale), parts, log_totals),
+        *(cache.values, cache.scales, *Places.of(cache, heads, inputs)),
+        *(heads.kv_count, group, heads.size, heads.causal, min(heads.window or 0, 2**30)),
+        *(0 if bias is None else bias.shape[1] // 2, rows, fitting, tile, splits),
+        num_stages=2 if tile * queries.element_size() <= 1024 else 1,
+    )
+    if log_totals is not None:
+        _merge[(len(log_totals),)](parts, log_totals, mixed, heads.size, tile, splits)
+    return mixed

@@ -1,0 +1,161 @@
+"""Products and look-ups, straight from the planes that `planes.py` describes."""
+
+import torch
+import triton
+import triton.language as tl
+
+from dunnock.backends.torch.planes import FORMATS
+from dunnock.backends.torch.weights import Matrix
+from dunnock.formats import quants
+
+_DEPTH = 128  # columns in a tile: a whole number of every format's groups
+_MOST_SPLITS = 8
+TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
+
+
+@triton.jit
+def _bits(plane, rows, start, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BITS: tl.constexpr):
+    """[rows, DEPTH] codes, from column `start`."""
+    EACH: tl.constexpr = 32 // BITS
+    word = start // DEPTH * (DEPTH // EACH) + tl.arange(0, DEPTH // EACH)[None, :]
+    words = tl.load(plane + rows * (COLUMNS // EACH) + word, word < COLUMNS // EACH, 0)
+    codes = (words[:, :, None] >> (tl.arange(0, EACH) * BITS)[None, None, :]) & ((1 << BITS) - 1)
+    return tl.reshape(codes, (rows.shape[0], DEPTH))
+
+
+@triton.jit
+def _factors(
+    by_block, by_group, rows, start,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+):  # fmt: skip
+    """[rows, groups, 1] scales or minima, from column `start`."""
+    group = start // DEPTH * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP)[None, :]
+    live = group < COLUMNS // GROUP
+    block = rows * (COLUMNS // BLOCK) + group // (BLOCK // GROUP)
+    factors = tl.load(by_block + block, live, 0.0).to(tl.float32)
+    if by_group is not None:
+        factors *= tl.load(by_group + rows * (COLUMNS // GROUP) + group, live, 0).to(tl.float32)
+    return factors[:, :, None]
+
+
+@triton.jit
+def _tile(
+    low, high, scales, group_scales, minima, group_minima, codebook, rows, start,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr,
+):  # fmt: skip
+    """[rows, DEPTH] weights from column `start`, and 0 past the last. `rows` is a column."""
+    if scales is None:
+        column = start + tl.arange(0, DEPTH)[None, :]
+        weights = tl.load(low + rows * COLUMNS + column, column < COLUMNS, 0.0)
+    else:
+        codes = _bits(low, rows, start, COLUMNS, DEPTH, LOW)
+        if high is not None:
+            codes |= _bits(high, rows, start, COLUMNS, DEPTH, HIGH) << LOW
+        if LOW == 1:
+            codes *= 2
+        if codebook is not None:
+            levels = tl.load(codebook + codes)
+        else:
+            levels = (codes - ZERO).to(tl.float32)
+        groups = tl.reshape(levels, (rows.shape[0], DEPTH // GROUP, GROUP))
+        groups *= _factors(scales, group_scales, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+        if minima is not None:
+            groups -= _factors(minima, group_minima, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+        weights = tl.reshape(groups, (rows.shape[0], DEPTH))
+    return weights
+
+
+@triton.jit(do_not_specialize=["count"])
+def _multiply(
+    source, stride, bias, residual, residual_stride, target, count, outputs,
+    low, high, scales, group_scales, minima, group_minima, codebook,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr,
+    TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, DOT: tl.constexpr,
+):  # fmt: skip
+    """One tile of `target`, [splits, count, outputs], from the SPAN columns of its split."""
+    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
+    row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
+    split = tl.program_id(2)
+    # Past the end, compute the last again and store nothing.
+    tokens, rows = tl.minimum(token, count - 1), tl.minimum(row, outputs - 1)
+    sums = tl.zeros((ROWS, TOKENS), tl.float32)
+    for step in range(SPAN // DEPTH):
+        start = split * SPAN + step * DEPTH
+        weights = _tile(
+            low, high, scales, group_scales, minima, group_minima, codebook, rows, start,
+            COLUMNS, DEPTH, BLOCK, GROUP, LOW, HIGH, ZERO,
+        )  # fmt: skip
+        column = start + tl.arange(0, DEPTH)[:, None]
+        x = tl.load(source + tokens * stride + column, column < COLUMNS, 0.0)
+        # The weights go first: that is the side that tensor cores take from registers.
+        sums = tl.dot(weights.to(DOT), x.to(DOT), sums, input_precision="ieee")
+    if split == 0:
+        if bias is not None:
+            sums += tl.load(bias + rows)
+        if residual is not None:
+            sums += tl.load(residual + tokens * residual_stride + rows).to(tl.float32)
+    place = (split * count + token) * outputs + row
+    tl.store(target + place, sums, (token < count) & (row < outputs))
+
+
+@triton.jit
+def _look_up(
+    index, target, low, high, scales, group_scales, minima, group_minima, codebook,
+    COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
+    LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr,
+):  # fmt: skip
+    token, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * DEPTH
+    rows = tl.load(index + token + tl.arange(0, 1)).to(tl.int64)[:, None]
+    weights = _tile(
+        low, high, scales, group_scales, minima, group_minima, codebook, rows, start,
+        COLUMNS, DEPTH, BLOCK, GROUP, LOW, HIGH, ZERO,
+    )  # fmt: skip
+    column = start + tl.arange(0, DEPTH)[None, :]
+    tl.store(target + token * COLUMNS + column, weights.to(tl.float32), column < COLUMNS)
+
+
+def _described(matrix: Matrix, depth: int) -> tuple[object, ...]:
+    """The kernels' arguments from `low` to `ZERO`."""
+    layout = (0, 0, 0, 0, 0)
+    if matrix.kind is not None:
+        form = FORMATS[matrix.kind]
+        layout = (quants.block_size(matrix.kind)[0], form.group, form.low, form.high, form.zero)
+    return (*matrix.planes, matrix.codebook, matrix.columns, depth, *layout)
+
+
+def look_up(matrix: Matrix, index: torch.Tensor) -> torch.Tensor:
+    rows, depth = index.new_empty((len(index), matrix.columns), dtype=torch.float32), 4 * _DEPTH
+    grid = (len(index), triton.cdiv(matrix.columns, depth))
+    _look_up[grid](index, rows, *_described(matrix, depth))
+    return rows
+
+
+def multiply(
+    x: torch.Tensor,
+    matrix: Matrix,
+    bias: torch.Tensor | None,
+    residual: torch.Tensor | None,
+    dtype: torch.dtype,
+    processors: int,
+) -> torch.Tensor:
+    """float32 sums of products in `dtype`."""
+    count, exact = len(x), dtype == torch.float32
+    tokens, rows = (16, 32) if count <= 16 or exact else (64, 64)
+    grid = (triton.cdiv(count, tokens), triton.cdiv(matrix.rows, rows))
+    # A few tokens make too few tiles to keep the memory busy, so their columns are shared out.
+    # The parts are added in order, since atomic sums would differ from run to run.
+    steps, splits = triton.cdiv(matrix.columns, _DEPTH), 1
+    if grid[0] == 1:
+        splits = max(1, min(2 * processors // grid[1], steps // 2, _MOST_SPLITS))
+    span = triton.cdiv(steps, splits) * _DEPTH
+    splits = triton.cdiv(matrix.columns, span)
+    parts = x.new_empty((splits, count, matrix.rows), dtype=torch.float32)
+    if count:
+        x, stride = x.to(dtype), 0 if residual is None else residual.stride(0)
+        _multiply[(*grid, splits)](
+            x, x.stride(0), bias, residual, stride, parts, count, matrix.rows,
+            *_described(matrix, _DEPTH), tokens, rows, span, TYPES[dtype], num_stages=3,
+        )  # fmt: skip
+    return parts.sum(0) if splits > 1 else parts[0]

@@ -1,0 +1,24 @@
+"""A paged model whose cache lives on a device."""
+
+from dataclasses import dataclass, fields, replace
+from functools import partial
+
+from dunnock.backends.torch.device import Device, choose
+from dunnock.backends.torch.executor import TorchProgram
+from dunnock.core.config import ModelConfig, Source
+from dunnock.core.paged import PagedModel, load_paged
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class TorchModel(PagedModel):
+    device: Device
+
+    def available_memory(self) -> int:
+        return self.device.available_memory()
+
+
+def load_model(source: Source, config: ModelConfig) -> TorchModel:
+    device = choose(config)
+    model = load_paged(source, replace(config, device=None), partial(TorchProgram, device=device))
+    parts = {field.name: getattr(model, field.name) for field in fields(model) if field.init}
+    return TorchModel(**parts | {"config": config, "device": device})

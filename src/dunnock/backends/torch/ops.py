@@ -1,0 +1,60 @@
+"""The operations that need no kernel of ours, and are the same on every device."""
+
+from abc import ABC, abstractmethod
+
+import torch
+
+from dunnock.backends.torch.device import Device
+from dunnock.backends.torch.inputs import Inputs
+from dunnock.backends.torch.memory import Memory
+from dunnock.backends.torch.weights import Product, Weights
+from dunnock.models.ops import Linear, Rope
+
+Value = torch.Tensor  # [tokens, width], float32 or the device's type; a row's values are adjacent
+
+
+class StepOps(ABC):
+    """The operations of one step. Sums along the residual stream are always float32."""
+
+    def __init__(self, device: Device, weights: Weights, memory: Memory, inputs: Inputs) -> None:
+        self.device, self.weights, self.memory, self.inputs = device, weights, memory, inputs
+        self._joined: dict[Product, Value] = {}
+        self._turns: dict[Rope, torch.Tensor] = {}
+
+    def linear(self, x: Value, linear: Linear, residual: Value | None = None) -> Value:
+        product, columns = self.weights.shares[linear]
+        if linear.weight.rows == product.matrix.rows:
+            return self.multiply(x, product, residual)
+        if columns.start == 0:
+            self._joined[product] = self.multiply(x, product, None)
+        last = columns.stop == product.matrix.rows
+        return (self._joined.pop(product) if last else self._joined[product])[:, columns]
+
+    def multiply(self, x: Value, product: Product, residual: Value | None) -> Value:
+        y = torch.nn.functional.linear(x.to(self.device.dtype), product.matrix.planes.low)
+        if product.bias is not None:
+            y = y + product.bias
+        return y if residual is None else self.add(residual, y)
+
+    @abstractmethod
+    def logits(self, hidden: Value, head: Linear) -> Value:
+        """In float32."""
+
+    def add(self, x: Value, y: Value) -> Value:
+        return x.float() + y
+
+    def scale(self, x: Value, factor: float) -> Value:
+        return x.float() * factor
+
+    def columns(self, x: Value, start: int, stop: int) -> Value:
+        return x[:, start:stop]
+
+    def outputs(self, x: Value) -> Value:
+        return x.index_select(0, self.inputs.outputs)
+
+    def turns(self, rope: Rope) -> torch.Tensor:
+        """`Rope.table` for the step's positions."""
+        if rope not in self._turns:
+            angles = self.inputs.positions[:, None] * self.weights.vector(rope.frequencies)
+            self._turns[rope] = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
+        return self._turns[rope]

@@ -1,0 +1,28 @@
+"""The part of sampling that reads the whole vocabulary, done where the logits are."""
+
+import numpy as np
+import torch
+
+from dunnock.backends.torch.device import Device
+from dunnock.formats.tensor import Floats
+
+_SPARE = 8  # candidates past those asked for, so that a tie rarely straddles the cut
+_MOST = 1024
+
+
+def shortlist(device: Device, logits: torch.Tensor, top: int) -> Floats | None:
+    """[rows, 2, candidates], as `Chunk.top` describes.
+
+    None if a sampler would do anything else with them than with the whole rows.
+    """
+    count = top + _SPARE
+    if count > min(_MOST, logits.shape[1]):
+        return None
+    best = logits.topk(count)
+    values, ids, lowest = device.download(best.values, best.indices, logits.amin(1))
+    # The sampler refuses a row that is not finite, and gives a tie to the lowest id.
+    finite = np.isfinite(lowest).all() and np.isfinite(values[:, 0]).all()
+    if not finite or (values[:, :top] == values[:, -1:]).any():
+        return None
+    both = np.stack([ids.astype(np.float32), values], axis=1)
+    return np.take_along_axis(both, ids.argsort(axis=1)[:, None], axis=2)

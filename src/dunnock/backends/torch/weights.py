@@ -1,0 +1,158 @@
+"""A network's weights on a device. Products of one input are joined, to take one launch."""
+
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dunnock.backends.torch.device import Device
+from dunnock.backends.torch.planes import CODEBOOK, FORMATS, Planes, take_apart
+from dunnock.errors import ModelLoaderError
+from dunnock.formats import quants
+from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.network import Network
+from dunnock.models.ops import Index, Linear
+
+_DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+CURE = "use a smaller model or quantization, or another device"
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    rows: int
+    columns: int
+    kind: str | None  # one of `FORMATS`; None if `planes.low` holds the values themselves
+    planes: Planes
+    codebook: torch.Tensor | None
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    matrix: Matrix
+    bias: torch.Tensor | None  # float32
+
+
+class Share(NamedTuple):
+    """Where one `Linear`'s outputs are among those of a product."""
+
+    product: Product
+    columns: slice
+
+
+class Weights:
+    def __init__(self, network: Network, device: Device) -> None:
+        self._device = device
+        survey = _Survey()
+        hidden = network.body(survey)
+        if network.head is not None:
+            survey.linear(hidden, network.head, residual=hidden)
+        self._check_room(list(survey.uses))
+        self._vectors = {
+            id(array): device.upload(array.astype(np.float32))
+            for array in network.parts(np.ndarray)
+        }
+        self.tables = {table: self._matrix([table]) for table in survey.tables}
+        self.shares: dict[Linear, Share] = {}
+        for linears in survey.groups():
+            self._join(linears)
+
+    def vector(self, array: Floats | None) -> torch.Tensor | None:
+        """The device's copy of one of the network's arrays."""
+        return None if array is None else self._vectors[id(array)]
+
+    def _stays_quantized(self, tensor: Tensor) -> bool:
+        return bool(self._device.processors) and tensor.kind in FORMATS
+
+    def _check_room(self, tensors: list[Tensor]) -> None:
+        """Where memory is taken only as it is touched, nothing else would refuse in time."""
+        device = self._device
+        needed = sum(
+            t.nbytes if self._stays_quantized(t) else t.rows * t.columns * device.dtype.itemsize
+            for t in tensors
+        )
+        if needed > (free := device.available_memory()):
+            raise ModelLoaderError(
+                f"the weights take {needed / 1e9:.2f} GB on {device.place}, "
+                f"and {free / 1e9:.2f} GB of its memory is available: {CURE}"
+            )
+        rare = {tensor.kind for tensor in tensors} - FORMATS.keys() - _DENSE.keys()
+        if rare and device.processors:
+            logging.getLogger(__name__).warning(
+                "there is no kernel for %s, so those weights are expanded", ", ".join(sorted(rare))
+            )
+
+    def _join(self, linears: list[Linear]) -> None:
+        tensors = [linear.weight for linear in linears]
+        if len(tensors) > 1:
+            matrix = self._matrix(tensors)
+        elif (matrix := self.tables.get(tensors[0])) is None:  # type: ignore[assignment]
+            matrix = self.tables[tensors[0]] = self._matrix(tensors)
+        bias = None
+        if any(linear.bias is not None for linear in linears):
+            biases = [np.zeros(x.weight.rows) if x.bias is None else x.bias for x in linears]
+            bias = self._device.upload(np.concatenate(biases, dtype=np.float32))
+        product, start = Product(matrix, bias), 0
+        for linear in linears:
+            self.shares[linear] = Share(product, slice(start, start := start + linear.weight.rows))
+
+    def _matrix(self, tensors: Sequence[Tensor]) -> Matrix:
+        """The rows of each tensor in turn. They have one kind, and are read a piece at a time."""
+        rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
+        whole: list[torch.Tensor | None] = []
+        row = 0
+        for tensor in tensors:
+            for start, stop in tensor.pieces():
+                piece = self._piece(tensor, start, stop)
+                whole = whole or [p if p is None else p.new_empty(rows, p.shape[1]) for p in piece]
+                for plane, part in zip(whole, piece, strict=True):
+                    if plane is not None:
+                        plane[row + start : row + stop] = part
+            row += tensor.rows
+        kind = first.kind if self._stays_quantized(first) else None
+        coded = kind is not None and FORMATS[kind].codebook
+        codebook = self._device.upload(np.array(CODEBOOK, np.float32)) if coded else None
+        return Matrix(rows, first.columns, kind, Planes(*whole), codebook)
+
+    def _piece(self, tensor: Tensor, start: int, stop: int) -> Planes:
+        device, stored = self._device, tensor.read(start, stop)
+        if self._stays_quantized(tensor):
+            blocks = device.upload(stored).view(-1, quants.block_size(tensor.kind)[1])
+            return take_apart(blocks, FORMATS[tensor.kind], stop - start)
+        if tensor.kind in _DENSE:
+            values = torch.from_numpy(np.array(stored, order="C")).view(_DENSE[tensor.kind])
+            return Planes(values.to(device.place).to(device.dtype))
+        return Planes(device.upload(quants.decode(stored, tensor.kind)).to(device.dtype))
+
+
+class _Survey:
+    """Operations that compute nothing, to learn which matrices a network reads, and with what."""
+
+    def __init__(self) -> None:
+        self.uses: Counter[Tensor] = Counter()
+        self.tables: dict[Tensor, None] = {}
+        self._by_input: dict[object, list[Linear]] = defaultdict(list)
+
+    def embed(self, table: Tensor, index: Index) -> object:
+        self.uses[table] += 1
+        self.tables[table] = None
+        return object()
+
+    def linear(self, x: object, linear: Linear, residual: object = None) -> object:
+        self.uses[linear.weight] += 1
+        self._by_input[(x, linear.weight.kind) if residual is None else object()].append(linear)
+        return object()
+
+    def __getattr__(self, name: str) -> Callable[..., object]:
+        return lambda *arguments, **options: object()
+
+    def groups(self) -> list[list[Linear]]:
+        """A matrix with several uses stays alone, so that there is one copy of it."""
+        groups = []
+        for linears in self._by_input.values():
+            groups.append([linear for linear in linears if self.uses[linear.weight] == 1])
+            groups += [[linear] for linear in linears if self.uses[linear.weight] > 1]
+        return [group for group in groups if group]
