@@ -38,7 +38,9 @@ class Flags:
 
 @dataclass(frozen=True)
 class ModelFlags(Flags):
-    backend: Annotated[str | None, Option(help="cpu (the default) or reference.")] = None
+    backend: Annotated[
+        str | None, Option(help="cpu (the default), torch, llamacpp or reference.")
+    ] = None
     device: Annotated[str | None, Option(help="The device that the backend runs on.")] = None
     precision: Annotated[
         str | None, Option(help="auto (the default), f32, bf16, q8_0 or q4_0.")
