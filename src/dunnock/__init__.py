@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from dunnock.assistant import Answer, Assistant
     from dunnock.core.batch import Batch
     from dunnock.core.builder import ContextBuilder
     from dunnock.core.config import ModelConfig
@@ -17,11 +18,14 @@ if TYPE_CHECKING:
     from dunnock.pooling.config import PoolerConfig
     from dunnock.sampling.params import SamplingParams
     from dunnock.text.tokenizer import Tokenizer
+    from dunnock.text.tools.calls import ToolCall
 
 from dunnock import errors as errors
 
 __all__ = [
     "LLM",
+    "Answer",
+    "Assistant",
     "AsyncLLM",
     "Batch",
     "BatchRequest",
@@ -37,11 +41,14 @@ __all__ = [
     "SamplingParams",
     "Scheduler",
     "Tokenizer",
+    "ToolCall",
 ]
 
 # Each name is imported on first use, so that `dunnock --help` does not wait for NumPy.
 _MODULES = {
     "LLM": "llm.blocking",
+    "Answer": "assistant",
+    "Assistant": "assistant",
     "AsyncLLM": "llm.asynchronous",
     "Batch": "core.batch",
     "BatchRequest": "engine.request",
@@ -57,6 +64,7 @@ _MODULES = {
     "SamplingParams": "sampling.params",
     "Scheduler": "engine.scheduler",
     "Tokenizer": "text.tokenizer",
+    "ToolCall": "text.tools.calls",
 }
 
 if not TYPE_CHECKING:

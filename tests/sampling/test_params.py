@@ -29,6 +29,10 @@ BAD = {
     "logit_bias": [[1], {"x": 1}, {"-1": 1}, {1: 101}, {1: math.nan}, {1: 1, "1": 2}],
     "logprobs": [-1, 101, True],
     "prompt_logprobs": [101],
+    "json_schema": ["{", [], 5, False, {"a": {1}}, {"const": "x" * 2**18}, {"const": "\ud800"}],
+    "regex": [5, b"a", "a" * (2**18 + 1), "\ud800"],
+    "choices": ["ab", [], [1], ["a"] * 10_001, ["a" * 2**17] * 3],
+    "grammar": [5],
 }
 
 

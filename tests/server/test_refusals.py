@@ -44,7 +44,7 @@ BAD = [
     *[(CHAT, "messages", v) for v in ([], "Hi", ["Hi"], [{"role": "king", "content": "Hi"}])],
     *[(CHAT, "messages", [{"role": "user", "content": v}]) for v in ("\ud800", None, [IMAGE])],
     (CHAT, "top_logprobs", 2),
-    (CHAT, "tools", [{"type": "function", "function": {"name": "f"}}]),
+    (CHAT, "tools", [{"type": "function", "function": {"name": "f g"}}]),
     (CHAT, "tool_choice", "required"),
     (CHAT, "reasoning_effort", "high"),
     (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),

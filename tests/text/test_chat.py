@@ -80,7 +80,8 @@ def test_published_templates_render_and_encode_as_in_transformers(shared_data, t
             ("4B", "B-it", "2512")
         )
         for messages, tools, kwargs in CONVERSATIONS + listed:
-            tools = tools if "tools" in source else None
+            if tools and "tool_calls" not in source:
+                continue  # transformers leaves out what the template has no place for
             options = {"tools": tools, "add_generation_prompt": messages[-1]["role"] != "assistant"}
             try:
                 text = oracle.apply_chat_template(messages, tokenize=False, **options, **kwargs)
@@ -99,7 +100,7 @@ def test_the_real_model_gets_transformers_ids(smollm):
     import transformers
 
     oracle, (_, chat) = transformers.AutoTokenizer.from_pretrained(smollm), open_chat(smollm)
-    for messages, _, _ in CONVERSATIONS:
+    for messages in [messages for messages, tools, _ in CONVERSATIONS if not tools]:
         wanted = oracle.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
         assert chat.encode(messages) == wanted
 
@@ -212,7 +213,6 @@ def nested(depth):
         ([call("[1]")], {}, "not a JSON object"),
         ([call('{"a": "\\ud800"}')], {}, "surrogate"),
         ([user("")], {"tools": [1]}, "list of objects"),
-        ([user("")], {"tools": [TOOL]}, "takes no tools"),
         ([user("")], {"chat_template_kwargs": {"chat_template": ""}}, "cannot set"),
         ([user("")], {"chat_template_kwargs": []}, "names to values"),
     ],

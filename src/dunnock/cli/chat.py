@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, notice, piped_lines, show
 from dunnock.cli.options import LlmFlags, ModelSource, SamplingFlags, System, with_flags
 from dunnock.errors import InvalidRequest, StringToTokenError
@@ -15,19 +16,26 @@ if TYPE_CHECKING:
 _HELP = "/reset forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
 _ANSWER_ROOM = 512  # tokens kept free for an answer with no --max-tokens
 
-Message = dict[str, str]
+Message = dict[str, Any]
 
 
 @with_flags
 def chat(
-    model: ModelSource, *, system: System = None, sampling: SamplingFlags, flags: LlmFlags
+    model: ModelSource,
+    *,
+    system: System = None,
+    sampling: SamplingFlags,
+    constraint: ConstraintFlags,
+    turn: TurnFlags,
+    flags: LlmFlags,
 ) -> None:
-    """Hold a conversation in the terminal. Each piped line is one turn."""
+    """Hold a conversation in the terminal. Each piped line is one turn, or a tool's result."""
     from dunnock.llm.blocking import LLM
 
-    params, interactive = sampling.params(), is_interactive()
+    params, interactive = sampling.params(**constraint.settings()), is_interactive()
+    settings = turn.settings()
     with LLM(model, **flags.given()) as llm:
-        conversation = _Conversation(llm, params, system)
+        conversation = _Conversation(llm, params, system, settings)
         if interactive:
             notice(_HELP)
         for line in _typed_lines() if interactive else piped_lines():
@@ -66,27 +74,51 @@ def _typed_lines() -> Iterator[str]:
 class _Conversation:
     """Each turn sends all of the history, whose keys and values the prefix cache still has."""
 
-    def __init__(self, llm: "LLM", params: "SamplingParams", system: str | None) -> None:
+    def __init__(
+        self, llm: "LLM", params: "SamplingParams", system: str | None, settings: dict[str, Any]
+    ) -> None:
         self.turns: list[Message] = []
         self._llm = llm
         self._params = params
+        self._settings = settings
         self._opening = [] if system is None else [{"role": "system", "content": system}]
 
     def answer(self, text: str) -> None:
-        turns = self._fitting([*self.turns, {"role": "user", "content": text}])
-        deltas = self._llm.stream([*self._opening, *turns], self._params)
-        if dropped := (len(self.turns) + 1 - len(turns)) // 2:
+        message, settings = {"role": "user", "content": text}, self._settings
+        if waiting := self._waiting():
+            message |= {"role": "tool", "tool_call_id": waiting[0]["id"]}
+            settings = settings | {"tool_choice": None}  # or a forced call would come for ever
+        if len(waiting) > 1:
+            self.turns.append(message)
+            self._ask_for_result()
+            return
+        turns = self._fitting([*self.turns, message])
+        deltas = self._llm.stream([*self._opening, *turns], self._params, **settings)
+        if dropped := len(_starts([*self.turns, message])) - len(_starts(turns)):
             notice(
                 f"the conversation has outgrown the context of {self._llm.max_model_len} tokens, "
                 f"so the model no longer sees the first {dropped} of its "
-                f"{len(self.turns) // 2} exchanges"
+                f"{len(_starts(self.turns))} exchanges"
             )
         shown: list[str] = []
         try:
-            show(deltas, self._params, shown)
+            completion = show(deltas, self._params, shown)
         finally:
             if shown:  # an answer that was stopped stays, as far as it was seen
                 self.turns = [*turns, {"role": "assistant", "content": "".join(shown)}]
+        if completion is not None and completion.tool_calls:
+            self.turns[-1] = completion.message
+            self._ask_for_result()
+
+    def _waiting(self) -> list[Message]:
+        """The calls of the last answer that have no result yet."""
+        for results, message in enumerate(reversed(self.turns)):
+            if message["role"] != "tool":
+                return list(message.get("tool_calls", ()))[results:]
+        return []
+
+    def _ask_for_result(self) -> None:
+        notice(f"the next line is the result of {self._waiting()[0]['function']['name']}")
 
     def _fitting(self, turns: list[Message]) -> list[Message]:
         """`turns`, less the oldest exchanges if they leave too little room for an answer."""
@@ -95,11 +127,19 @@ class _Conversation:
         if self._length(turns) <= limit - max(room, self._params.min_tokens, 1):
             return turns
         # Dropping anything means computing all the rest again, so make it last for some turns.
-        while len(turns) > 1:
-            turns = turns[2:]
+        while len(starts := _starts(turns)) > 1:
+            turns = turns[starts[1] :]
             if self._length(turns) <= limit // 2:
                 break
         return turns
 
     def _length(self, turns: list[Message]) -> int:
-        return len(self._llm.model.chat_template.encode([*self._opening, *turns]))
+        from dunnock.llm.base import chat_prompt
+
+        messages = [*self._opening, *turns]
+        return len(chat_prompt(self._llm.model, messages, self._params, **self._settings)[0])
+
+
+def _starts(turns: list[Message]) -> list[int]:
+    """Where each exchange begins."""
+    return [index for index, message in enumerate(turns) if message["role"] == "user"]

@@ -1,6 +1,7 @@
 """Reading a person's text, and showing an answer as it comes."""
 
 import io
+import json
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
@@ -38,20 +39,35 @@ def notice(message: str) -> None:
 
 def show(
     deltas: "Generator[Delta, None, None]", params: "SamplingParams", shown: list[str]
-) -> None:
-    """Print an answer and end its line. `shown` gets the text, even if Ctrl-C cuts it short."""
-    completion = None
+) -> "Completion | None":
+    """Print an answer and end its line. `shown` gets the text, even if Ctrl-C cuts it short.
+
+    Reasoning goes to standard error, and each tool call gets a line of JSON.
+    """
+    completion, is_thinking = None, False
     table = _VISIBLE if sys.stdout.isatty() else {}
     try:
         with closing(deltas):
             for delta in deltas:
+                if delta.reasoning:
+                    is_thinking = True
+                    print(delta.reasoning.translate(_VISIBLE), end="", file=sys.stderr, flush=True)
+                if is_thinking and (delta.text or delta.completion):
+                    is_thinking = False
+                    print("\n", file=sys.stderr, flush=True)
                 shown.append(delta.text)
                 print(delta.text.translate(table), end="", flush=True)
                 completion = delta.completion
     finally:
-        print(flush=True)
+        if any(shown) or not (completion and completion.tool_calls):
+            print(flush=True)
     if completion is not None:
+        for call in completion.tool_calls:
+            print(
+                json.dumps({"name": call.name, "arguments": json.loads(call.arguments)}), flush=True
+            )
         warn_if_cut(completion, params)
+    return completion
 
 
 def warn_if_cut(completion: "Completion", params: "SamplingParams") -> None:

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, piped_lines, show, warn_if_cut
 from dunnock.cli.options import LlmFlags, ModelSource, SamplingFlags, System, with_flags
 from dunnock.errors import InvalidRequest
@@ -31,24 +32,30 @@ def run(
         int | None, Option(help="Score the prompt likewise. Needs --json.")
     ] = None,
     sampling: SamplingFlags,
+    constraint: ConstraintFlags,
+    turn: TurnFlags,
     flags: LlmFlags,
 ) -> None:
     """Answer one prompt, streaming to standard output."""
     from dunnock.llm.base import chat_prompt
     from dunnock.llm.blocking import LLM
 
-    params = sampling.params(n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+    params = sampling.params(
+        n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **constraint.settings()
+    )
     if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
         raise InvalidRequest("--n, --logprobs and --prompt-logprobs need --json")
     if raw and system is not None:
         raise InvalidRequest("--system needs the chat template, which --raw skips")
+    if (settings := turn.settings()) and raw:
+        raise InvalidRequest("tools and --think need the chat template, which --raw skips")
     text = _read_prompt(prompt)
     with LLM(model, **flags.given()) as llm:
         request: str | list[int] = text
         if not raw:
             messages = [] if system is None else [{"role": "system", "content": system}]
             messages.append({"role": "user", "content": text})
-            request, params = chat_prompt(llm.model, messages, params)
+            request, params = chat_prompt(llm.model, messages, params, **settings)
         if not as_json:
             show(llm.stream(request, params), params, [])
             return

@@ -9,7 +9,15 @@ from weakref import WeakValueDictionary
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
-from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, Tools, one_answer
+from dunnock.llm.base import (
+    Messages,
+    Params,
+    Prompt,
+    TemplateOptions,
+    ToolChoice,
+    Tools,
+    one_answer,
+)
 from dunnock.llm.call import Call
 from dunnock.llm.pooling import AsyncPoolingCalls
 from dunnock.sampling.params import SamplingParams
@@ -139,12 +147,23 @@ class AsyncLLM(AsyncPoolingCalls):
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
     ) -> Completion:
         """The next turn of a conversation."""
-        arguments = (messages, one_answer(params), tools, chat_template_kwargs, priority)
-        answers = await self._start(partial(self._chat_call, *arguments))
+        prepare = partial(
+            self._chat_call,
+            messages,
+            one_answer(params),
+            priority,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        answers = await self._start(prepare)
         return (await answers.completions())[0]
 
     async def submit_chat(
@@ -153,12 +172,23 @@ class AsyncLLM(AsyncPoolingCalls):
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
     ) -> Answers:
         """`submit` for a conversation, with any `n`. Provisional."""
-        arguments = (messages, params, tools, chat_template_kwargs, priority)
-        return await self._start(partial(self._chat_call, *arguments))
+        prepare = partial(
+            self._chat_call,
+            messages,
+            params,
+            priority,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        return await self._start(prepare)
 
     async def stream(
         self,
@@ -166,12 +196,23 @@ class AsyncLLM(AsyncPoolingCalls):
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
     ) -> AsyncGenerator[Delta, None]:
         """One answer, a token at a time. Closing or dropping the stream cancels it."""
-        arguments = (prompt, one_answer(params), tools, chat_template_kwargs, priority)
-        with await self._start(partial(self._stream_call, *arguments)) as answers:
+        prepare = partial(
+            self._stream_call,
+            prompt,
+            one_answer(params),
+            priority,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
+        with await self._start(prepare) as answers:
             async for delta in answers:
                 yield delta
 

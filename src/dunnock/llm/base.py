@@ -4,7 +4,6 @@ import atexit
 import sys
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,11 +25,14 @@ from dunnock.pooling.config import PoolerConfig, read_config
 from dunnock.pooling.pooler import Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
+from dunnock.sampling.prepared import prepared
+from dunnock.text.prompting import next_turn
 from dunnock.text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]
 Tools = Sequence[Mapping[str, Any]] | None
+ToolChoice = str | Mapping[str, Any] | None
 TemplateOptions = Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -149,28 +151,20 @@ class BaseLLM:
         return Call(self._engine, ready, checked_priority(priority))
 
     def _chat_call(
-        self,
-        messages: Messages,
-        params: SamplingParams | None,
-        tools: Tools,
-        options: TemplateOptions,
-        priority: int,
+        self, messages: Messages, params: SamplingParams | None, priority: int, **turn: Any
     ) -> Call:
-        tokens, params = chat_prompt(self.model, messages, params, tools, options)
+        tokens, params = chat_prompt(self.model, messages, params, **turn)
         return self._call([tokens], params, priority)
 
     def _stream_call(
-        self,
-        prompt: Any,
-        params: SamplingParams | None,
-        tools: Tools,
-        options: TemplateOptions,
-        priority: int,
+        self, prompt: Any, params: SamplingParams | None, priority: int, **turn: Any
     ) -> Call:
         if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._chat_call(prompt, params, tools, options, priority)
-        if tools is not None or options is not None:
-            raise InvalidRequest("tools and chat_template_kwargs need messages, not a raw prompt")
+            return self._chat_call(prompt, params, priority, **turn)
+        if given := [name for name, value in turn.items() if value is not None]:
+            raise InvalidRequest(
+                f"{given[0]} would need messages, not a raw prompt", param=given[0]
+            )
         return self._call([prompt], params, priority)
 
 
@@ -186,16 +180,13 @@ def pooler_of(model: Model, config: PoolerConfig, max_length: int) -> Pooler:
 
 
 def chat_prompt(
-    model: Model,
-    messages: Messages,
-    params: SamplingParams | None,
-    tools: Tools = None,
-    options: TemplateOptions = None,
+    model: Model, messages: Messages, params: SamplingParams | None, **turn: Any
 ) -> tuple[list[int], SamplingParams]:
-    """A conversation's tokens, and parameters that stop at the end of the next turn."""
-    template, params = model.chat_template, checked_params(params)
-    tokens = template.encode(messages, tools=tools, chat_template_kwargs=options)
-    return tokens, replace(params, stop=(*params.stop, *template.stop))
+    """A conversation's tokens, and parameters for its next turn. `turn` is for `next_turn`."""
+    params = checked_params(params)
+    is_constrained = params.constraint is not None
+    tokens, reply = next_turn(model.chat_template, messages, is_constrained=is_constrained, **turn)
+    return tokens, prepared(params, reply=reply)
 
 
 def one_answer(params: SamplingParams | None) -> SamplingParams:

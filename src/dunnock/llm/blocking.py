@@ -7,7 +7,15 @@ from typing import Self
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
-from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, Tools, one_answer
+from dunnock.llm.base import (
+    Messages,
+    Params,
+    Prompt,
+    TemplateOptions,
+    ToolChoice,
+    Tools,
+    one_answer,
+)
 from dunnock.llm.call import Call
 from dunnock.llm.pooling import PoolingCalls
 from dunnock.progress import track
@@ -35,11 +43,21 @@ class LLM(PoolingCalls):
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
     ) -> Completion:
         """The next turn of a conversation."""
-        call = self._chat_call(messages, one_answer(params), tools, chat_template_kwargs, priority)
+        call = self._chat_call(
+            messages,
+            one_answer(params),
+            priority,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return self._finish(call)[0]
 
     def stream(
@@ -48,11 +66,21 @@ class LLM(PoolingCalls):
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
     ) -> Generator[Delta, None, None]:
         """One answer, a token at a time. Closing or dropping the stream cancels it."""
-        call = self._stream_call(prompt, one_answer(params), tools, chat_template_kwargs, priority)
+        call = self._stream_call(
+            prompt,
+            one_answer(params),
+            priority,
+            tools=tools,
+            tool_choice=tool_choice,
+            parallel_tool_calls=parallel_tool_calls,
+            chat_template_kwargs=chat_template_kwargs,
+        )
         return self._deltas(call)
 
     def close(self) -> None:

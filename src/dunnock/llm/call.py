@@ -53,6 +53,11 @@ class Call:
             self._send(1, bounded=False)
         return event
 
+    def stop(self, index: int) -> None:
+        """Cancel one answer that has begun. Its last delta still comes."""
+        if index in self._sent:
+            self._engine.cancel([self._sent[index]])
+
     def cancel(self) -> None:
         """Stop all that is unfinished. Takes no lock."""
         self._unsent.clear()

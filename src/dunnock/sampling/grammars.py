@@ -16,6 +16,7 @@ MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
 MAX_GBNF_RULES = 1000
 MAX_CALLS = 32
 
+_ANY = {"type": "object"}
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _UNAPPLIED_OPTION = re.compile(r"^[ \t]*[\w-]+\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
@@ -82,7 +83,7 @@ def _calls(rules: Rules, reply: Reply, has_constraint: bool) -> str:
     assert form is not None
     one = rules.rule(
         " | ".join(
-            form.grammar(rules, name, tool.parameters if reply.must_call or tool.strict else {})
+            form.grammar(rules, name, tool.parameters if reply.must_call or tool.strict else _ANY)
             for name, tool in reply.tools.items()
         )
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from dunnock.text.messages import plain
+from dunnock.text.tools.arguments import referent
 from dunnock.text.vocabulary import Json
 
 # One line, spaced as `json.dumps` does it. A model cannot pad that, and most of it is forced.
@@ -28,6 +29,7 @@ _ANNOTATIONS = {
     *("readOnly", "writeOnly", "contentMediaType", "contentEncoding", "discriminator", "nullable"),
 }
 _SAYS_NOTHING = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
+_MOST_TAGGED = 128
 _ALTERNATIVES = {"$ref", "anyOf", "enum", "const"}
 _SHAPES = {"properties", "required", "items", "prefixItems", "additionalProperties"}
 
@@ -36,6 +38,9 @@ def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
     """A copy to compile. Raises ValueError for a keyword that would have no effect."""
     root: Json = plain(schema, param)
     nodes = list(_nodes(root, "#"))
+    for node in nodes:
+        if "anyOf" not in node and _is_tagged(node.get("oneOf", []), root):
+            node["anyOf"] = node.pop("oneOf")  # llguidance does not look for tags behind $ref
     # Left open, an object lets a small model invent properties without end. Closing one that
     # another schema adds to, or is told apart from, would change what the whole accepts.
     if not any(map(_combines, nodes)):
@@ -73,6 +78,33 @@ def _nodes(schema: object, path: str) -> Iterator[Json]:
                 f"{key} at {path} must be {'a list' if key in _LISTS else 'an object'}"
             )
     yield schema
+
+
+def _is_tagged(options: list[Any], root: Json) -> bool:
+    """Whether the options are objects that a required property's value tells apart."""
+    tags = [_tags(referent(option, root)) for option in options[:_MOST_TAGGED]]
+    for name in tags[0] if tags and len(tags) == len(options) else ():
+        values = [value for each in tags for value in each.get(name, ())]
+        if all(name in each for each in tags) and len(set(values)) == len(values):
+            return True
+    return False
+
+
+def _tags(schema: Any) -> dict[str, list[str | int]]:
+    """The required properties that list their values."""
+    match schema:
+        case {"type": "object", "properties": dict(named), "required": list(required)}:
+            listed = {
+                name: each.get("enum", [each.get("const")])
+                for name in map(str, required[:_MOST_TAGGED])
+                if isinstance(each := named.get(name), dict)
+            }
+            return {
+                name: values
+                for name, values in listed.items()
+                if isinstance(values, list) and all(isinstance(v, str | int) for v in values)
+            }
+    return {}
 
 
 def _combines(node: Json) -> bool:

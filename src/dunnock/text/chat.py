@@ -5,11 +5,12 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint
+from dunnock.text.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.messages import map_strings, plain, read_messages
 from dunnock.text.tokenizer import Tokenizer
 from dunnock.text.turns import CHATML
@@ -31,14 +32,20 @@ class ChatTemplate:
     """
 
     def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
-        self._tokenizer = tokenizer
+        self.tokenizer = tokenizer
         self._model_name = model_name
         self._compiled: dict[str, Template] = {}
         markers = tokenizer._markers
         self._longest = max(map(len, markers), default=0)
         self._markers = sorted(markers)
+        unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
+        self._quotable = [piece for piece in unflagged if piece and piece in MARKERS]
         is_chatml = tokenizer._templates["default"] == CHATML
         self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
+
+    def source(self, *, has_tools: bool) -> str:
+        templates = self.tokenizer._templates
+        return templates["tool_use" if has_tools and "tool_use" in templates else "default"]
 
     def render(
         self,
@@ -66,12 +73,17 @@ class ChatTemplate:
         # that no input holds it, and made of caseless letters so that filters leave it alone.
         wedge = "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
         given = map_strings(given, lambda text: self._wedged(text, wedge))
+        for message in given["messages"] if self._quotable else ():
+            if message["role"] not in ("assistant", "system", "developer"):
+                message["content"] = map_strings(
+                    message["content"], lambda text: self._parted(text, wedge)
+                )
         try:
             text = self._render(source, given, add_generation_prompt)
         except InvalidRequest as error:
             raise InvalidRequest(str(error).replace(wedge, ""), param=error.param) from None
         ids = self._encode(text.replace(json.dumps(wedge)[1:-1], wedge), wedge)
-        before = self._tokenizer._before
+        before = self.tokenizer._before
         return ids if ids[: len(before)] == before else before + ids
 
     def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
@@ -88,10 +100,7 @@ class ChatTemplate:
         for name in (*_RESERVED, "chat_template"):
             if name in given:
                 raise InvalidRequest(f"{param} cannot set {name}", param=param)
-        templates = self._tokenizer._templates
-        source = templates["tool_use" if tools and "tool_use" in templates else "default"]
-        if tools and "tools" not in source:
-            raise InvalidRequest("this model's chat template takes no tools", param="tools")
+        source = self.source(has_tools=bool(tools))
         given["tools"] = tools or None
         given["messages"] = read_messages(
             messages,
@@ -108,11 +117,12 @@ class ChatTemplate:
                 self._compiled[source] = Template(source)
             except BadModel as error:
                 raise BadModel(f"{self._model_name}: {error}") from None
+        given = with_tools_as_text(given, dialect_of(source))
         own = {"documents": None, "add_generation_prompt": bool(add_generation_prompt)}
-        return self._compiled[source].render({**self._tokenizer._roles, **own, **given})
+        return self._compiled[source].render({**self.tokenizer._roles, **own, **given})
 
     def _wedged(self, text: str, wedge: str) -> str:
-        pattern = self._tokenizer._marker_pattern
+        pattern = self.tokenizer._marker_pattern
         cuts = []
         position = 0
         while match := pattern.search(text, position):  # not finditer: matches may overlap
@@ -125,27 +135,39 @@ class ChatTemplate:
         edges = [0, *sorted(set(cuts)), len(text)]
         return wedge.join(text[start:stop] for start, stop in pairwise(edges))
 
+    def _parted(self, text: str, wedge: str) -> str:
+        """The library always makes a token of these, unless their halves are encoded apart."""
+        for marker in self._quotable:
+            text = text.replace(marker, marker[0] + 2 * wedge + marker[1:])
+        is_begun = any(text.endswith(m[:n]) for m in self._quotable for n in range(1, len(m)))
+        return text + 2 * wedge if is_begun else text
+
     def _begins_marker(self, text: str) -> bool:
         index = bisect_right(self._markers, text)
         return index < len(self._markers) and self._markers[index].startswith(text)
 
     def _encode(self, text: str, wedge: str) -> list[int]:
-        tokenizer = self._tokenizer
+        tokenizer = self.tokenizer
         parts = tokenizer._marker_pattern.split(text)
         markers = [tokenizer._markers[marker] for marker in parts[1::2]]
         ids = tokenizer.encode(text.replace(wedge, ""), add_special=False)
         own = [marker["id"] for marker in markers if marker["id"] in tokenizer._control]
         if wedge not in text and [token for token in ids if token in tokenizer._control] == own:
             return ids
-        stretches = [part.replace(wedge, "") for part in parts[::2]]
+        stretches = [
+            [piece.replace(wedge, "") for piece in part.split(2 * wedge)] for part in parts[::2]
+        ]
         for index, marker in enumerate(markers):
             if marker["lstrip"]:
-                stretches[index] = stretches[index].rstrip()
+                stretches[index][-1] = stretches[index][-1].rstrip()
             if marker["rstrip"]:
-                stretches[index + 1] = stretches[index + 1].lstrip()
-        ids, *rest = map(tokenizer._as_text, tokenizer._encoder.encode_between(stretches))
-        for marker, stretch in zip(markers, rest, strict=True):
-            ids += [marker["id"], *stretch]
+                stretches[index + 1][0] = stretches[index + 1][0].lstrip()
+        pieces = [piece for stretch in stretches for piece in stretch]
+        encoded = map(tokenizer._as_text, tokenizer._encoder.encode_between(pieces))
+        ids = []
+        for stretch, closing in zip_longest(stretches, markers):
+            ids += chain.from_iterable(islice(encoded, len(stretch)))
+            ids += [closing["id"]] if closing else []
         return ids
 
 

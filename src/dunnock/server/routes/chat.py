@@ -11,7 +11,7 @@ from dunnock.llm.base import chat_prompt
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.models import GENERATE
 from dunnock.server.route import Exchange, Json, Route, Stream, to_json
-from dunnock.server.routes import generating
+from dunnock.server.routes import generating, shaping
 from dunnock.server.routes.generating import GenerationRequest, TopCount
 from dunnock.server.routes.logprobs import chat_logprobs, prompt_logprobs
 from dunnock.text.tokenizer import Tokenizer
@@ -33,13 +33,20 @@ class ChatRequest(GenerationRequest):
     max_completion_tokens: int | None = Field(None, ge=0, description="Wins over `max_tokens`.")
     logprobs: bool | None = Field(None, description="Score each token of the answer.")
     top_logprobs: TopCount | None = Field(None, description="Rivals a token. Needs `logprobs`.")
+    tools: shaping.Tools = Field(None, description="Functions that the model may call.")
+    tool_choice: shaping.ToolChoice = Field(
+        None, description="`auto`, `none`, `required` or a function."
+    )
+    parallel_tool_calls: bool | None = Field(None, description="If false, one call at most.")
+    reasoning_effort: shaping.Effort | None = Field(
+        None, description="`none` turns reasoning off, and any other turns it on."
+    )
     chat_template_kwargs: dict[str, Any] | None = Field(
         None, description="Variables for the model's own chat template."
     )
 
     inert = GenerationRequest.inert | {
         "metadata",
-        "parallel_tool_calls",
         "prediction",
         "prompt_cache_key",
         "prompt_cache_options",
@@ -55,8 +62,6 @@ class ChatRequest(GenerationRequest):
         "function_call": ("none", "auto"),
         "functions": ([],),
         "modalities": (["text"],),
-        "tool_choice": ("none", "auto"),
-        "tools": ([],),
         "verbosity": ("medium",),
     }
 
@@ -65,12 +70,9 @@ async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
     """Write the next turn of a conversation, as OpenAI's route does."""
     model = exchange.models.choose(request.model, GENERATE)
     tokenizer = model.llm.tokenizer
-    tokens, params = await exchange.compute(_prepare, request, model.llm)
-    try:
+    with generating.naming(request.own_names | {"prompt": "messages"}):
+        tokens, params = await exchange.compute(_prepare, request, model.llm)
         answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
-    except InvalidRequest as error:
-        error.param = "messages" if error.param == "prompt" else error.param
-        raise
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     head = generating.envelope(f"chatcmpl-{exchange.id}", kind, model.name)
     if request.stream:
@@ -88,8 +90,17 @@ def _prepare(request: ChatRequest, llm: AsyncLLM) -> tuple[list[int], SamplingPa
         max_tokens=request.max_tokens if most is None else most,
         logprobs=(request.top_logprobs or 0) if request.logprobs else None,
     )
-    options = request.chat_template_kwargs
-    tokens, params = chat_prompt(llm.model, request.messages, params, options=options)
+    tokens, params = chat_prompt(
+        llm.model,
+        request.messages,
+        params,
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        chat_template_kwargs=shaping.with_effort(
+            request.chat_template_kwargs, request.reasoning_effort, llm, "reasoning_effort"
+        ),
+    )
     return request.truncated(tokens, params, llm), params
 
 
@@ -97,7 +108,7 @@ def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Complet
     choices = [
         {
             "index": index,
-            "message": {"role": "assistant", "content": completion.text, "refusal": None},
+            "message": _message(completion),
             "logprobs": chat_logprobs(tokenizer, completion.logprobs),
             "finish_reason": completion.finish_reason,
         }
@@ -109,6 +120,11 @@ def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Complet
     return reply
 
 
+def _message(completion: Completion) -> Json:
+    content = None if completion.tool_calls and not completion.text else completion.text
+    return completion.message | {"content": content, "refusal": None}
+
+
 class _Choices:
     """The choices of one stream's chunks."""
 
@@ -117,7 +133,8 @@ class _Choices:
         self._begun: set[int] = set()
 
     def of_delta(self, delta: Delta) -> str:
-        if delta.index in self._begun and delta.logprobs is None and delta.completion is None:
+        has_more = delta.reasoning or delta.tool_calls or delta.completion
+        if delta.index in self._begun and delta.logprobs is None and not has_more:
             return (
                 f'{{"index":{delta.index},"delta":{{"content":{to_json(delta.text)}}},'
                 '"finish_reason":null}'
@@ -125,6 +142,10 @@ class _Choices:
         role = {} if delta.index in self._begun else {"role": "assistant"}
         self._begun.add(delta.index)
         choice: Json = {"index": delta.index, "delta": role | {"content": delta.text}}
+        if delta.reasoning:
+            choice["delta"]["reasoning_content"] = delta.reasoning
+        if calls := delta.tool_calls:
+            choice["delta"]["tool_calls"] = [{"index": c.index, **c.as_dict()} for c in calls]
         if delta.logprobs is not None:
             choice["logprobs"] = chat_logprobs(self._tokenizer, delta.logprobs)
         return to_json(choice | {"finish_reason": delta.finish_reason})

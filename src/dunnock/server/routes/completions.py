@@ -50,10 +50,11 @@ class _Prompt:
 async def completions(request: CompletionRequest, exchange: Exchange) -> Json | Stream:
     """Continue one prompt or several, as OpenAI's route does."""
     model = exchange.models.choose(request.model, GENERATE)
-    prompts, params = await exchange.compute(_prepare, request, model.llm)
-    choices = _Choices(request, model.llm.tokenizer, prompts)
-    tokens = [prompt.tokens for prompt in prompts]
-    answers = await model.llm.submit(tokens, params, priority=request.priority or 0)
+    with generating.naming(request.own_names):
+        prompts, params = await exchange.compute(_prepare, request, model.llm)
+        choices = _Choices(request, model.llm.tokenizer, prompts)
+        tokens = [prompt.tokens for prompt in prompts]
+        answers = await model.llm.submit(tokens, params, priority=request.priority or 0)
     head = generating.envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
     if request.stream:
         scored = params.prompt_logprobs is not None

@@ -1,7 +1,8 @@
 """What the routes that generate share: their fields, their usage and the frame of a reply."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import fields
 from typing import Annotated, Any, ClassVar
 
@@ -10,9 +11,16 @@ from pydantic import Field, SkipValidation
 from dunnock.engine.results import Completion, Delta
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.llm.asynchronous import Answers, AsyncLLM
-from dunnock.sampling.params import MAX_CHOICES, MAX_STOP_TOKENS, MAX_STOPS, SamplingParams
+from dunnock.sampling.params import (
+    CONSTRAINTS,
+    MAX_CHOICES,
+    MAX_STOP_TOKENS,
+    MAX_STOPS,
+    SamplingParams,
+)
 from dunnock.server.body import Fields, Request
 from dunnock.server.route import DONE, Json, event, to_json
+from dunnock.server.routes.shaping import schema_of
 
 MAX_TOP_LOGPROBS = 20
 MAX_ECHOED = 1_000_000
@@ -52,6 +60,17 @@ class GenerationRequest(Request):
     prompt_logprobs: TopCount | None = Field(
         None, description="Score the prompt, with this many rivals a token. Not for streams."
     )
+    response_format: dict[str, Any] | None = Field(
+        None, description="Its `type` is `text`, `json_object` or `json_schema`."
+    )
+    json_schema: SkipValidation[dict[str, Any] | str | None] = Field(
+        None, description="The answer is JSON that fits this schema."
+    )
+    regex: str | None = Field(None, description="The whole answer matches this.")
+    choices: SkipValidation[list[str] | None] = Field(
+        None, description="The answer is one of these."
+    )
+    grammar: str | None = Field(None, description="The answer follows this Lark or GBNF grammar.")
     truncate_prompt_tokens: int | None = Field(
         None, ge=-1, description="Keep this many of the prompt's last tokens; -1 keeps what fits."
     )
@@ -63,7 +82,6 @@ class GenerationRequest(Request):
 
     inert = frozenset({"user", "cache_prompt"})
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "response_format": ({"type": "text"},),
         "skip_special_tokens": (True,),
         "use_beam_search": (False,),
     }
@@ -72,7 +90,18 @@ class GenerationRequest(Request):
         """`own` has the values that a route spells in its own way."""
         if self.stream and self.prompt_logprobs is not None:
             raise InvalidRequest("a stream cannot carry prompt_logprobs", param="prompt_logprobs")
-        return SamplingParams(**{name: value for name, value in self if name in _SAMPLING} | own)
+        values = {name: value for name, value in self if name in _SAMPLING} | own
+        if (schema := schema_of(self.response_format, "response_format")) is not None:
+            if given := [name for name in CONSTRAINTS if values[name] is not None]:
+                why = f"response_format and {given[0]} cannot both be set"
+                raise InvalidRequest(why, param="response_format")
+            values["json_schema"] = schema
+        return SamplingParams(**values)
+
+    @property
+    def own_names(self) -> dict[str, str]:
+        """For `naming`."""
+        return {"json_schema": "response_format"} if self.json_schema is None else {}
 
     def truncated(self, tokens: list[int], params: SamplingParams, llm: AsyncLLM) -> list[int]:
         """The end of the prompt, if that was asked for. A leading BOS stays."""
@@ -86,6 +115,16 @@ class GenerationRequest(Request):
             return tokens
         head = tokens[:1] if tokens[:1] == llm.tokenizer.encode("")[:1] else []
         return head + tokens[len(tokens) - keep + len(head) :]
+
+
+@contextmanager
+def naming(names: Mapping[str, str]) -> Iterator[None]:
+    """Blame the request's field, where the engine knows a value by another name."""
+    try:
+        yield
+    except InvalidRequest as error:
+        error.param = names.get(error.param or "", error.param)
+        raise
 
 
 def check_echo_size(tokens: int, top: int | None, param: str) -> None:
@@ -113,7 +152,7 @@ def usage(completions: Sequence[Completion], n: int) -> Json:
 
 
 async def whole_answers(answers: Answers) -> list[Completion]:
-    return [_finished(completion) for completion in await answers.completions()]
+    return [finished(completion) for completion in await answers.completions()]
 
 
 async def chunks(
@@ -127,7 +166,7 @@ async def chunks(
     ended: dict[int, Completion] = {}
     async for delta in deltas:
         if delta.completion is not None:
-            ended[delta.index] = _finished(delta.completion)
+            ended[delta.index] = finished(delta.completion)
         yield f"{opening}{choice_of(delta)}]}}\n\n"
     if request.stream_options and request.stream_options.include_usage:
         totals = usage([ended[index] for index in sorted(ended)], request.n or 1)
@@ -135,7 +174,7 @@ async def chunks(
     yield DONE
 
 
-def _finished(completion: Completion) -> Completion:
+def finished(completion: Completion) -> Completion:
     # A client that cancels is no longer listening, so this was the server's doing.
     if completion.finish_reason == "cancelled":
         raise SchedulerError("the server is shutting down")

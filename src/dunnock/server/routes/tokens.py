@@ -11,7 +11,11 @@ from dunnock.server.body import Request
 from dunnock.server.route import Exchange, Json, Route
 from dunnock.server.routes.chat import Messages
 from dunnock.server.routes.logprobs import token_text
+from dunnock.server.routes.shaping import Tools
 from dunnock.text.tokenizer import encode_prompt
+from dunnock.text.tools.calls import read_tools
+
+_FOR_MESSAGES = ("chat_template_kwargs", "add_generation_prompt", "tools")
 
 
 class TokenizeRequest(Request):
@@ -26,9 +30,10 @@ class TokenizeRequest(Request):
     chat_template_kwargs: dict[str, Any] | None = Field(
         None, description="For `messages`: variables for the chat template."
     )
+    tools: Tools = Field(None, description="For `messages`: functions that the model may call.")
     return_token_strs: bool | None = Field(None, description="Also give each token's text.")
 
-    neutral: ClassVar = {"continue_final_message": (False,), "tools": ([],)}
+    neutral: ClassVar = {"continue_final_message": (False,)}
 
 
 class DetokenizeRequest(Request):
@@ -52,13 +57,13 @@ def _tokenize(request: TokenizeRequest, llm: AsyncLLM) -> Json:
             raise InvalidRequest(why, param="add_special_tokens")
         tokens = llm.model.chat_template.encode(
             request.messages,
+            tools=[tool.declaration for tool in read_tools(request.tools).values()],
             chat_template_kwargs=request.chat_template_kwargs,
             add_generation_prompt=request.add_generation_prompt is not False,
         )
     elif request.prompt is None or request.messages is not None:
         raise InvalidRequest("give either prompt or messages", param="prompt")
-    elif request.chat_template_kwargs or request.add_generation_prompt:
-        name = "chat_template_kwargs" if request.chat_template_kwargs else "add_generation_prompt"
+    elif name := next((each for each in _FOR_MESSAGES if getattr(request, each)), None):
         raise InvalidRequest(f"{name} needs messages, not a prompt", param=name)
     elif request.add_special_tokens is False:
         tokens = llm.tokenizer.encode(request.prompt, add_special=False)

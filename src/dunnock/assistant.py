@@ -1,0 +1,212 @@
+"""A conversation that can branch."""
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from enum import Enum
+from itertools import groupby
+from typing import Any, Self, TypeVar, overload
+
+from dunnock.core.checks import shown
+from dunnock.engine.request import Priority
+from dunnock.errors import InferenceError, InvalidRequest
+from dunnock.llm.base import chat_prompt, one_answer
+from dunnock.llm.blocking import LLM
+from dunnock.sampling.params import CONSTRAINTS, SamplingParams
+
+T = TypeVar("T")
+OnToken = Callable[[str], object]
+_Message = tuple[str, str]  # a role and its text
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    reasoning: str | None
+    is_complete: bool  # not if it reached a limit, or `on_token` stopped it
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class State:
+    """A conversation as `save` found it."""
+
+    _messages: tuple[_Message, ...]
+
+
+class Assistant:
+    """One conversation. Its keys and values stay in the model's prefix cache between questions.
+
+    `on_token` gets each piece of an answer's text, and stops that answer by returning False.
+    A method's `params` and `on_token` take the place of those given here.
+    """
+
+    def __init__(
+        self,
+        llm: LLM,
+        params: SamplingParams | None = None,
+        *,
+        on_token: OnToken | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(llm, LLM):
+            raise InvalidRequest(f"an Assistant needs an LLM, not {shown(llm)}", param="llm")
+        self.on_token = on_token
+        self._llm = llm
+        self._params = one_answer(params)
+        self._options = chat_template_kwargs
+        self._messages: tuple[_Message, ...] = ()
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        """A copy of the conversation, as `LLM.chat` takes it."""
+        return _as_dicts(self._messages)
+
+    def system(self, text: str) -> Self:
+        return self._append("system", text)
+
+    def user(self, text: str) -> Self:
+        return self._append("user", text)
+
+    def assistant(self, text: str) -> Self:
+        return self._append("assistant", text)
+
+    def save(self) -> State:
+        return State(self._messages)
+
+    def rollback(self, state: State) -> None:
+        """Go to any saved state, even one on another branch."""
+        if not isinstance(state, State):
+            raise InvalidRequest(f"rollback takes what save returned, not {shown(state)}")
+        self._messages = state._messages
+
+    def turn(
+        self, text: str, params: SamplingParams | None = None, *, on_token: OnToken | None = None
+    ) -> Answer:
+        """Answer, and keep the exchange. If this raises, nothing is kept."""
+        answer = self.ask(text, params, on_token=on_token)
+        self.user(text).assistant(answer.text)
+        return answer
+
+    def ask(
+        self, text: str, params: SamplingParams | None = None, *, on_token: OnToken | None = None
+    ) -> Answer:
+        """Answer, and leave the conversation as it is."""
+        return self.ask_many([text], params, on_token=on_token)[0]
+
+    def ask_many(
+        self,
+        texts: Iterable[str],
+        params: SamplingParams | None = None,
+        *,
+        on_token: OnToken | None = None,
+    ) -> list[Answer]:
+        """`ask` for each text, as one batch. `on_token` gets their pieces interleaved."""
+        if isinstance(texts, str) or not isinstance(texts, Iterable):
+            raise InvalidRequest(f"ask_many takes a list of texts, not {shown(texts)}")
+        params = self._params if params is None else one_answer(params)
+        on_token = self.on_token if on_token is None else on_token
+        prompts = [self._prompt(_checked(text), params) for text in texts]
+        call = self._llm._call([p[0] for p in prompts], [p[1] for p in prompts], Priority.NORMAL)
+        pieces: list[list[str]] = [[] for _ in prompts]
+        stopped: set[int] = set()
+        with closing(self._llm._deltas(call)) as deltas:
+            for delta in deltas:
+                if delta.text and delta.index not in stopped:
+                    pieces[delta.index].append(delta.text)
+                    if on_token is not None and on_token(delta.text) is False:
+                        stopped.add(delta.index)
+                        call.stop(delta.index)
+        return [
+            Answer(
+                "".join(pieces[index]),
+                completion.reasoning,
+                completion.finish_reason == "stop" and index not in stopped,
+            )
+            for index, completion in enumerate(call.completions())
+        ]
+
+    def choose(self, text: str, options: Iterable[T], params: SamplingParams | None = None) -> T:
+        """Ask for one of some strings, numbers or enum members. The model is shown the list."""
+        if isinstance(options, str) or not isinstance(options, Iterable):
+            raise InvalidRequest(f"options must be a list or an enum, not {shown(options)}")
+        by_label: dict[str, T] = {}
+        for option in options:
+            if by_label.setdefault(_label(option), option) != option:
+                raise InvalidRequest(f"two options read {shown(_label(option))}", param="options")
+        params = self._constrained(params, choices=list(by_label))
+        question = f"{_checked(text)}\n\nAnswer with one of: {', '.join(by_label)}"
+        return by_label[self._whole(question, params)]
+
+    @overload
+    def json_ask(self, text: str, schema: type[T], params: SamplingParams | None = None) -> T: ...
+    @overload
+    def json_ask(
+        self, text: str, schema: Mapping[str, Any] | str, params: SamplingParams | None = None
+    ) -> Any: ...
+    def json_ask(self, text: str, schema: Any, params: SamplingParams | None = None) -> Any:
+        """Ask for a value of a pydantic model, dataclass or JSON Schema, which the model sees."""
+        if schema is None:
+            raise InvalidRequest("json_ask needs a schema", param="schema")
+        params = self._constrained(params, json_schema=schema)
+        wanted = json.dumps(params.json_schema, ensure_ascii=False)
+        answer = self._whole(
+            f"{_checked(text)}\n\nAnswer in JSON with this schema: {wanted}", params
+        )
+        if not isinstance(schema, type):
+            return json.loads(answer)
+        from pydantic import TypeAdapter, ValidationError  # slow to import
+
+        try:
+            return TypeAdapter(schema).validate_json(answer)
+        except ValidationError as error:  # a validator can ask for more than the schema says
+            raise InferenceError(f"the answer is not a valid {schema.__name__}: {error}") from error
+
+    def _append(self, role: str, text: str) -> Self:
+        self._messages += ((role, _checked(text)),)
+        return self
+
+    def _prompt(self, text: str, params: SamplingParams) -> tuple[list[int], SamplingParams]:
+        def prompt(messages: Sequence[_Message]) -> tuple[list[int], SamplingParams]:
+            model, listed = self._llm.model, _as_dicts(messages)
+            return chat_prompt(model, listed, params, chat_template_kwargs=self._options)
+
+        messages = (*self._messages, ("user", text))
+        try:
+            return prompt(messages)
+        except InvalidRequest:  # some templates take no two messages of one role in a row
+            runs = groupby(messages, key=lambda message: message[0])
+            return prompt([(role, "\n\n".join(each for _, each in run)) for role, run in runs])
+
+    def _constrained(self, params: SamplingParams | None, **constraint: Any) -> SamplingParams:
+        """A stop string would cut the value short, so those go."""
+        changes: dict[str, Any] = dict.fromkeys(CONSTRAINTS) | {"stop": ()} | constraint
+        return replace(self._params if params is None else one_answer(params), **changes)
+
+    def _whole(self, text: str, params: SamplingParams) -> str:
+        answer = self.ask(text, params)
+        if not answer.is_complete:
+            raise InferenceError(
+                "max_tokens, the end of the context or on_token cut the answer short: "
+                f"{shown(answer.text)}"
+            )
+        return answer.text
+
+
+def _checked(text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidRequest(f"a message must be a string, not {shown(text)}", param="text")
+    return text
+
+
+def _as_dicts(messages: Sequence[_Message]) -> list[dict[str, str]]:
+    return [{"role": role, "content": text} for role, text in messages]
+
+
+def _label(option: object) -> str:
+    if isinstance(option, Enum):
+        return option.value if isinstance(option.value, str) else option.name
+    return str(option)
