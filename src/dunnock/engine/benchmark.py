@@ -58,7 +58,7 @@ def measure(
 def _rewind(context: Context, depth: int) -> None:
     """States catch up at the step after a truncation, so take one that is not timed."""
     for seq_id in range(context.n_seq_max):
-        last = context.tokens(seq_id)[:depth][-1:]
+        last = context.tokens(seq_id)[:depth][-1:] if context.model.has_states else []
         context.truncate(seq_id, depth - len(last))
         if last:
             context.sequences.forward([Chunk(seq_id, depth - 1, last, ())])
