@@ -1,11 +1,16 @@
 import pytest
 
-from tests.contexts import BACKENDS, load, new_context
+from tests.contexts import BACKENDS, STATEFUL, load, new_context
+
+
+@pytest.fixture(params=["plain", *STATEFUL])
+def kind(request):
+    return request.param
 
 
 @pytest.fixture(params=BACKENDS)
-def model(request):
-    return load(request.param)
+def model(request, kind):
+    return load(request.param, kind=kind)
 
 
 @pytest.fixture

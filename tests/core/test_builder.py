@@ -6,12 +6,14 @@ import pytest
 
 import dunnock
 from dunnock import ModelConfig, errors, machine
+from dunnock.llm.sizing import build_context
 from tests.contexts import load, tiny_folder
 
 
 @pytest.mark.parametrize("setting", ["n_ctx", "n_batch", "n_seq_max", "kv_type"])
-@pytest.mark.parametrize("value", [0, -1, 2**31 - 1, 10**30, 1.5, True, "q8_0"])
-def test_absurd_settings_are_refused(model, setting, value):
+@pytest.mark.parametrize("value", [0, -1, 2**31 - 1, 10**30, 1.5, True, "q4_0"])
+def test_absurd_settings_are_refused(setting, value):
+    model = load()
     with pytest.raises(errors.ContextBuilderError):
         getattr(model.context(), f"with_{setting}")(value).build()
 
@@ -31,6 +33,18 @@ def test_defaults(monkeypatch):
     assert load().context().build().n_ctx == 100
 
 
+def test_states_count_against_memory(monkeypatch, caplog):
+    model = load(kind="windowed")
+    slot = 2 * (19 * 32) * (2 * 2 * 32 * 2)  # layers, a ring of pages for window and step, a token
+    monkeypatch.setattr(machine, "available_memory", lambda: 20 * slot)
+    context = model.context().build()
+    assert (context.n_ctx, context.n_seq_max) == (4096, 5)
+    assert build_context(model, 16, None, "auto").n_seq_max == 5
+    assert "max_concurrent is lowered from 16 to 5" in caplog.text
+    with pytest.raises(errors.ContextBuilderError, match="states of 21 sequences"):
+        model.context().with_n_seq_max(21).build()
+
+
 @pytest.mark.parametrize(
     "config",
     [{"backend": "tpu"}, {"precision": "f8"}, {"threads": 0}, {"max_model_len": 0.5}],
@@ -40,6 +54,7 @@ def test_a_bad_config_is_refused(config):
         ModelConfig(**config).load(tiny_folder())
 
 
+@pytest.mark.parametrize("kind", ["plain"])
 def test_these_backends_have_one_device(model):
     with pytest.raises(errors.InvalidRequest, match="cuda"):
         dataclasses.replace(model.config, device="cuda").load(tiny_folder())

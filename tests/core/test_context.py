@@ -11,6 +11,7 @@ from dunnock import errors
 from dunnock.core.sequences import Chunk
 from tests.contexts import (
     BACKENDS,
+    STATEFUL,
     VOCABULARY,
     assert_same,
     before_each_pass,
@@ -169,8 +170,8 @@ def test_it_holds_exactly_n_ctx_tokens(model, lengths):
     context.sequences.audit()
 
 
-def test_a_sequence_ends_at_the_models_length(model):
-    context = new_context(load(model.config.backend, max_model_len=40))
+def test_a_sequence_ends_at_the_models_length(model, kind):
+    context = new_context(load(model.config.backend, kind=kind, max_model_len=40))
     feed(context, random_tokens(40))
     with pytest.raises(errors.DecodeError, match="at most 40"):
         feed(context, [1])
@@ -181,10 +182,11 @@ def test_an_interrupted_decode_changes_nothing(model, context, fault):
     tokens = random_tokens(80)
     feed(context, tokens[:40])
     context.fork(0, 1)
-    faults = [fault]
+    faults, forward = [fault], context.sequences._executor.forward
 
     def interrupt(step):
         if faults:
+            forward(step)  # so that pages and states have changed
             raise faults.pop()
 
     before_each_pass(context, interrupt)
@@ -192,6 +194,26 @@ def test_an_interrupted_decode_changes_nothing(model, context, fault):
         feed(context, random_tokens(60, 5))
     assert context.tokens(0) == context.tokens(1) == tokens[:40]
     assert_same(model, feed(context, tokens[40:]), fresh(model, tokens))
+
+
+def test_an_interrupted_replay_changes_nothing(model):
+    context, tokens = new_context(model, n_batch=16), random_tokens(80)
+    feed(context, tokens)
+    context.fork(0, 1)
+    context.truncate(0, 50)
+    forward, steps = context.sequences._executor.forward, []
+
+    def interrupt(step):
+        steps.append(step)
+        if len(steps) == 1 + model.has_states:
+            forward(step)
+            raise KeyboardInterrupt
+
+    before_each_pass(context, interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        feed(context, [9])
+    assert_same(model, feed(context, [9]), fresh(model, [*tokens[:50], 9]))
+    assert_same(model, feed(context, [9], 1), fresh(model, [*tokens, 9]))
 
 
 def test_bad_sequence_arguments_are_refused(context):
@@ -212,10 +234,11 @@ _edits = st.one_of(
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@settings(derandomize=True, deadline=None, max_examples=40, database=None)
+@pytest.mark.parametrize("kind", ["plain", *STATEFUL])
+@settings(derandomize=True, deadline=None, max_examples=25, database=None)
 @given(edits=st.lists(_edits, min_size=8, max_size=24))
-def test_any_edits_leave_each_sequence_as_if_fed_afresh(backend, edits):
-    model = load(backend)
+def test_any_edits_leave_each_sequence_as_if_fed_afresh(backend, kind, edits):
+    model = load(backend, kind=kind)
     context = new_context(model, n_ctx=130, n_seq_max=3)
     expected = [[], [], []]
     for seed, (edit, seq_id, argument) in enumerate(edits):

@@ -40,6 +40,19 @@ def with_faults(context):
     return context
 
 
+class Eager:
+    """Always drafts, mostly wrongly, and at times one of the faulty tokens."""
+
+    seconds = 0.0
+
+    def chances(self, job):
+        return [1.0] * 4
+
+    def draft(self, counts):
+        tokens = {job: [job.tokens[-1], len(job.tokens) % 9, 7, 8] for job in counts}
+        return {job: tokens[job][:count] for job, count in counts.items()}
+
+
 class Requests(RuleBasedStateMachine):
     def __init__(self, model, seen):
         super().__init__()
@@ -53,10 +66,13 @@ class Requests(RuleBasedStateMachine):
         n_ctx=st.sampled_from([125, 160, 400]),
         n_batch=st.sampled_from([7, 32, 100]),
         slots=st.sampled_from([5, 3, 1]),
+        speculate=st.booleans(),
     )
-    def start(self, n_ctx, n_batch, slots):
+    def start(self, n_ctx, n_batch, slots, speculate):
         context = with_faults(new_context(self.model, n_ctx, n_batch, slots))
         self.scheduler = Scheduler(context, max_queue_size=6)
+        if speculate and not self.model.has_states:
+            self.scheduler.draft_with(Eager())
 
     @rule(
         # Two documents, so that prompts share prefixes of every length.
@@ -148,10 +164,19 @@ def scores(request):
     return [entry.logprob for entry in (request.prompt_logprobs or [None])[1:] + request.logprobs]
 
 
-@pytest.mark.parametrize(("backend", "examples"), [("reference", 10), ("cpu", 40)])
-def test_each_request_ends_once_with_the_output_that_it_has_alone(backend, examples, caplog):
+@pytest.mark.parametrize(
+    ("backend", "kind", "examples"),
+    [
+        ("reference", "plain", 10),
+        ("cpu", "plain", 30),
+        ("cpu", "windowed", 20),
+        ("cpu", "hybrid", 20),
+    ],
+)
+def test_each_request_ends_once_with_the_output_that_it_has_alone(backend, kind, examples, caplog):
     caplog.set_level("CRITICAL", "dunnock")
-    model, seen = load(backend, precision="f32" if backend == "reference" else "auto"), Counter()
+    precision = "f32" if backend == "reference" else "auto"
+    model, seen = load(backend, kind=kind, precision=precision), Counter()
     run_state_machine_as_test(
         lambda: Requests(model, seen),
         settings=settings(

@@ -1,0 +1,88 @@
+"""Models whose tokens see those after them: whole sequences, packed into steps."""
+
+import numpy as np
+import pytest
+
+from dunnock import Priority, Scheduler, errors
+from dunnock.core.sequences import Chunk
+from dunnock.engine.job import Job
+from dunnock.engine.request import BatchRequest
+from dunnock.llm.sizing import build_context
+from tests.contexts import (
+    BACKENDS,
+    assert_same,
+    before_each_pass,
+    load,
+    new_context,
+    random_tokens,
+)
+
+
+@pytest.fixture(params=BACKENDS)
+def model(request):
+    return load(request.param, kind="encoder")
+
+
+class Hidden(Job):
+    def __init__(self, tokens):
+        super().__init__(BatchRequest(priority=Priority.NORMAL, prompt_tokens=tokens))
+
+    def reusable(self):
+        return 0
+
+    def chunk(self, seq_id, most, rows):
+        return Chunk(seq_id, 0, self.tokens[:most], range(most), logits=False)
+
+    def advance(self, chunk, results, report):
+        self.rows = results.copy()
+        return "stop"
+
+    def deliver(self):
+        pass
+
+
+def hidden(model, tokens, types=None):
+    chunk = Chunk(0, 0, tokens, range(len(tokens)), logits=False, token_types=types)
+    return new_context(model, n_batch=512).sequences.forward([chunk])[0].copy()
+
+
+def test_steps_are_packed_with_whole_texts_in_order(model):
+    scheduler, steps = Scheduler(build_context(model, 16, None, "auto")), []
+    scheduler._policy.budget.record = lambda tokens, seconds: None  # whatever the machine's load
+    before_each_pass(scheduler.context, steps.append)
+    lengths = [5] * 400 + [model.max_model_len, 1, 90] * 3
+    jobs = [Hidden(random_tokens(length, seed)) for seed, length in enumerate(lengths)]
+    scheduler.enqueue(jobs)
+    assert scheduler.run_to_completion() == [job.request for job in jobs]
+    assert [len(step.slots) for step in steps] == [400, 9]
+    for job in jobs[395:404]:
+        assert_same(model, job.rows, hidden(model, job.tokens))
+
+
+def test_a_sequence_cannot_be_continued_or_give_logits(model):
+    context = model.context().build()
+    assert not model.is_causal and not model.generates
+    with pytest.raises(errors.InvalidRequest, match="does not generate"):
+        context.inference("Hello")
+    batch = context.new_batch()
+    batch.add(5, 0, logits=True)
+    with pytest.raises(errors.DecodeError, match="no logits"):
+        context.decode(batch)
+    batch.clear()
+    batch.add(5, 0)
+    context.decode(batch)
+    batch.clear()
+    batch.add(6, 1)
+    with pytest.raises(errors.DecodeError, match="whole sequence"):
+        context.decode(batch)
+    context.restore(1, context.dump(0))
+    assert context.tokens(0) == context.tokens(1) == [5]
+
+
+def test_token_types_count_and_are_checked(model):
+    tokens = random_tokens(3)
+    np.testing.assert_array_equal(hidden(model, tokens, [0, 0, 0]), hidden(model, tokens))
+    assert not np.allclose(hidden(model, tokens, [0, 1, 1]), hidden(model, tokens))
+    for types in ([0, 1], [0, 0, model.network.token_types], [0, -1, 0]):
+        with pytest.raises(errors.DecodeError, match="type"):
+            hidden(model, tokens, types)

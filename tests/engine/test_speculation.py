@@ -1,0 +1,196 @@
+"""Drafts change how many steps an answer takes, and nothing else."""
+
+from collections import Counter
+
+import pytest
+
+from dunnock import LLM, SamplingParams, Scheduler, errors
+from dunnock.engine.draft_model import ModelDrafter
+from dunnock.engine.drafts import NgramDrafter
+from dunnock.engine.speculation import MOST_STREAMS, Costs
+from tests.contexts import alone, before_each_pass, load, new_context, random_tokens, tiny_folder
+from tests.tiny import tiny_model
+
+LONG = {"max_tokens": 80, "ignore_eos": True}
+
+
+@pytest.fixture(autouse=True)
+def no_clock(monkeypatch):
+    """Steps keep their assumed costs, and drafting is free."""
+    monkeypatch.setattr("dunnock.engine.speculation._LEARNING_RATE", 0)
+    monkeypatch.setattr("dunnock.engine.draft_model.statistics.median_low", lambda timings: 0)
+
+
+class Oracle:
+    """Knows the answer, and gets every seventh token of it wrong."""
+
+    seconds = 0.0
+
+    def __init__(self, request):
+        self.tokens = request.prompt_tokens + request.generated_tokens + [5] * 20
+
+    def chances(self, job):
+        return [0.99] * 9
+
+    def draft(self, counts):
+        wrong = [token if i % 7 else token ^ 1 for i, token in enumerate(self.tokens)]
+        return {job: wrong[len(job.tokens) :][:count] for job, count in counts.items()}
+
+
+def run(drafter, prompts, params, **limits):
+    scheduler = Scheduler(new_context(load("cpu"), **limits))
+    scheduler.draft_with(drafter)
+    requests = [scheduler.submit(prompt, params) for prompt in prompts]
+    scheduler.run_to_completion()
+    scheduler.context.sequences.audit()
+    for request in requests:
+        assert outcome(request) == outcome(alone(load("cpu"), request.prompt_tokens, params))
+    return scheduler.stats()
+
+
+def outcome(request):
+    return request.generated_tokens, request.text, request.finish_reason, request.logprobs
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {**LONG, "temperature": 0},
+        {**LONG, "temperature": 1.5, "logprobs": 2},
+        {**LONG, "repetition_penalty": 1.3, "presence_penalty": 1, "frequency_penalty": 0.5},
+        {"min_tokens": 20, "logit_bias": {2: 100}},
+        {"max_tokens": 200, "min_tokens": 20, "stop": list("aeiou")},
+        {"regex": "([a-z]{6} is the bird that sings ){3}"},
+        {"regex": "([a-z]{6} is the bird that sings ){3}", "logprobs": 1},
+        {"ignore_eos": True},  # up to the model's last position
+    ],
+)
+def test_an_answer_is_that_of_plain_decoding(options):
+    prompt, params = random_tokens(30), SamplingParams(seed=1, **options)
+    stats = run(Oracle(alone(load("cpu"), prompt, params)), [prompt], params)
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+    assert stats.total_steps < stats.total_tokens_generated / 2
+
+
+class Text:
+    def __init__(self, tokens):
+        self.tokens = tokens
+
+
+@pytest.mark.parametrize(
+    ("tokens", "guess"),
+    [
+        ([1], []),
+        ([1, 2, 3, 1], []),
+        ([1, 2, 3, 4, 9, 1, 2], [3, 4, 9]),
+        ([1, 2, 3, 1, 2, 4, 8, 1, 2], [4, 8, 1]),  # the latest copy
+        ([7, 1, 2, 3, 1, 2, 4, 7, 1, 2], [3, 1, 2]),  # the longest copy
+        ([0xD800, 0, 0xD800, 0], [0xD800, 0, 0xD800]),  # a loop goes on
+    ],
+)
+def test_ngrams_guess_what_followed_before(tokens, guess):
+    drafter, job = NgramDrafter(), Text(tokens)
+    assert bool(drafter.chances(job)) == bool(guess)
+    assert drafter.draft({job: 3})[job] == guess
+
+
+def test_ngram_drafts_follow_a_loop_and_give_up_on_noise():
+    loop = SamplingParams(**LONG, logit_bias={5: 100})
+    assert run(NgramDrafter(), [[1]], loop).total_steps < 20
+    few = dict.fromkeys(range(5, 21), 100)
+    noise = SamplingParams(max_tokens=400, seed=1, temperature=100, top_k=16, logit_bias=few)
+    assert run(NgramDrafter(), [[1]], noise).draft_tokens < 50
+
+
+def test_a_busy_batch_gets_no_drafts():
+    prompts, loop = [[1]] * (MOST_STREAMS + 1), SamplingParams(**LONG, logit_bias={5: 100})
+    assert run(NgramDrafter(), prompts, loop, n_ctx=1024, n_seq_max=16).draft_tokens == 0
+
+
+@pytest.mark.parametrize("limits", [{"n_ctx": 100}, {"n_batch": 3}])
+def test_drafts_keep_within_the_context(limits):
+    loop = SamplingParams(**LONG, logit_bias={5: 100}, logprobs=0)
+    assert run(NgramDrafter(), [[1], [3]], loop, **limits).accepted_draft_tokens
+
+
+def test_costs_are_learned_through_drift_and_outliers(monkeypatch):
+    monkeypatch.setattr("dunnock.engine.speculation._LEARNING_RATE", 0.2)
+    costs = Costs()
+    for step in range(300):
+        drafts, ratio = [(0, 1), (1, 1.02), (0, 1), (7, 4)][step % 4]
+        costs.record(1, drafts, ratio * 1.005**step * (50 if step == 250 else 1))
+    assert [costs.ratio(1, n) for n in (0, 1, 7)] == pytest.approx([1, 1.02, 4], rel=0.02)
+
+
+@pytest.mark.parametrize("n_ctx", [1024, 330, 20])
+def test_a_draft_model_is_believed_while_it_is_right(n_ctx):
+    prompts, params = [random_tokens(290), random_tokens(9)], SamplingParams(**LONG, temperature=0)
+    right, wrong = (
+        run(ModelDrafter(new_context(load("cpu", seed), n_ctx), 320), prompts, params)
+        for seed in (0, 1)
+    )
+    assert right.accepted_draft_tokens == right.draft_tokens > (100 if n_ctx > 330 else 0)
+    assert wrong.draft_tokens < 100
+
+
+def test_a_fault_in_drafting_or_in_a_draft_fails_no_request(caplog):
+    prompt, params = random_tokens(5), SamplingParams(**LONG, temperature=0)
+    drafter = Oracle(alone(load("cpu"), prompt, params))
+    drafter.tokens = [400] * 200  # outside the vocabulary
+    assert run(drafter, [prompt], params).draft_tokens == 0
+    drafter.tokens = None
+    run(drafter, [prompt], params)
+    assert caplog.text.count("drafting failed") == 1
+
+
+def test_the_cache_serves_an_answer_that_had_wrong_drafts():
+    prompt, params = random_tokens(30), SamplingParams(**LONG, seed=1, logprobs=0)
+    first, steps = alone(load("cpu"), prompt, params), Counter()
+    scheduler = Scheduler(new_context(load("cpu")))
+    scheduler.draft_with(Oracle(first))
+    scheduler.submit(prompt, params)
+    scheduler.run_to_completion()
+    before_each_pass(scheduler.context, lambda step: steps.update([int(step.positions[0])]))
+    second = scheduler.submit(prompt + first.generated_tokens, params)
+    scheduler.run_to_completion()
+    assert min(steps) == second.cached_tokens == 96
+    assert outcome(second) == outcome(alone(load("cpu"), second.prompt_tokens, params))
+
+
+@pytest.mark.parametrize(
+    ("options", "drafts"),
+    [
+        ({}, True),
+        ({"backend": "reference"}, False),
+        ({"backend": "reference", "speculate": "ngram"}, True),
+        ({"draft_model": tiny_folder()}, True),
+        *[({"speculate": off}, False) for off in ("off", None, False)],
+    ],
+)
+def test_the_options(options, drafts):
+    with LLM(tiny_folder(), **options) as llm:
+        llm.generate([[1]], SamplingParams(**LONG, logit_bias={5: 100}))
+        assert bool(llm.stats().draft_tokens) == drafts
+
+
+def test_bad_options_are_refused(tmp_path):
+    other = tiny_model(tmp_path)
+    text = (other / "tokenizer.json").read_text()
+    swapped = text.replace('"%": 7, "&": 8', '"%": 8, "&": 7')
+    (other / "tokenizer.json").write_text(swapped)
+    for options, message in [
+        ({"speculate": "yes"}, "one of auto"),
+        ({"speculate": "off", "draft_model": tiny_folder()}, "only one"),
+        ({"draft_model": tiny_folder(kind="windowed")}, "sliding windows"),
+        ({"draft_model": other}, "another vocabulary"),
+    ]:
+        with pytest.raises(errors.InvalidRequest, match=message):
+            LLM(tiny_folder(), **options)
+
+
+@pytest.mark.parametrize("speculate", ["auto", "ngram"])
+def test_a_model_with_states_says_that_it_does_not_speculate_if_asked_to(speculate, caplog):
+    with LLM(tiny_folder(kind="windowed"), speculate=speculate) as llm:
+        llm.generate([[1]], SamplingParams(**LONG, logit_bias={5: 100}))
+        assert llm.stats().draft_tokens == 0
+    assert ("speculation is off" in caplog.text) == (speculate == "ngram")
