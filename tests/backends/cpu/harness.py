@@ -26,6 +26,7 @@ class StandIn(Isa):
     narrow_sums = property(lambda self: self.real.narrow_sums)
     signed_codes = property(lambda self: self.real.signed_codes)
     fast_words = property(lambda self: self.real.fast_words)
+    fast_look_up = property(lambda self: self.real.fast_look_up)
     fast_bfloat = property(lambda self: self.real.fast_bfloat)
 
     def dot(self, sums, codes, inputs):

@@ -7,12 +7,11 @@ import pytest
 
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import ISAS, choose
-from dunnock.backends.cpu.kernels.arithmetic import arithmetic_for
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, Work
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
-from dunnock.backends.cpu.kernels.product import Product
+from dunnock.backends.cpu.kernels.product import Product, arithmetic_for
 from dunnock.backends.cpu.kernels.recurrent import Convolve, Delta
 from dunnock.backends.cpu.kernels.rows import MapRows
 from dunnock.errors import UnsupportedModel
@@ -40,7 +39,7 @@ OWN_INSTRUCTIONS = {
 @pytest.mark.parametrize(("isa", "triple"), TARGETS, ids=lambda x: getattr(x, "name", x))
 def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):
     kernels = [Replay(isa), Work(isa), Convolve(isa, 4, "silu"), Delta(isa, 128, 128, False)]
-    for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL"))]:
+    for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
         arithmetic = arithmetic_for(isa, layout, exact=False)
         kernels += [Product(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
     for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):

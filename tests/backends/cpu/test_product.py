@@ -30,6 +30,9 @@ def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa
     random, (rows, columns) = np.random.default_rng(0), shape(kind)
     weight = random_tensor(random, kind, rows, columns)
     x = whole_numbers(random, 150, columns, 8191 if kind == "F32" else 127)
+    if kind == "Q1_0":  # whose inputs are rounded as sums of four, with a scale for each 128
+        x = random.integers(-31, 32, x.shape).astype(np.float32)
+        x.reshape(len(x), -1, 32)[..., :4] = 127, 0, 0, 0
     bias = normal(random, rows)
     program = cpu(product_network(x, weight, bias), isa)
 
@@ -56,6 +59,8 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     stored = np.tile(stored, columns // values)
     weight = Tensor(kind, kind, (len(fills), columns), lambda i, j: stored[i:j])
     x = np.float32([[1] * columns, [-1] * columns])
+    if kind == "Q1_0":  # so that bytes hold every sum of four exactly
+        x *= np.arange(columns) % 4 == 0
 
     [result] = run(cpu(product_network(x, weight), isa), [np.arange(2)])
     np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
@@ -77,7 +82,7 @@ def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind)
     np.testing.assert_allclose(looked_up, values, atol=3e-7 * np.abs(values).max())
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "BF16"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q1_0", "BF16"])
 def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
     random = np.random.default_rng(2)
     x = normal(random, 9, 256)
@@ -101,7 +106,8 @@ def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
 
 @pytest.mark.parametrize("isa", isas())
 @pytest.mark.parametrize(
-    ("kind", "error"), [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2)]
+    ("kind", "error"),
+    [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2), ("Q1_0", 1e-2)],
 )
 def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
     random = np.random.default_rng(4)

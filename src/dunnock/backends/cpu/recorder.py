@@ -9,7 +9,7 @@ from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, FloatArithmetic
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.product import LINE, TOKEN_GROUP
+from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.kernels.recurrent import CONVOLVE_GROUP, Convolve
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel
@@ -19,7 +19,7 @@ from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
 
-_WIDEST_PANEL = 64  # rows; a product writes whole panels
+_WIDEST_PANEL = 128  # rows; a product writes whole panels
 _UNLIMITED = 1 << 31
 
 
@@ -114,9 +114,10 @@ class Recorder:
     ) -> None:
         matrix, memory = self._weights[linear.weight]
         product, weight = self._weights.product(matrix.layout), matrix.tensor
+        label = f"{weight.kind} {weight.rows}x{weight.columns}"
         inputs, input_stride = self._form(x, product.arithmetic)
         self._launch(
-            (f"{weight.kind} {weight.rows}x{weight.columns}", x.count, TOKEN_GROUP, matrix.panels),
+            (label, x.count, product.arithmetic.token_group, matrix.panels),
             product,
             matrix,
             tokens=x.count,
@@ -247,7 +248,7 @@ class Recorder:
         if arithmetic == self._floats and x.is_stored and x.width % SLICE == 0:
             return x.source, x.stride
         if arithmetic not in x.forms:
-            size = -(-x.width // SLICE) * arithmetic.input_size
+            size = -(-x.width // arithmetic.columns) * arithmetic.input_size
             stride = (
                 stride_of(x.width) if arithmetic == self._floats else (size // LINE + 1 | 1) * LINE
             )

@@ -9,9 +9,8 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.kernels.arithmetic import arithmetic_for
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, SLICE, Field, Int16, Layout
-from dunnock.backends.cpu.kernels.product import LINE, Product
+from dunnock.backends.cpu.kernels.product import LINE, Product, arithmetic_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.network import Network

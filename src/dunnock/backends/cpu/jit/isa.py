@@ -58,8 +58,13 @@ class Isa:
         return self.machine == "x86_64"
 
     @property
+    def fast_look_up(self) -> bool:
+        """Whether `look_up` is one instruction."""
+        return self.machine != "any"
+
+    @property
     def fast_bfloat(self) -> bool:
-        """The same of `dot_bfloat`."""
+        """Whether `dot_bfloat` is one instruction."""
         return "avx512bf16" in self.features
 
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:

@@ -1,12 +1,13 @@
 """The ways to multiply a slice of weights by a slice of a token's inputs.
 
-Each says how inputs are stored, which vectors it wants from a layout (its operands), and how a
-tile of totals gains their product. Integer sums are exact, so only the order of the float
-operations that follow them matters, and that is the same for every tile.
+Integer sums are exact, so only the order of the float operations that follow them matters, and
+that is the same for every tile.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
@@ -20,7 +21,7 @@ from dunnock.backends.cpu.jit.trace import (
     constant,
     select,
 )
-from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, BFloat16, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Int16, Layout, Quantized
 from dunnock.backends.cpu.kernels.math import fold, outer_sum, quantize
 
 Operands = Callable[[int], Value]  # one vector of rows: an operand by its number, asked in order
@@ -28,10 +29,52 @@ Tile = Sequence[Sequence[Variable]]  # [tokens][vectors]
 
 
 @dataclass(frozen=True)
-class FloatArithmetic:
-    """Inputs are float32. The operands are the 32 columns."""
-
+class Arithmetic(ABC):
     isa: Isa
+
+    columns: ClassVar[int] = SLICE  # in one `accumulate`
+    vectors: ClassVar[int] = 2  # of rows, in a tile and so in a panel
+    token_group: ClassVar[int] = 144  # whose inputs stay in the L2 cache while all panels pass
+
+    @property
+    def lanes(self) -> int:
+        """Rows in a vector."""
+        return self.isa.lanes
+
+    @property
+    def tokens(self) -> int:
+        """In a tile."""
+        return 6
+
+    @property
+    @abstractmethod
+    def input_size(self) -> int:
+        """Bytes for `columns` of one token."""
+
+    @property
+    @abstractmethod
+    def operand_count(self) -> int: ...
+
+    @property
+    def operands_size(self) -> int:
+        return 4 * self.lanes * self.operand_count
+
+    @abstractmethod
+    def store_input(self, to: Address, slices: list[Value]) -> None:
+        """Store `columns` floats, given 32 at a time."""
+
+    @abstractmethod
+    def operands(self, weights: Layout) -> Operands:
+        """The vectors that `accumulate` wants from these weights."""
+
+    @abstractmethod
+    def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
+        """Add each vector of rows times each token's inputs to its total."""
+
+
+@dataclass(frozen=True)
+class FloatArithmetic(Arithmetic):
+    """Inputs are float32. The operands are the 32 columns."""
 
     input_size = 4 * SLICE
     operand_count = SLICE
@@ -41,8 +84,8 @@ class FloatArithmetic:
     def tokens(self) -> int:
         return self.isa.registers * 3 // 4 // self.vectors
 
-    def store_input(self, to: Address, x: Value) -> None:
-        to.store(x)
+    def store_input(self, to: Address, slices: list[Value]) -> None:
+        to.store(slices[0])
 
     def operands(self, weights: Layout) -> Operands:
         columns = weights.weights()
@@ -55,17 +98,15 @@ class FloatArithmetic:
 
 
 @dataclass(frozen=True)
-class BFloatArithmetic:
+class BFloatArithmetic(Arithmetic):
     """Inputs are bfloat16, like the weights. The operands are 16 pairs of columns."""
-
-    isa: Isa
 
     input_size = 2 * SLICE
     operand_count = SLICE // 2
     vectors = FloatArithmetic.vectors
-    tokens = 6
 
-    def store_input(self, to: Address, x: Value) -> None:
+    def store_input(self, to: Address, slices: list[Value]) -> None:
+        [x] = slices
         bits = x.view(I32)
         nearest = select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
         to.store((nearest >> 16).to(I16))
@@ -83,19 +124,17 @@ class BFloatArithmetic:
 
 
 @dataclass(frozen=True)
-class ByteArithmetic:
+class ByteArithmetic(Arithmetic):
     """Inputs are 32 int8, their scale, and for each group a sum to start from and their own sum.
 
     The sum to start from takes `zero` off every code. The operands are 8 quads of codes, then
     each group's scale, then each group's minimum.
     """
 
-    isa: Isa
     zero: int
     group: int
     has_minimum: bool
 
-    vectors = 2
     _SCALE, _STARTS = 8, 9  # places in an input, in words
 
     @property
@@ -114,7 +153,8 @@ class ByteArithmetic:
     def _groups(self) -> int:
         return SLICE // self.group
 
-    def store_input(self, to: Address, x: Value) -> None:
+    def store_input(self, to: Address, slices: list[Value]) -> None:
+        [x] = slices
         codes, scale = quantize(x, 127)
         to.store(codes.to(I8))
         to.store(scale, self._SCALE)
@@ -163,22 +203,20 @@ class ByteArithmetic:
 
 
 @dataclass(frozen=True)
-class WordArithmetic:
+class WordArithmetic(Arithmetic):
     """For `Int16`, and for whole signed bytes on CPUs whose byte products saturate.
 
     Inputs are 32 int16, each quad in the order 0, 2, 1, 3, then their scale. The operands are 16
     pairs of codes in that order, then the scale.
     """
 
-    isa: Isa
     limit: int  # of the inputs
 
     input_size = 2 * SLICE + 4
     operand_count = 17
-    vectors = 2
-    tokens = 6
 
-    def store_input(self, to: Address, x: Value) -> None:
+    def store_input(self, to: Address, slices: list[Value]) -> None:
+        [x] = slices
         codes, scale = quantize(x, self.limit)
         to.store(codes.to(I16).pick([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
         to.store(scale, 16)
@@ -210,23 +248,6 @@ class WordArithmetic:
                 tile[t][v].value = isa.pin(
                     isa.fma(part, x.load(F32, 16, pinned=True), tile[t][v].value)
                 )
-
-
-Arithmetic = FloatArithmetic | BFloatArithmetic | ByteArithmetic | WordArithmetic
-
-
-def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
-    """The fastest arithmetic for a layout; with `exact`, the one that does not round inputs."""
-    if layout is Int16:
-        return WordArithmetic(isa, Int16.limit)
-    if layout is BFloat16 and isa.fast_bfloat and not exact:
-        return BFloatArithmetic(isa)
-    if exact or not issubclass(layout, Quantized):
-        return FloatArithmetic(isa)
-    if layout.signed and isa.narrow_sums:
-        return WordArithmetic(isa, 32767)
-    zero = 128 if layout.signed and not isa.signed_codes else layout.zero
-    return ByteArithmetic(isa, zero, layout.group, layout.has_minimum)
 
 
 def _word(isa: Isa, address: Address, index: int) -> Value:

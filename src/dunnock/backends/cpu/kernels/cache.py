@@ -13,6 +13,7 @@ from functools import reduce
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, Address, Type, Value, loop, tiles, when
 from dunnock.backends.cpu.kernels.math import inverse_root, minimum, quantize, total
+from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.core.executor import PAGE_TOKENS, KvType
 
 STORE_GROUP = 16  # tokens in an item
@@ -178,6 +179,14 @@ class StoreHeads:
         for token in loop(first, minimum(first + STORE_GROUP, count)):
             position = positions.integer(token)
             turns = rope + position * (8 * self.pairs)
+            # Rows are too far apart for the CPU to see the next one coming.
+            for line in loop(0, group * vector.size, LINE):
+                (
+                    queries + (token + 2) * query_stride + head * group * vector.size + line
+                ).prefetch()
+            for line in range(0, vector.size, LINE):
+                for rows in (keys, values):
+                    (rows + (token + 2) * kv_stride + head * vector.size + line).prefetch()
             for member in loop(0, group):
                 query = (queries + token * query_stride).load(vector, head * group + member)
                 to = turned + ((head * count + token) * group + member) * vector.size

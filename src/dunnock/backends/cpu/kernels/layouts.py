@@ -2,7 +2,7 @@
 
 A matrix is cut into panels of a few vectors' worth of rows, and a lane is one row. Within a panel
 the file's blocks follow each other, each with its fields in the file's order, but transposed: a
-field's first unit (2 or 4 bytes) for every row of the panel, then its second, and so on. So a
+field's first unit (1, 2 or 4 bytes) for every row of the panel, then its second, and so on. So a
 packed matrix has exactly the file's size, and a lane decodes its row as the file format says.
 
 Kernels see each layout as slices of 32 columns.
@@ -25,10 +25,11 @@ class Field(NamedTuple):
     # Stored codes of this many bits run in column order. They are moved at load so that shifting
     # a word by `bits * i` leaves four adjacent columns at the bottom of its four bytes.
     spread_bits: int = 0
+    bytewise: bool = False
 
     @property
     def unit(self) -> int:
-        return 2 if self.size % 4 else 4
+        return 1 if self.bytewise else 2 if self.size % 4 else 4
 
 
 class Layout(ABC):
@@ -51,7 +52,7 @@ class Layout(ABC):
         at = [field.name for field in self.fields].index(name)
         unit, before = self.fields[at].unit, sum(field.size for field in self.fields[:at])
         place = self._block + (self._row * unit + (before + index * unit) * self._rows)
-        return place.load((I32 if unit == 4 else I16) * self.isa.lanes, pinned=pinned)
+        return place.load({1: I8, 2: I16, 4: I32}[unit] * self.isa.lanes, pinned=pinned)
 
     def word(self, name: str, index: int = 0) -> Value:
         return self.unit(name, index, pinned=True)
@@ -305,11 +306,12 @@ class IQ4_XS(IQ4_NL):
 
 
 class Q1_0(Quantized):
-    fields = (Field("d", 2), Field("qs", 16, 1))
+    fields = (Field("d", 2), Field("qs", 16, bytewise=True))
     columns, zero = 128, 1
 
     def codes(self, quad: int) -> Value:
-        return _bits(self.word("qs", self.slice), quad, 1, to=1)
+        bits = self.word("qs", 4 * self.slice + quad // 2).to(I32) >> quad % 2 * 4 & 15
+        return bits * 0x408102 & 2 * ONES  # the product has bit i at place 8 * i + 1
 
 
 class Q2_0(Quantized):

@@ -1,6 +1,7 @@
 """A packed matrix times the inputs of some tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
@@ -14,14 +15,40 @@ from dunnock.backends.cpu.jit.trace import (
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, Operands, Tile
-from dunnock.backends.cpu.kernels.layouts import SLICE, Layout
+from dunnock.backends.cpu.kernels.arithmetic import (
+    Arithmetic,
+    BFloatArithmetic,
+    ByteArithmetic,
+    FloatArithmetic,
+    Operands,
+    Tile,
+    WordArithmetic,
+)
+from dunnock.backends.cpu.kernels.layouts import Q1_0, BFloat16, Int16, Layout, Quantized
 from dunnock.backends.cpu.kernels.math import minimum
+from dunnock.backends.cpu.kernels.signs import SignArithmetic
 
-TOKEN_GROUP = 144  # tokens whose inputs stay in the L2 cache while all panels pass over them
 LINE = 64
 _AHEAD = 1024  # bytes between the end of the block in use and those being fetched
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
+
+_Place = tuple[int, Type]  # an offset in bytes, and what is there
+
+
+def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
+    """The fastest arithmetic for a layout; with `exact`, the one that does not round inputs."""
+    if layout is Int16:
+        return WordArithmetic(isa, Int16.limit)
+    if layout is BFloat16 and isa.fast_bfloat and not exact:
+        return BFloatArithmetic(isa)
+    if exact or not issubclass(layout, Quantized):
+        return FloatArithmetic(isa)
+    if layout is Q1_0 and isa.fast_look_up:
+        return SignArithmetic(isa)
+    if layout.signed and isa.narrow_sums:
+        return WordArithmetic(isa, 32767)
+    zero = 128 if layout.signed and not isa.signed_codes else layout.zero
+    return ByteArithmetic(isa, zero, layout.group, layout.has_minimum)
 
 
 @dataclass(frozen=True)
@@ -41,7 +68,7 @@ class Product:
 
     @property
     def panel_rows(self) -> int:
-        return self.arithmetic.vectors * self.isa.lanes
+        return self.arithmetic.vectors * self.arithmetic.lanes
 
     @property
     def scratch_size(self) -> int:
@@ -63,8 +90,9 @@ class Product:
         out: Address,
         out_stride: Value,  # of `residual` too
     ) -> None:
-        first, panel = item // panels * TOKEN_GROUP, item % panels
-        count = minimum(tokens.integer() - first, TOKEN_GROUP)
+        group = self.arithmetic.token_group
+        first, panel = item // panels * group, item % panels
+        count = minimum(tokens.integer() - first, group)
         weights += panel * blocks * self._block_size
         inputs += first * input_stride
 
@@ -123,7 +151,7 @@ class Product:
 
         for start in loop(0, blocks, self._stage_blocks):
             staged = minimum(blocks - start, self._stage_blocks)
-            self._decode(weights + start * self._block_size, staged, stage)
+            places = self._decode(weights + start * self._block_size, staged, stage)
             ahead = Variable((start + staged) * self._block_size)
             for token, size in tiles(count, range(arithmetic.tokens, 0, -1)):
                 row = totals + token * (4 * self.panel_rows)
@@ -140,31 +168,29 @@ class Product:
                     decoded = stage + slice * self._staged_size
                     arithmetic.accumulate(
                         tile,
-                        [self._staged(decoded, v) for v in vectors],
+                        [partial(_load, decoded, places[v]) for v in vectors],
                         [x + slice * arithmetic.input_size for x in rows],
                     )
                 self._save(tile, row)
 
-    def _decode(self, weights: Address, blocks: Value, stage: Address) -> None:
-        """A staged slice is [operands][vectors]."""
-        vectors = self.arithmetic.vectors
+    def _decode(self, weights: Address, blocks: Value, stage: Address) -> list[list[_Place]]:
+        """Returns where the operands are within a staged slice: [vectors][operands]."""
         for index in loop(0, blocks):
             for slice in range(self._slices):
                 to = stage + (index * self._slices + slice) * self._staged_size
-                for v in range(vectors):
+                places: list[list[_Place]] = [[] for _ in range(self.arithmetic.vectors)]
+                offset = 0
+                for v, own in enumerate(places):
                     operand = self._operands(weights + index * self._block_size, v, slice)
-                    for number in range(self.arithmetic.operand_count):
-                        to.store(operand(number), number * vectors + v)
-
-    def _staged(self, decoded: Address, vector: int) -> Operands:
-        def operand(number: int) -> Value:
-            index = number * self.arithmetic.vectors + vector
-            return decoded.load(self._vector, index, pinned=True)
-
-        return operand
+                    for value in map(operand, range(self.arithmetic.operand_count)):
+                        (to + offset).store(value)
+                        own.append((offset, value.type))
+                        offset += value.type.size
+        return places
 
     def _operands(self, block: Address, vector: int, slice: int) -> Operands:
-        layout = self.layout(self.isa, block, self.panel_rows, vector * self.isa.lanes, slice)
+        isa = replace(self.isa, lanes=self.arithmetic.lanes)
+        layout = self.layout(isa, block, self.panel_rows, vector * isa.lanes, slice)
         return self.arithmetic.operands(layout)
 
     def _save(self, tile: Tile, totals: Address) -> None:
@@ -173,12 +199,12 @@ class Product:
 
     @property
     def _vector(self) -> Type:
-        return F32 * self.isa.lanes
+        return F32 * self.arithmetic.lanes
 
     @property
     def _slices(self) -> int:
         """In a block."""
-        return self.layout.columns // SLICE
+        return self.layout.columns // self.arithmetic.columns
 
     @property
     def _block_size(self) -> int:
@@ -186,7 +212,7 @@ class Product:
 
     @property
     def _staged_size(self) -> int:
-        return 4 * self.arithmetic.operand_count * self.panel_rows
+        return self.arithmetic.vectors * self.arithmetic.operands_size
 
     @property
     def _stage_blocks(self) -> int:
@@ -194,4 +220,9 @@ class Product:
 
     @property
     def _totals_size(self) -> int:
-        return 4 * TOKEN_GROUP * self.panel_rows
+        return 4 * self.arithmetic.token_group * self.panel_rows
+
+
+def _load(staged: Address, places: list[_Place], number: int) -> Value:
+    offset, type = places[number]
+    return (staged + offset).load(type, pinned=True)

@@ -102,9 +102,11 @@ class MapRows:
             with when(sources.is_set):
                 source.value = sources.integer(token)
             slices = function(x + offset + source.value * stride, other + source.value * stride)
-            for column in loop(0, width, SLICE):
-                to = out + token * out_stride + column // SLICE * self.arithmetic.input_size
-                self.arithmetic.store_input(to, inside(slices(column), column))
+            step = self.arithmetic.columns
+            for start in loop(0, width, step):
+                to = out + token * out_stride + start // step * self.arithmetic.input_size
+                columns = (start + offset for offset in range(0, step, SLICE))
+                self.arithmetic.store_input(to, [inside(slices(c), c) for c in columns])
 
 
 @dataclass(frozen=True)
