@@ -12,7 +12,7 @@ test: .venv/has-test
 	$(BIN)/pytest -m "not heavy"
 
 # The tests that `make test` leaves out. The first run compiles llama.cpp.
-test-all: .venv/has-test .venv/has-oracles
+test-all: .venv/has-test .venv/has-oracles .venv/has-ray
 	$(BIN)/pytest -m heavy
 
 lint: .venv/has-lint

@@ -9,7 +9,7 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from dunnock.cli import bench, chat, embed, info, perplexity, pull, quantize, run, serve
+from dunnock.cli import batch, bench, chat, embed, info, perplexity, pull, quantize, run, serve
 from dunnock.cli.console import notice
 from dunnock.errors import DunnockError
 
@@ -46,6 +46,7 @@ app.command()(run.run)
 app.command()(chat.chat)
 app.command()(serve.serve)
 app.command()(embed.embed)
+app.command()(batch.batch)
 app.command()(bench.bench)
 app.command()(perplexity.perplexity)
 app.command()(info.info)

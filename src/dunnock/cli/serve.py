@@ -8,6 +8,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from dunnock.cli.cluster import RayFlags
 from dunnock.cli.options import Flags, LlmFlags, PoolerJson, with_flags
 
 _KEY_VARIABLE = "DUNNOCK_API_KEY"
@@ -58,6 +59,7 @@ def serve(
     ] = None,
     pooler_config: PoolerJson = None,
     server: ServerFlags,
+    cluster: RayFlags,
     flags: ServedFlags,
 ) -> None:
     """Serve models over HTTP, to any OpenAI client."""
@@ -73,4 +75,15 @@ def serve(
         shared = read_config(pooler_config)
         entries = [replace(entry, shared_pooler_config=shared) for entry in entries]
     logging.getLogger("dunnock.server").setLevel(logging.INFO)
-    running.serve(entries, settings)
+    if cluster.ray is None:
+        running.serve(entries, settings)
+        return
+    from dunnock.jobs.cluster import joined
+
+    with (
+        running.bind(settings) as listener,
+        joined(cluster.ray, cluster.replicas, flags.given()) as placement,
+    ):
+        from dunnock.jobs.ray_serve import serve_replicas
+
+        serve_replicas(entries, settings, listener, placement)

@@ -1,6 +1,6 @@
 """The routes and their guards, as one ASGI application."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
 from fastapi import FastAPI
 from starlette.exceptions import HTTPException
@@ -21,10 +21,13 @@ from dunnock.server.settings import Settings
 from dunnock.server.transport import RouteResponse, error_response
 
 
-def build_app(models: Models, settings: Settings, *, on_loopback: bool) -> ASGIApp:
+def build_app(
+    models: Models, settings: Settings, *, on_loopback: bool, routes: Sequence[Route] = ROUTES
+) -> ASGIApp:
     metrics = Metrics(models)
     # From the inside out. A browser's preflight carries no key, so CORS comes before that check.
-    app: ASGIApp = guards.OpenLimit(_api(models, settings, metrics), settings.max_open_requests)
+    api = _api(models, settings, metrics, routes)
+    app: ASGIApp = guards.OpenLimit(api, settings.max_open_requests)
     if settings.api_key is not None:
         app = guards.KeyCheck(app, settings.api_key)
     if settings.cors_origins:
@@ -40,9 +43,9 @@ def build_app(models: Models, settings: Settings, *, on_loopback: bool) -> ASGIA
     return guards.Logged(app, metrics)
 
 
-def _api(models: Models, settings: Settings, metrics: Metrics) -> FastAPI:
+def _api(models: Models, settings: Settings, metrics: Metrics, routes: Sequence[Route]) -> FastAPI:
     api = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    document = openapi.document(ROUTES, needs_key=settings.api_key is not None)
+    document = openapi.document(routes, needs_key=settings.api_key is not None)
     page = openapi.page(document)
 
     def endpoint(route: Route) -> Callable[[], Awaitable[Response]]:
@@ -51,7 +54,7 @@ def _api(models: Models, settings: Settings, metrics: Metrics) -> FastAPI:
 
         return respond
 
-    for route in ROUTES:
+    for route in routes:
         methods = ["GET", "HEAD"] if route.method == "GET" else [route.method]
         api.add_api_route(route.path, endpoint(route), methods=methods)
 

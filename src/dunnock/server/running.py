@@ -17,6 +17,8 @@ from uvicorn.protocols.http.auto import AutoHTTPProtocol
 from dunnock.errors import InvalidRequest
 from dunnock.server.app import build_app
 from dunnock.server.models import ModelEntry, Models, load_models
+from dunnock.server.route import Route
+from dunnock.server.routes import ROUTES
 from dunnock.server.settings import Settings, is_loopback
 
 _log = logging.getLogger(__name__)
@@ -58,7 +60,16 @@ def bind(settings: Settings) -> socket.socket:
 class Server(uvicorn.Server):
     """Closes its models when it stops."""
 
-    def __init__(self, models: Models, settings: Settings, listener: socket.socket) -> None:
+    def __init__(
+        self,
+        models: Models,
+        settings: Settings,
+        listener: socket.socket,
+        routes: Sequence[Route] = ROUTES,
+        names: Sequence[str] = (),
+    ) -> None:
+        """`routes` and `names` are for models that run in other processes."""
+        self._names = ", ".join(names or [model.name for model in models])
         address, port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self._models = models
@@ -68,7 +79,7 @@ class Server(uvicorn.Server):
         if not is_loopback(address) and settings.api_key is None:
             _log.warning("anyone who can reach %s can use it, as there is no --api-key", self.url)
         config = uvicorn.Config(
-            build_app(models, settings, on_loopback=is_loopback(address)),
+            build_app(models, settings, on_loopback=is_loopback(address), routes=routes),
             http=_impatient_protocol(settings.stall_seconds),
             ws="none",
             lifespan="off",
@@ -83,7 +94,7 @@ class Server(uvicorn.Server):
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        _log.info("serving %s at %s", ", ".join(model.name for model in self._models), self.url)
+        _log.info("serving %s at %s", self._names, self.url)
 
     async def main_loop(self) -> None:
         """Wake once a second, for the Date header. uvicorn's own loop polls ten times as often."""

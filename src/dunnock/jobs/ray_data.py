@@ -1,0 +1,112 @@
+"""`dunnock batch` and `dunnock embed` on Ray Data. Only this process touches their files."""
+
+import logging
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeVar
+
+import pyarrow
+import ray
+
+from dunnock.jobs.cluster import Placement, portable, portable_options
+from dunnock.jobs.embedding import Embedded
+from dunnock.jobs.lines import Row
+from dunnock.jobs.responder import Reply, Request, Responder
+from dunnock.jobs.stages import Columns, EmbedStage, RespondStage
+
+T = TypeVar("T")
+
+# A block is what a worker takes at a time, and what is done again if it dies. The first ones are
+# small, so that a short job reaches every worker.
+_FIRST_ROWS, _MOST_ROWS = 16, 256
+
+
+class RayResponder:
+    """The twin of `Responder`."""
+
+    def __init__(self, placement: Placement, model: str, options: Mapping[str, Any]) -> None:
+        source, given = portable(model), portable_options(options)
+        self._placement = placement
+        self._make = lambda: RespondStage(source, name=model, **placement.options(given))
+        self.identity = ask(
+            placement, lambda: Responder(model, source, placement.options(given)).identity
+        )
+
+    def replies(self, requests: Iterable[Request]) -> Generator[Reply, None, None]:
+        rows = (request._asdict() for request in requests)
+        for block in _mapped(self._placement, self._make, rows, ("url", "body"), in_order=False):
+            columns = (block[name] for name in ("key", "request_id", "status_code", "response"))
+            for key, request_id, status, body in zip(*columns, strict=True):
+                yield Reply(int(key), request_id, int(status), body)
+
+
+class RayEmbedder:
+    """`options` are those of `EmbedStage`."""
+
+    def __init__(self, placement: Placement, model: str, options: Mapping[str, Any]) -> None:
+        source, given = portable(model), portable_options(options)
+
+        def make() -> EmbedStage:
+            return EmbedStage(source, **placement.options(given))
+
+        self._placement, self._make = placement, make
+        self.dimensions = ask(placement, lambda: make().dimensions)
+
+    def embed_rows(self, rows: Iterable[Row]) -> Iterator[Embedded]:
+        records = map(_record, rows)
+        for block in _mapped(self._placement, self._make, records, ("text",), in_order=True):
+            columns = (block[name] for name in ("line", "embedding", "fault", "error"))
+            for line, vector, fault, error in zip(*columns, strict=True):
+                why = fault or error or None
+                yield Embedded(int(line), None if why else vector, why)
+
+
+def _record(row: Row) -> dict[str, Any]:
+    try:
+        (row.error or row.text).encode()
+    except UnicodeEncodeError:  # which Arrow cannot hold
+        row = Row(row.line, error="the text has a lone surrogate, which is not valid Unicode")
+    return {"line": row.line, "text": "" if row.error else row.text, "fault": row.error or ""}
+
+
+def ask(placement: Placement, question: Callable[[], T]) -> T:
+    """Load the model once on a worker, so that a bad one is refused before Ray retries it."""
+    task = ray.remote(max_calls=1, **placement.resources())(lambda: question())
+    answer: T = ray.get(task.remote())
+    return answer
+
+
+def _mapped(
+    placement: Placement,
+    make: Callable[[], Callable[[Columns], Columns]],
+    rows: Iterator[dict[str, Any]],
+    spent: tuple[str, ...],
+    *,
+    in_order: bool,
+) -> Iterable[Columns]:
+    """Blocks of results, without the `spent` columns."""
+
+    class Engine:
+        def __init__(self) -> None:
+            self._stage = make()
+
+        def __call__(self, batch: Columns) -> Columns:
+            return {name: each for name, each in self._stage(batch).items() if name not in spent}
+
+    blocks: list[Any] = []  # in Ray's object store, which spills to disk
+    while block := [*islice(rows, min(_MOST_ROWS, _FIRST_ROWS + 4 * len(blocks)))]:
+        blocks.append(ray.put(pyarrow.Table.from_pylist(block)))
+    if not blocks:
+        return ()
+    context = ray.data.DataContext.get_current()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_options.preserve_order = in_order
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
+    results = ray.data.from_arrow_refs(blocks).map_batches(
+        Engine,
+        batch_size=None,
+        compute=ray.data.ActorPoolStrategy(size=min(placement.replicas, len(blocks))),
+        **placement.resources(),
+    )
+    batches: Iterable[Columns] = results.iter_batches(batch_size=None, prefetch_batches=0)
+    return batches

@@ -1,0 +1,82 @@
+"""The server's routes without the server, for a stream of requests."""
+
+import asyncio
+from collections.abc import Generator, Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+from dunnock.core.checks import shown
+from dunnock.errors import InvalidRequest, SchedulerError
+from dunnock.server.errors import ApiError, api_error
+from dunnock.server.models import ModelEntry, load_models
+from dunnock.server.route import Stream, new_request_id, to_json
+from dunnock.server.routes import ROUTES
+
+_ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
+_LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
+
+
+class Request(NamedTuple):
+    key: int  # the caller's, to tell the replies apart
+    url: str
+    body: str  # JSON
+
+
+class Reply(NamedTuple):
+    key: int
+    id: str
+    status: int
+    body: str  # JSON
+
+
+class Responder:
+    """One model, and an event loop that turns while its caller waits for a reply."""
+
+    def __init__(self, name: str, source: str, options: Mapping[str, Any]) -> None:
+        # `replies` bounds the queue, so that no request is ever refused for want of room.
+        self._models = load_models([ModelEntry(name, source, {**options, "max_queue_size": None})])
+        self._llm = next(iter(self._models)).llm
+        self._most_open = max(_LEAST_OPEN, 2 * options.get("max_concurrent", 0))
+        self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+        self.identity = self._llm.model.identity
+
+    def replies(self, requests: Iterable[Request]) -> Generator[Reply, None, None]:
+        """As they finish, reading only a little ahead. Raises if the engine dies."""
+        waiting, loop = iter(requests), self._runner.get_loop()
+        running: set[asyncio.Task[Reply]] = set()
+        try:
+            while True:
+                for request in islice(waiting, self._most_open - len(running)):
+                    running.add(loop.create_task(self._reply(request)))
+                if not running:
+                    return
+                first = asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                done, running = self._runner.run(first)
+                for reply in sorted(task.result() for task in done):
+                    # That is no verdict on the request, which a later run should try again.
+                    if reply.status >= 500 and self._llm.failure:
+                        raise SchedulerError(f"the engine has stopped: {self._llm.failure}")
+                    yield reply
+        finally:
+            for task in running:
+                task.cancel()
+
+    async def _reply(self, request: Request) -> Reply:
+        request_id = new_request_id()
+        try:
+            if request.url not in _ROUTES:
+                why = f"there is no route {shown(request.url)}; there are {', '.join(_ROUTES)}"
+                raise ApiError(404, "route_not_found", why)
+            body = request.body.encode(errors="surrogatepass")
+            reply = await _ROUTES[request.url].respond(self._models, body, request_id)
+            if isinstance(reply, Stream):
+                reply.cancel()
+                raise InvalidRequest("a batch cannot stream; leave stream out", param="stream")
+            return Reply(request.key, request_id, 200, to_json(reply))
+        except Exception as error:
+            told = api_error(error, request_id)
+            return Reply(request.key, request_id, told.status, to_json(told.body()))
+
+    def close(self) -> None:
+        with self._runner:
+            self._runner.run(self._models.close())
