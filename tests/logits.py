@@ -84,8 +84,8 @@ INEXPRESSIBLE = {
 }
 
 
-def from_dunnock(source, tokens=TOKENS, backend="reference", precision="f32"):
-    model = ModelConfig(backend=backend, precision=precision).load(source)
+def from_dunnock(source, tokens=TOKENS, backend="reference", precision="f32", **options):
+    model = ModelConfig(backend=backend, precision=precision, **options).load(source)
     context = model.context().with_n_ctx(len(tokens)).with_n_batch(len(tokens)).build()
     batch = context.new_batch(tokens=len(tokens), sequences=1)
     for position, token in enumerate(tokens):

@@ -3,6 +3,7 @@ import json
 import numpy as np
 import pytest
 
+from dunnock.backends.reference import ops
 from dunnock.export.quantize import FILE_TYPES, write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from tests import logits
@@ -30,6 +31,10 @@ def smollm_gguf(smollm, tmp_path_factory):
     path.unlink()
 
 
+def halved(values):
+    return values.astype(np.float16).astype(np.float32)
+
+
 def assert_same_weights(path, backend="reference"):
     """llama.cpp rounds activations beside quantized weights, so it gets them decoded."""
     decoded = logits.requantize(path, path.with_name("decoded.gguf"), "F32")
@@ -38,7 +43,9 @@ def assert_same_weights(path, backend="reference"):
 
 
 @pytest.mark.parametrize("name", logits.PORTABLE)
-def test_each_family_and_rope(tmp_path, name):
+def test_each_family_and_rope(tmp_path, monkeypatch, name):
+    gelu = ops._ACTIVATIONS["gelu_tanh"]  # llama.cpp looks it up in a table of float16
+    monkeypatch.setitem(ops._ACTIVATIONS, "gelu_tanh", lambda x: halved(gelu(halved(x))))
     folder = tiny_model(tmp_path, **logits.PORTABLE[name])
     write_gguf(folder, path := tmp_path / "model.gguf", "F32")
     actual = logits.from_llama_cpp(path)

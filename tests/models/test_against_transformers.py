@@ -2,11 +2,66 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from dunnock.export.quantize import write_gguf
 from tests import logits
+from tests.models.made import SIZES, made
 from tests.tiny import tiny_model
 
 pytestmark = [pytest.mark.heavy, pytest.mark.parametrize("backend", logits.BACKENDS)]
 MODELS = logits.PORTABLE | logits.OURS_ALONE | logits.INEXPRESSIBLE
+_TEXT = SIZES | {"num_key_value_heads": 2, "head_dim": 32}
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+_GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2}
+_GEMMA |= _TEXT | {"sliding_window": 24, "num_hidden_layers": 4}
+_DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
+_DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+SAVED = {
+    "Qwen3_5ForConditionalGeneration": {
+        "text_config": _TEXT | _DELTA,
+        "vision_config": {
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": 64,
+        },
+    },
+    "Gemma3ForConditionalGeneration": {
+        "text_config": _GEMMA | {"query_pre_attn_scalar": 32},
+        "vision_config": _VISION,
+    },
+    "Gemma4ForConditionalGeneration": {
+        "text_config": _GEMMA
+        | {
+            "global_head_dim": 64,
+            "num_kv_shared_layers": 2,
+            "hidden_size_per_layer_input": 32,
+            "vocab_size_per_layer_input": 320,
+        },
+        "vision_config": _VISION | {"num_key_value_heads": 2, "head_dim": 8},
+    },
+    "Mistral3ForConditionalGeneration": {
+        "text_config": _TEXT | {"model_type": "ministral3"},
+        "vision_config": _VISION | {"model_type": "pixtral"},
+        "image_token_index": 0,
+    },
+    "GraniteMoeHybridForCausalLM": SIZES
+    | {
+        "layer_types": ["attention"] * 2,
+        "position_embedding_type": "rope",
+        "num_local_experts": 0,
+        "num_experts_per_tok": 0,
+        "shared_intermediate_size": 96,
+        "mamba_n_heads": 2,
+        "attention_multiplier": 0.1,
+        "residual_multiplier": 0.3,
+    },
+}
 
 
 def assert_agrees(folder, backend):
@@ -39,7 +94,33 @@ def test_shards_as_transformers_saves_them(tmp_path, backend):
     assert_agrees(folder, backend)
 
 
-def test_smollm(smollm, backend):
-    tokens = logits.prose(smollm)
-    actual = logits.from_dunnock(smollm, tokens, backend)
-    assert logits.mean_kl(logits.from_transformers(smollm, tokens), actual) < 1e-6
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_real_models(name, backend):
+    tokens = logits.prose(name)
+    actual = logits.from_dunnock(name, tokens, backend)
+    assert logits.mean_kl(logits.from_transformers(name, tokens), actual) < 1e-6
+
+
+def test_longrope_is_short_within_the_original_length(tmp_path, backend):
+    folder, tokens = tiny_model(tmp_path, **MODELS["phi4-long"]), logits.TOKENS[:64]
+    expected = logits.from_transformers(folder, tokens)
+    write_gguf(folder, path := tmp_path / "model.gguf", "F32")
+    for source in (folder, path):
+        actual = logits.from_dunnock(source, tokens, backend, max_model_len=64)
+        np.testing.assert_allclose(actual, expected, atol=2e-4)
+    assert (
+        abs(logits.from_dunnock(folder, tokens, backend, max_model_len=65) - expected).max() > 0.1
+    )
+
+
+@pytest.mark.parametrize("name", SAVED)
+def test_models_as_transformers_saves_them(tmp_path, name, backend):
+    import torch
+
+    model = made(tmp_path, name, **SAVED[name])
+    expected = model(input_ids=torch.tensor([logits.TOKENS]), use_cache=False).logits[0]
+    write_gguf(tmp_path, path := tmp_path / "model.gguf", "F32")
+    for source in (tmp_path, path):
+        np.testing.assert_allclose(
+            logits.from_dunnock(source, backend=backend), expected, atol=2e-4
+        )

@@ -7,6 +7,7 @@ import gguf
 import numpy as np
 
 from dunnock.errors import UnsupportedModel
+from dunnock.export.pooling import export_pooling
 from dunnock.formats.checkpoint import FolderCheckpoint, GgufCheckpoint
 from dunnock.models.families import Reading
 from dunnock.sampling.params import read_defaults
@@ -65,6 +66,7 @@ def translate_metadata(
     writer: gguf.GGUFWriter, checkpoint: FolderCheckpoint, reading: Reading
 ) -> None:
     settings = reading.settings
+    export_pooling(checkpoint, reading)
     if settings.inexpressible:
         raise UnsupportedModel(
             f"{checkpoint.name} cannot be written as GGUF, "

@@ -43,7 +43,11 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
     kind = kind.upper()
     if not out.parent.is_dir():
         raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
-    checkpoint = open_checkpoint(source)
+    write_checkpoint(open_checkpoint(source), out, kind)
+
+
+def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
+    """Like `write_gguf`, for a `kind` in `FILE_TYPES`."""
     _check_replaceable(out, checkpoint)
     reading = read_model(checkpoint)
     writer = gguf.GGUFWriter(None, reading.network.family)

@@ -22,7 +22,8 @@ def _buckets() -> np.ndarray:
     spans = np.abs(distances)
     wide = exact + (side - exact) * np.log2(np.maximum(spans / exact, 1)) / np.log2(_REACH / exact)
     buckets: np.ndarray = np.where(spans < exact, spans, np.minimum(wide.astype(int), side - 1))
-    return buckets + side * (distances > 0)
+    buckets[distances > 0] += side
+    return buckets
 
 
 def _build(settings: Settings, weights: Weights) -> Network:

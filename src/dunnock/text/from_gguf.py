@@ -35,6 +35,8 @@ _DEFAULT_ROLES = {
     "gpt2": {},
     "gemma4": {},
 }
+# Converters give these names to Gemma's vocabulary, though it is not over bytes.
+_GEMMA_SPLITTERS = ("gemma4", "granite-embed-multi-311m")
 # A GGUF has room for few end tokens, so llama.cpp also knows these by their text.
 _TEXT_ENDS = {*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<eos>"}
 
@@ -57,6 +59,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if kind not in _DEFAULT_ROLES:
         known = ", ".join(_DEFAULT_ROLES)
         raise UnsupportedModel(f"the tokenizer model {kind!r} is not supported; these are: {known}")
+    if kind == "gpt2" and keys.get("pre", str, "") in _GEMMA_SPLITTERS:
+        kind = "gemma4"
     tokens = keys.strings("tokens")
     types = keys.numbers("token_type", len(tokens), TokenType.NORMAL)
     roles = {role: token for role, token in _DEFAULT_ROLES[kind].items() if token < len(tokens)}
@@ -87,8 +91,9 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     spec |= {"added_tokens": added, "post_processor": _framing(keys, kind, pieces, roles)}
 
     named = {role: str(pieces[token]) for role, token in roles.items()}
+    texts = _TEXT_ENDS | ({"<|tool_response>"} if kind == "gemma4" else set())
     ends = {keys.token(f"{name}_token_id", len(tokens)) for name in ("eot", "eom")}
-    ends |= {roles.get("eos_token"), *(t["id"] for t in added if t["content"] in _TEXT_ENDS)}
+    ends |= {roles.get("eos_token"), *(t["id"] for t in added if t["content"] in texts)}
     if DETAILS in metadata:
         details = json.loads(metadata[DETAILS])
         spec |= {key: details[key] for key in (*STAGES, "added_tokens")}
@@ -143,7 +148,9 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
         return specs.unigram(scored, roles["unk_token"], charsmap, prefix, squeeze)
     merges: list[Any]
     if kind == "gemma4" or (DETAILS in keys.metadata and f"{PREFIX}merges" in keys.metadata):
-        merges = [_pair(merge) for merge in keys.strings("merges")]
+        merges = keys.strings("merges")
+        if "".join(merges).count(" ") != len(merges):  # some pieces hold spaces
+            merges = [_pair(merge) for merge in merges]
     else:
         normal = (types == TokenType.NORMAL).nonzero()[0].tolist()
         merges = specs.merges_by_score({pieces[i]: i for i in normal}, scores)

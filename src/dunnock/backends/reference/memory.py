@@ -46,7 +46,7 @@ class Memory:
         return allocate(math.prod(shape) * self._dtype.itemsize).view(self._dtype).reshape(shape)
 
     def _encode(self, values: Floats) -> np.ndarray:
-        largest = np.finfo(np.float16 if self._blocks else self._dtype).max
+        largest = np.finfo(np.float32).max if self._dtype == np.float32 else np.float32(65504)
         values = np.clip(values, -largest, largest)
         return quants.encode(values, "Q8_0") if self._blocks else values.astype(self._dtype)
 

@@ -34,10 +34,8 @@ class NumpyOps:
     _seen: dict[tuple[Heads, int], Floats] = field(default_factory=dict)  # by layer and sequence
 
     def embed(self, table: Tensor, index: Index) -> Floats:
-        if index == "ranks":
-            ranks = self.memory.network.ranks(self.step.tokens, self.step.offsets)
-            return self.weights[table][ranks]
-        rows: Ints = getattr(self.step, index)
+        step, ranks = self.step, self.memory.network.ranks
+        rows: Ints = ranks(step.tokens, step.offsets) if index == "ranks" else getattr(step, index)
         return self.weights[table][rows]
 
     def norm(self, x: Floats, norm: Norm) -> Floats:
