@@ -5,11 +5,14 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from dunnock import ModelConfig, Scheduler
+from dunnock.export.quantize import write_gguf
 from tests.tiny import tiny_model
 
-BACKENDS = ["reference", "cpu"]
+BUILT_IN = ["reference", "cpu"]
+BACKENDS = [*BUILT_IN, *(pytest.param(b, marks=pytest.mark.heavy) for b in ("torch", "llamacpp"))]
 STATEFUL = ["windowed", "hybrid"]
 VOCABULARY = 320
 _FOLDER = tempfile.TemporaryDirectory(prefix="dunnock-tests-")
@@ -37,7 +40,21 @@ def tiny_folder(seed=0, kind="plain"):
 
 @cache
 def load(backend="reference", seed=0, kind="plain", **config):
-    return ModelConfig(backend=backend, **config).load(tiny_folder(seed, kind))
+    if backend not in BUILT_IN:  # the tolerances here are float32's
+        config = {"device": "cpu", "threads": 1} | config
+    source = _tiny_gguf(seed, kind) if backend == "llamacpp" else tiny_folder(seed, kind)
+    return ModelConfig(backend=backend, **config).load(source)
+
+
+@cache
+def _tiny_gguf(seed, kind):
+    path, folder = Path(_FOLDER.name) / f"{kind}-{seed}.gguf", tiny_folder(seed, kind)
+    if kind == "windowed":  # llama.cpp ignores Mistral's window
+        folder = tiny_model(
+            path.with_suffix(".gemma"), "gemma3", seed, max_position_embeddings=4096
+        )
+    write_gguf(folder, path, "F32")
+    return path
 
 
 def new_context(model, n_ctx=512, n_batch=128, n_seq_max=4, kv_type="auto"):

@@ -10,6 +10,13 @@ from tests.contexts import assert_same, feed, load, new_context, random_tokens, 
 from tests.tiny import tiny_model
 
 
+@pytest.fixture
+def model(model):
+    if not model.capabilities.dumps_state:
+        pytest.skip("this backend's dumps hold only ids")
+    return model
+
+
 def sealed(body):
     return body + hashlib.sha256(body).digest()
 

@@ -1,8 +1,8 @@
 import pytest
 
-from tests.contexts import BACKENDS, load
+from tests.contexts import BUILT_IN, load
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=BUILT_IN)
 def model(request):
     return load(request.param)
