@@ -35,7 +35,7 @@ class ServedModel:
     llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
     created: int
-    activity: Activity = field(default_factory=Activity)
+    activity: Activity = field(default_factory=Activity, kw_only=True)
     truncates: bool = False  # over-long inputs of the pooling routes
 
 
