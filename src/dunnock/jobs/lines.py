@@ -34,7 +34,7 @@ def read_lines(file: TextIO) -> Iterator[Row]:
 def decoded(row: Row) -> Row:
     """`row`, or its error if its text has bytes that the file's encoding does not explain."""
     if _UNDECODED.search(row.text):
-        why = "the row is not valid text; if the file is not UTF-8, give its --encoding"
+        why = "the row has a NUL or an invalid byte; if the file is not UTF-8, give its --encoding"
         return Row(row.line, error=why)
     return row
 

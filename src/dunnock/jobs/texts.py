@@ -1,6 +1,7 @@
 """The texts in a file of plain lines, CSV or JSON Lines."""
 
 import json
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
@@ -49,7 +50,16 @@ def read_texts(
         return (line if line.error else _from_json(line, column) for line in filled)
     if column is not None:
         raise InvalidRequest("--column is for CSV and JSON Lines, not for plain text")
-    return (decoded(line._replace(text=line.text.removesuffix("\n"))) for line in lines)
+    return _plain(lines)
+
+
+def _plain(lines: Iterator[Row]) -> Iterator[Row]:
+    blanks = 0
+    for line in lines:
+        blanks += not (line.error or line.text.strip())
+        yield decoded(line._replace(text=line.text.removesuffix("\n")))
+    if blanks:
+        logging.getLogger(__name__).warning("blank lines count as rows; the file has %d", blanks)
 
 
 def _from_json(line: Row, column: str | None) -> Row:

@@ -22,7 +22,7 @@ def check_output(path: Path) -> None:
 
 
 def write_vectors(path: Path, rows: Iterable[Embedded], dimensions: int) -> None:
-    """`path` is replaced only by a whole file. If this is cut short, the rows so far lie beside it."""
+    """Only a whole file replaces `path`. If this is cut short, the rows so far lie beside it."""
     draft = path.with_name(f"{path.name}.partial")
     with draft.open("wb") as file:
         try:

@@ -1,4 +1,4 @@
-"""The modules that sentence-transformers lists in modules.json, in its older and current layouts."""
+"""The modules in modules.json, as older and current sentence-transformers save them."""
 
 import json
 from dataclasses import replace

@@ -97,7 +97,8 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
         with _naming(entry):
             truncates = flag("truncate", options.pop("truncate", False))
             llm = AsyncLLM(entry.source, **options)
-        served.append(ServedModel(entry.name, llm, llm.tasks, int(time.time()), truncates))
+        created = int(time.time())
+        served.append(ServedModel(entry.name, llm, llm.tasks, created, truncates=truncates))
     # Language models count as pooling models only where there are no others.
     pooling = [model for model in served if model.tasks[0] != GENERATE] or served
     for entry, model in zip(entries, served, strict=True):

@@ -63,7 +63,7 @@ class Encoder:
         return [first.ids, *(encoding.ids[1:] for encoding in rest)]
 
     def framed_blanks(self, texts: int) -> tuple[list[int], list[int], list[int]]:
-        """The ids and type ids of one text or a pair, each a single token, and those tokens' places."""
+        """The ids and type ids for one or two texts of a single token, and those tokens' places."""
         blanks = self._anchor if texts == 1 else (self._anchor, self._anchor)
         [encoding] = self.encode_batch([blanks], add_special=True, parse_special=True)
         ids = list(encoding.ids)

@@ -58,7 +58,7 @@ def chat_source(tokenizer: Tokenizer, name: str) -> str | None:
 
 
 def pair_template(prompt: str, instruction: str) -> str:
-    """Jinja for a prompt with {query}, {document} and perhaps {instruction}, by default the given."""
+    """Jinja for a prompt with {query}, {document} and {instruction}, given its default."""
     places = {
         "query": "messages[-2].content",
         "document": "messages[-1].content",
