@@ -110,7 +110,11 @@ _FAMILIES = {
         "gpt2",
         {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 512},
     ),
-    "bert": ("BertModel", "bert", {"hidden_act": "gelu", "type_vocab_size": 2}),
+    "bert": (
+        "BertModel",
+        "bert",
+        {"hidden_act": "gelu", "type_vocab_size": 2, "num_key_value_heads": 4},
+    ),
 }
 _LLAMA = {
     "hidden_size": 64,
