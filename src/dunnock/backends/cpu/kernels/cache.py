@@ -184,9 +184,9 @@ class StoreHeads:
                 (
                     queries + (token + 2) * query_stride + head * group * vector.size + line
                 ).prefetch()
-            for line in range(0, vector.size, LINE):
+            for offset in range(0, vector.size, LINE):
                 for rows in (keys, values):
-                    (rows + (token + 2) * kv_stride + head * vector.size + line).prefetch()
+                    (rows + (token + 2) * kv_stride + head * vector.size + offset).prefetch()
             for member in loop(0, group):
                 query = (queries + token * query_stride).load(vector, head * group + member)
                 to = turned + ((head * count + token) * group + member) * vector.size

@@ -1,5 +1,6 @@
 """A packed matrix times the inputs of some tokens."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -95,6 +96,14 @@ class Product:
         count = minimum(tokens.integer() - first, group)
         weights += panel * blocks * self._block_size
         inputs += first * input_stride
+        results, offset = F32 * self.panel_rows, panel * (4 * self.panel_rows)
+
+        def fetch_results(token: Value) -> None:
+            for line in range(0, results.size, LINE):
+                place = (first + token) * out_stride + offset + line
+                (out + place).prefetch()
+                with when(residual.is_set):
+                    (residual + place).prefetch()
 
         # Decoding takes registers, so these tiles are smaller; and staging pays from the third.
         direct = min(self.arithmetic.tokens, 4 if self._slices == 1 else 3)
@@ -103,9 +112,10 @@ class Product:
                 rows = [inputs + (token + t) * input_stride for t in range(size)]
                 self._stream(weights, blocks, rows, scratch + token * (4 * self.panel_rows))
         with when(count > 2 * direct):
-            self._through_stage(weights, blocks, inputs, input_stride, count, scratch)
+            self._through_stage(
+                weights, blocks, inputs, input_stride, count, scratch, fetch_results
+            )
 
-        results, offset = F32 * self.panel_rows, panel * (4 * self.panel_rows)
         for token in loop(0, count):
             place = (first + token) * out_stride + offset
             y = Variable(scratch.load(results, token))
@@ -139,6 +149,7 @@ class Product:
         input_stride: Value,
         count: Value,
         totals: Address,
+        fetch_results: Callable[[Value], None],
     ) -> None:
         arithmetic, stage = self.arithmetic, totals + self._totals_size
         vectors = range(arithmetic.vectors)
@@ -154,6 +165,9 @@ class Product:
             places = self._decode(weights + start * self._block_size, staged, stage)
             ahead = Variable((start + staged) * self._block_size)
             for token, size in tiles(count, range(arithmetic.tokens, 0, -1)):
+                with when((start + staged).equals(blocks)):
+                    for t in range(size):
+                        fetch_results(token + t)
                 row = totals + token * (4 * self.panel_rows)
                 tile = [
                     [Variable(row.load(self._vector, t * len(vectors) + v)) for v in vectors]
