@@ -27,6 +27,7 @@ assert (platform.machine(), choose().name) == ("aarch64", "neon")
 """
 
 PRODUCTS = "test_product.py::test_products_are_right_and_have_the_same_bits_at_every_batch_size"
+RECURRENCES = "test_recurrent.py::test_recurrences_match_the_reference_however_they_are_fed"
 KERNEL_TESTS = [
     *(f"{PRODUCTS}[{kind}-neon]" for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ4_NL", "BF16")),
     "test_product.py::test_the_largest_codes_and_inputs_do_not_overflow[Q8_0-neon]",
@@ -35,7 +36,7 @@ KERNEL_TESTS = [
     "test_rows.py::test_activations[gelu-neon]",
     "test_rows.py::test_norms[100-True-neon]",
     "test_rows.py::test_float16_is_read_and_rounded_as_numpy_does[neon]",
-    "test_recurrent.py::test_recurrences_match_the_reference_however_they_are_fed[grouped delta-neon]",
+    f"{RECURRENCES}[grouped delta-neon]",
 ]
 
 MODEL = """
