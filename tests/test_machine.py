@@ -1,0 +1,58 @@
+import os
+
+import pytest
+
+from dunnock import machine
+
+pytestmark = pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="describes Linux")
+
+
+@pytest.fixture
+def host(tmp_path, monkeypatch):
+    """Eight CPUs, two to a core, and no cgroup limits until a test writes some."""
+    for name in ("_CGROUPS", "_MEMBERSHIP", "_CPUS"):
+        monkeypatch.setattr(machine, name, tmp_path / name)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(8)))
+
+    def write(files):
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+            (tmp_path / name).write_text(text + "\n")
+
+    write({f"_CPUS/cpu{i}/topology/thread_siblings_list": f"{i % 4},{i % 4 + 4}" for i in range(8)})
+    return write
+
+
+def test_cores_are_physical_and_within_the_affinity(host, monkeypatch):
+    assert machine.usable_cores() == 4
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: {0, 4, 5})
+    assert machine.usable_cores() == 2
+
+
+def test_the_tightest_quota_on_the_way_to_the_root_counts(host):
+    host({"_MEMBERSHIP": "0::/pod/box", "_CGROUPS/pod/box/cpu.max": "max 100000"})
+    assert machine.usable_cores() == 4
+    host({"_CGROUPS/pod/cpu.max": "150000 100000"})
+    assert machine.usable_cores() == 2
+
+
+def test_version_1_quotas_count(host):
+    group = "_CGROUPS/cpu,cpuacct"
+    host({"_MEMBERSHIP": "3:cpu,cpuacct:/box", f"{group}/cpu.cfs_period_us": "100000"})
+    host({f"{group}/cpu.cfs_quota_us": "-1"})
+    assert machine.usable_cores() == 4
+    host({f"{group}/cpu.cfs_quota_us": "20000"})
+    assert machine.usable_cores() == 1
+
+
+def test_memory_is_the_limit_less_what_cannot_give_way(host):
+    host({"_MEMBERSHIP": "0::/", "_CGROUPS/memory.max": "5000"})
+    host({"_CGROUPS/memory.stat": "anon 1200\nfile 3000"})
+    assert machine.available_memory() == 3800
+
+
+@pytest.mark.parametrize("size", [0, 100, 5 << 20])
+def test_allocations_are_zeroed_and_aligned(size):
+    memory = machine.allocate(size)
+    assert len(memory) == size and not memory.any()
+    assert memory.ctypes.data % (2 << 20 if size > 100 else 4096) == 0
