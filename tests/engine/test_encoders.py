@@ -18,7 +18,7 @@ from tests.contexts import (
 )
 
 
-@pytest.fixture(params=BACKENDS)
+@pytest.fixture(params=BACKENDS[:3])  # those that take a `Step`
 def model(request):
     return load(request.param, kind="encoder")
 
