@@ -88,7 +88,7 @@ class _NativeEncoder(Encoder):
 
 
 def _vocabulary(checkpoint: GgufCheckpoint, weights: Weights) -> Vocabulary:
-    """Any vocabulary as a byte-level one with no merges: enough to spell tokens, not to make them."""
+    """Any vocabulary as a byte-level one with no merges, which is enough to spell tokens."""
     vocab, pieces, added = weights.vocab, [], []
     special = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
     for token in range(weights.vocabulary):

@@ -1,7 +1,9 @@
 """Decode steps, recorded once for each size of batch and then replayed with one launch."""
 
+import gc
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple, Protocol
 
 import torch
@@ -27,12 +29,12 @@ class CudaCapture:
     """Its graphs share their scratch memory, so a result lasts until any of them is replayed."""
 
     def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
+        self._pool = None  # that of the first graph: a failed recording would leave a dead one
         self._stream = torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], torch.Tensor]) -> Graph:
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURING:
+        with _CAPTURING, _uncollected():
             # Triton compiles and cuBLAS takes its workspace on a first run, and a graph can
             # record neither.
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -46,7 +48,20 @@ class CudaCapture:
                 graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"
             ):
                 result = function()
+        self._pool = graph.pool()
         return Graph(graph.replay, result)
+
+
+@contextmanager
+def _uncollected() -> Iterator[None]:
+    """Freeing another context's graph in the middle of a recording would spoil it."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class Graphs:

@@ -15,18 +15,19 @@ _VALUES = 32
 
 @triton.jit
 def _part(positions, offsets, slots):
-    """The rows and slot of this program's sequence, and whether it has a state yet."""
+    """This program's sequence: its first row, its number of rows, its slot and first position."""
     sequence = tl.program_id(0)
     start, stop = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
     slot = tl.load(slots + sequence).to(tl.int64)
-    return start.to(tl.int64), stop - start, slot, tl.load(positions + start) > 0
+    return start.to(tl.int64), stop - start, slot, tl.load(positions + start)
 
 
 @triton.jit
-def _inputs(rows, stride, state, token, live, continues, TAPS: tl.constexpr, WIDTH: tl.constexpr):
+def _inputs(rows, stride, state, token, live, first, TAPS: tl.constexpr, WIDTH: tl.constexpr):
     """The inputs of the step's tokens `token`. Negative ones come from the state."""
     new = tl.load(rows + token * stride, live & (token >= 0), 0.0).to(tl.float32)
-    return new + tl.load(state + (token + TAPS - 1) * WIDTH, live & (token < 0) & continues, 0.0)
+    earlier = live & (token < 0) & (first + token >= 0)
+    return new + tl.load(state + (token + TAPS - 1) * WIDTH, earlier, 0.0)
 
 
 @triton.jit
@@ -35,21 +36,21 @@ def _convolve(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    start, count, slot, continues = _part(positions, offsets, slots)
+    start, count, slot, first = _part(positions, offsets, slots)
     column, tap = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, TILE)[:, None]
     live = (tap < TAPS) & (column[None, :] < WIDTH)
     rows = source + start * stride + column[None, :]
     state = states + slot * ((TAPS - 1) * WIDTH) + column[None, :]
     weights = tl.load(weight + tap * WIDTH + column[None, :], live, 0.0)
     for token in range(count):
-        x = _inputs(rows, stride, state, token + tap - (TAPS - 1), live, continues, TAPS, WIDTH)
+        x = _inputs(rows, stride, state, token + tap - (TAPS - 1), live, first, TAPS, WIDTH)
         y = tl.sum(x * weights, 0)
         if bias is not None:
             y += tl.load(bias + column, column < WIDTH, 0.0)
         y = activated(y, ACTIVATION)
         tl.store(target + (start + token) * WIDTH + column, y, column < WIDTH)
     kept = live & (tap < TAPS - 1)
-    last = _inputs(rows, stride, state, count + tap - (TAPS - 1), kept, continues, TAPS, WIDTH)
+    last = _inputs(rows, stride, state, count + tap - (TAPS - 1), kept, first, TAPS, WIDTH)
     tl.debug_barrier()  # other threads of this program read the rows that this one overwrites
     tl.store(state + tap * WIDTH, last, kept)
 
@@ -80,13 +81,13 @@ def _delta(
     KEYS: tl.constexpr, VALUES: tl.constexpr,
 ):  # fmt: skip
     """VALUES columns of one head's state, which stay in registers."""
-    start, count, slot, continues = _part(positions, offsets, slots)
+    start, count, slot, first = _part(positions, offsets, slots)
     head = tl.program_id(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     has_key, has_value = key < KEY_SIZE, value < VALUE_SIZE
     live = has_key[:, None] & has_value[None, :]
     place = states + ((slot * COUNT + head) * KEY_SIZE + key[:, None]) * VALUE_SIZE + value[None, :]
-    state = tl.load(place, live & continues, 0.0)
+    state = tl.load(place, live & (tl.full((1, 1), first, tl.int32) > 0), 0.0)
     rate, shift = tl.load(rates + head), tl.load(decay_bias + head)
     query = head // (COUNT // KEY_COUNT) * KEY_SIZE + key
     for token in range(count):

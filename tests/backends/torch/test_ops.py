@@ -1,0 +1,131 @@
+"""Each operation against the reference: in plain PyTorch, and in Triton's kernels."""
+
+import numpy as np
+import pytest
+
+from dunnock.backends.reference.executor import ReferenceProgram
+from dunnock.formats import quants
+from tests.backends.cpu.harness import network, run, spoiled
+from tests.backends.torch import networks
+
+pytestmark = pytest.mark.heavy
+SEQUENCES = [np.arange(71), np.arange(71, 72), np.arange(80, 114)]
+SHORT = [np.arange(9), np.arange(9, 10), np.arange(20, 25)]
+
+
+def program(net, device):
+    from dunnock.backends.torch.executor import TorchProgram
+
+    return TorchProgram(net, device)
+
+
+def dirty(executor, length, pages):
+    """Leave NaN in every state before the first step."""
+    for slot in range(len(pages) * (length == 0)):
+        executor.write_state(slot, 300, [spoiled(x) for x in executor.read_state(slot, 300)])
+
+
+def error(net, device, sequences, chunk=None, kv_type="f32"):
+    """The largest difference from the reference, as a share of its largest value."""
+    ours = np.concatenate(run(program(net, device), sequences, chunk, kv_type, dirty))
+    expected = np.concatenate(run(ReferenceProgram(net), sequences, chunk, kv_type))
+    return np.abs(ours - expected).max() / np.abs(expected).max()
+
+
+@pytest.mark.parametrize("kind", networks.QUANTIZED)
+def test_quantized_weights_keep_their_values_and_nearly_their_size(kind, fused):
+    table = networks.weight(kind, 3, 768 + quants.block_size(kind)[0])
+    looking_up = program(network(table, table.columns, lambda ops, x: x), fused())
+    [rows] = run(looking_up, [np.array([2, 0, 1])])
+    largest = np.abs(table.floats()).max()  # a card fuses the multiplication with the minimum
+    np.testing.assert_allclose(rows, table.floats()[[2, 0, 1]], rtol=0, atol=2e-7 * largest)
+    planes = looking_up.weights.tables[table].planes
+    assert sum(plane.nbytes for plane in planes if plane is not None) <= 1.2 * table.nbytes
+
+
+@pytest.mark.parametrize("kind", [*networks.QUANTIZED, "F32", "F16", "BF16"])
+def test_products(kind, device):
+    net = networks.products(kind, 512 + quants.block_size(kind)[0])
+    assert error(net, device, [np.arange(2)]) < 1e-5
+
+
+@pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "BF16"])
+@pytest.mark.parametrize("count", [3, 70])
+def test_products_in_bfloat16(kind, count, fused):
+    assert error(networks.products(kind, 256, 70), fused("bfloat16"), [np.arange(count)]) < 1e-2
+
+
+def test_a_type_with_no_kernel_is_expanded_with_a_warning(fused, caplog):
+    table = networks.weight("F32", 3, 256).converted("TQ1_0")
+    [rows] = run(program(network(table, 256, lambda ops, x: x), fused()), [np.arange(3)])
+    np.testing.assert_array_equal(rows, table.floats())
+    assert "TQ1_0" in caplog.text
+
+
+@pytest.mark.parametrize("name", networks.ROWWISE)
+def test_norms_and_activations(name, device):
+    assert error(networks.ROWWISE[name], device, [np.arange(2)]) < 1e-5
+
+
+@pytest.mark.parametrize("name", networks.CAUSAL)
+def test_causal_attention_in_prefill_and_decode(name, device):
+    assert error(networks.CAUSAL[name], device, SEQUENCES[:2], chunk=70) < 1e-5
+
+
+def test_a_window_goes_round_its_ring(device):
+    assert error(networks.CAUSAL["window"], device, [np.arange(100)], chunk=20) < 1e-5
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+def test_rounded_caches(kv_type, device):
+    # A value on the edge of a rounding step may fall the other way.
+    tolerance = {"f16": 1e-3, "q8_0": 1e-2}[kv_type]
+    assert error(networks.CAUSAL["window"], device, SEQUENCES[1:], 33, kv_type) < tolerance
+
+
+@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0"])
+def test_attention_in_16_bits(kv_type, fused):
+    assert error(networks.CAUSAL["grouped"], fused("bfloat16"), SEQUENCES[2:], 33, kv_type) < 1e-2
+
+
+@pytest.mark.parametrize("name", networks.BIDIRECTIONAL)
+def test_bidirectional_attention(name, device):
+    assert error(networks.BIDIRECTIONAL[name], device, SEQUENCES[1:] + SEQUENCES[:1]) < 1e-5
+
+
+@pytest.mark.parametrize("name", networks.RECURRENT)
+def test_recurrences(name, device):
+    assert error(networks.RECURRENT[name], device, SHORT, chunk=4) < 1e-5
+
+
+@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0"])
+def test_what_is_kept_reads_as_in_the_reference_and_can_be_written_back(kv_type, device):
+    net, seen = networks.hybrid(), []
+
+    def read(executor, length, pages):
+        if length:
+            state, page = executor.read_state(0, length), executor.read_page(pages[0, 0])
+            seen.append([*state, *(layer[:, :length] for layer in page)])
+            return state, page
+
+    def rewrite(executor, length, pages):
+        if length:
+            state, page = read(executor, length, pages)
+            dirty(executor, 0, pages)
+            executor.write_state(0, length, state)
+            executor.write_page(pages[0, 0], [spoiled(x) for x in page])
+            executor.write_page(pages[1, 0], page)
+            executor.copy_page(pages[1, 0], pages[0, 0])
+
+    ours, expected = (
+        run(each, [np.arange(5), np.arange(1)], 4, kv_type, visit)[0]
+        for each, visit in ((program(net, device), rewrite), (ReferenceProgram(net), read))
+    )
+    np.testing.assert_allclose(
+        ours, expected, atol={"f32": 1e-4, "f16": 1e-2, "q8_0": 0.1}[kv_type]
+    )
+    for got, wanted in zip(*seen, strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+        if got.dtype == np.uint8:
+            got, wanted = quants.decode(got, "Q8_0"), quants.decode(wanted, "Q8_0")
+        np.testing.assert_allclose(got, wanted, atol=1e-4 if kv_type == "f32" else 0.05)
