@@ -14,6 +14,16 @@ from tests.tiny import tiny_model
 BUILT_IN = ["reference", "cpu"]
 BACKENDS = [*BUILT_IN, *(pytest.param(b, marks=pytest.mark.heavy) for b in ("torch", "llamacpp"))]
 STATEFUL = ["windowed", "hybrid"]
+MODELS = [
+    pytest.param(
+        (backend, kind),
+        marks=()
+        if backend == "cpu" or (backend, kind) == ("reference", "plain")
+        else pytest.mark.heavy,
+    )
+    for backend in (*BUILT_IN, "torch", "llamacpp")
+    for kind in ("plain", *STATEFUL)
+]
 VOCABULARY = 320
 _FOLDER = tempfile.TemporaryDirectory(prefix="dunnock-tests-")
 

@@ -54,7 +54,6 @@ def test_a_bad_config_is_refused(config):
         ModelConfig(**config).load(tiny_folder())
 
 
-@pytest.mark.parametrize("kind", ["plain"])
 def test_these_backends_have_one_device(model):
     with pytest.raises(errors.InvalidRequest, match="cuda"):
         dataclasses.replace(model.config, device="cuda").load(tiny_folder())

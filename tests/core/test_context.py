@@ -10,8 +10,7 @@ from hypothesis import strategies as st
 from dunnock import errors
 from dunnock.core.sequences import Chunk
 from tests.contexts import (
-    BACKENDS,
-    STATEFUL,
+    MODELS,
     VOCABULARY,
     assert_same,
     before_each_pass,
@@ -233,12 +232,11 @@ _edits = st.one_of(
 )
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("kind", ["plain", *STATEFUL])
+@pytest.mark.parametrize("which", MODELS, ids="-".join)
 @settings(derandomize=True, deadline=None, max_examples=25, database=None)
 @given(edits=st.lists(_edits, min_size=8, max_size=24))
-def test_any_edits_leave_each_sequence_as_if_fed_afresh(backend, kind, edits):
-    model = load(backend, kind=kind)
+def test_any_edits_leave_each_sequence_as_if_fed_afresh(which, edits):
+    model = load(which[0], kind=which[1])
     context = new_context(model, n_ctx=130, n_seq_max=3)
     expected = [[], [], []]
     for seed, (edit, seq_id, argument) in enumerate(edits):

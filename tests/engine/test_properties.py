@@ -167,9 +167,9 @@ def scores(request):
 @pytest.mark.parametrize(
     ("backend", "kind", "examples"),
     [
-        ("reference", "plain", 10),
+        pytest.param("reference", "plain", 10, marks=pytest.mark.heavy),
         ("cpu", "plain", 30),
-        ("cpu", "windowed", 20),
+        pytest.param("cpu", "windowed", 20, marks=pytest.mark.heavy),
         ("cpu", "hybrid", 20),
     ],
 )
