@@ -29,7 +29,8 @@ def embed(tmp_path, name, data, output, *flags):
 
 @pytest.mark.parametrize("name", FILES)
 def test_each_kind_of_file(tmp_path, llm, name):
-    notice = "dunnock: blank lines count as rows; the file has 1\n" if name == "a.txt" else ""
+    line = 3 if name == "a.CSV" else 2
+    notice = f"dunnock: empty texts count as rows: there are 1, the first on line {line}\n"
     assert embed(tmp_path, name, FILES[name], "out.npy") == (0, "", notice)
     close(np.load(tmp_path / "out.npy"), llm.embed(TEXTS))
     assert embed(tmp_path, name, "", "out.npy").code == 0

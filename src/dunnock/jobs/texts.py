@@ -44,22 +44,25 @@ def read_texts(
         raise InvalidRequest("--separator is for CSV, and is one character or `tab`")
     lines = read_lines(file)
     if kind == "csv":
-        return read_table(lines, column, separator)
+        return _noting_blanks(read_table(lines, column, separator))
     if kind == "jsonl":
         filled = (decoded(line) for line in lines if line.error or line.text.strip())
-        return (line if line.error else _from_json(line, column) for line in filled)
+        return _noting_blanks(line if line.error else _from_json(line, column) for line in filled)
     if column is not None:
         raise InvalidRequest("--column is for CSV and JSON Lines, not for plain text")
-    return _plain(lines)
+    return _noting_blanks(decoded(Row(at, text.removesuffix("\n"), why)) for at, text, why in lines)
 
 
-def _plain(lines: Iterator[Row]) -> Iterator[Row]:
-    blanks = 0
-    for line in lines:
-        blanks += not (line.error or line.text.strip())
-        yield decoded(line._replace(text=line.text.removesuffix("\n")))
+def _noting_blanks(rows: Iterator[Row]) -> Iterator[Row]:
+    """An empty text is valid, but may be a stray line or a row of totals that nobody meant."""
+    blanks = first = 0
+    for row in rows:
+        if not (row.error or row.text.strip()):
+            blanks, first = blanks + 1, first or row.line
+        yield row
     if blanks:
-        logging.getLogger(__name__).warning("blank lines count as rows; the file has %d", blanks)
+        why = "empty texts count as rows: there are %d, the first on line %d"
+        logging.getLogger(__name__).warning(why, blanks, first)
 
 
 def _from_json(line: Row, column: str | None) -> Row:

@@ -42,7 +42,7 @@ class Pool:
     """Makes one vector of the positions from `start` to `stop`, with each method's side by side."""
 
     def __init__(self, methods: Sequence[str], start: int, stop: int) -> None:
-        self.positions = range(start, stop)
+        self.positions: Sequence[int] = range(start, stop)
         if len(methods) == 1 and methods[0] in ("CLS", "LAST"):
             self.positions = self.positions[:1] if methods[0] == "CLS" else self.positions[-1:]
         self._methods = methods
@@ -52,7 +52,8 @@ class Pool:
     def add(self, rows: Floats) -> None:
         first, self._next = self._next, self._next + len(rows)
         for method in dict.fromkeys(self._methods):
-            kept, values = self._kept.get(method), rows
+            kept = self._kept.get(method)
+            values: np.ndarray = rows
             if method == "WEIGHTED_MEAN":
                 values = rows * np.arange(first + 1, self._next + 1, dtype=np.float64)[:, None]
             if kept is not None:

@@ -48,8 +48,8 @@ class Recipe:
         if (head := self.classifier) is not None:
             if head.per_token:
                 return ("token_classify", *generate)
-            tasks = ("score", "classify") if self.scores_pairs else ("classify",)
-            return (*tasks, *(("token_classify",) if self.causal else ()), *generate)
+            own = ("score", "classify") if self.scores_pairs else ("classify",)
+            return (*own, *(("token_classify",) if self.causal else ()), *generate)
         if self.token_layers:
             return ("token_embed", "score", *generate)
         tasks = ("embed", "token_embed", "score", *(("token_classify",) if generate else ()))
