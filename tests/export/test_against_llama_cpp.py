@@ -48,8 +48,10 @@ def test_each_family_and_rope(tmp_path, monkeypatch, name):
     monkeypatch.setitem(ops._ACTIVATIONS, "gelu_tanh", lambda x: halved(gelu(halved(x))))
     folder = tiny_model(tmp_path, **logits.PORTABLE[name])
     write_gguf(folder, path := tmp_path / "model.gguf", "F32")
-    actual = logits.from_llama_cpp(path)
-    np.testing.assert_allclose(actual, logits.from_dunnock(folder), atol=2e-3, equal_nan=False)
+    errors = abs(logits.from_llama_cpp(path) - logits.from_dunnock(folder))
+    # A last bit can tip an input over to the table's next entry, which spoils a few logits.
+    assert errors.max() < (1e-2 if name.startswith(("gemma", "gpt2")) else 2e-3)
+    assert np.median(errors) < 1e-4
 
 
 @pytest.mark.parametrize("kind", FILE_TYPES)

@@ -49,6 +49,14 @@ MODELS |= {
     for family in ("Qwen3", "Llama", "GPT2")
     for head in HEADS[2:]
 }
+REAL = {
+    "sentence-transformers/all-MiniLM-L6-v2": "",
+    "sentence-transformers/all-mpnet-base-v2": "",
+    "FacebookAI/roberta-base": "",
+    "cross-encoder/ms-marco-MiniLM-L6-v2": "ForSequenceClassification",
+    "distilbert/distilbert-base-uncased-finetuned-sst-2-english": "ForSequenceClassification",
+    "dslim/bert-base-NER": "ForTokenClassification",
+}
 PORTABLE = [f"{family}Model" for family in FAMILIES if family != "MPNet"] + ["EmbeddingGemma"]
 RANKERS = [f"{family}ForSequenceClassification" for family in ("Bert", "Roberta", "ModernBert")]
 RANKERS += ["modern-mean", "Qwen3ForSequenceClassification"]
@@ -83,6 +91,22 @@ def test_against_transformers(tmp_path, name):
                 assert_close(
                     states.classified(network.classifier, hidden), model(**inputs).logits[0]
                 )
+
+
+@pytest.mark.parametrize("name", REAL)
+def test_real_models(name):
+    import torch
+    import transformers
+
+    kind = getattr(transformers, f"AutoModel{REAL[name]}")
+    model = kind.from_pretrained(name, dtype=torch.float32).requires_grad_(False)
+    tokens = logits.prose(name)
+    network, [hidden] = states.from_dunnock(name, [tokens], backend="cpu")
+    assert_close(hidden, model.base_model(torch.tensor([tokens])).last_hidden_state[0])
+    if REAL[name]:
+        assert network.classifier.labels == tuple(model.config.id2label.values())
+        expected = model(torch.tensor([tokens])).logits[0]
+        assert_close(states.classified(network.classifier, hidden), expected)
 
 
 @pytest.mark.parametrize("name", PORTABLE + RANKERS)

@@ -1,4 +1,6 @@
 import json
+from contextlib import suppress
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,7 +11,7 @@ from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.models.families import build_network
 from dunnock.models.ops import Heads, Rope
-from tests import gguf_files
+from tests import gguf_files, logits
 from tests.tiny import tiny_model
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
@@ -166,6 +168,34 @@ def test_any_value_of_any_setting_builds_or_gives_a_typed_error(tmp_path, gguf_p
         built += 1
         assert np.isfinite(network.parts(Rope)[0].table(np.arange(4))).all()
     assert built > 100
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["qwen35", "gemma4", "lfm2", "phi4-long", "granite", "smollm3", "ministral3", "gpt2", "bert"],
+)
+def test_odd_settings_in_each_family_build_or_give_a_typed_error(tmp_path, name):
+    head = {"family": "bert", "architectures": ["BertForSequenceClassification"]}
+    folder = tiny_model(tmp_path, **logits.PORTABLE.get(name, head))
+    write_gguf(folder, tmp_path / "m.gguf", "F32")
+    config, sound = open_checkpoint(folder), open_checkpoint(tmp_path / "m.gguf")
+    settings, header = config.json("config.json"), sound.headers[0]
+
+    def checkpoints(value):
+        for key in settings:
+            (folder / "config.json").write_text(json.dumps(settings | {key: value}))
+            yield config
+        for key in sound.metadata:
+            if not key.startswith(("tokenizer.", "general.")):
+                changed = replace(header, metadata={**header.metadata, key: value})
+                yield replace(sound, headers=(changed,))
+
+    built = 0
+    for value in (0, 3, "x", [[1]], None):
+        for checkpoint in checkpoints(value):
+            with suppress(ModelLoaderError):
+                built += build_network(checkpoint).width == 64
+    assert built > 10
 
 
 def test_each_layer_type_has_its_own_theta(tmp_path):

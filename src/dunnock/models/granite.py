@@ -24,11 +24,7 @@ def _build(settings: Settings, weights: Weights) -> Network:
         if not stored.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE here
             raise stored.unsupported("rope.scaling.finetuned")
     elif stored.get("model_type") == "granitemoehybrid":
-        types = stored.get("layer_types")
-        if not isinstance(types, list) or any(
-            t not in ("attention", "full_attention") for t in types
-        ):
-            raise stored.unsupported("layer_types", "; only Granite without Mamba layers is")
+        settings.expect_layers("attention", "full_attention")
         settings.expect(num_local_experts=0, position_embedding_type="rope")
         variant = replace(variant, mlp="fused", mlp_bias=False)
     reader = Reader(settings, weights, variant)

@@ -104,11 +104,10 @@ def _dense(
     outputs: int | None = None,
 ) -> Dense:
     name = f"{stem}.weight"
-    stored = weights.stored(name)
-    outputs = outputs or min(stored.rows, _MAX_LABELS) or 1
-    # GGUF writers drop the axis of a single output.
-    weight = weights.array(name, *((outputs, inputs) if stored.shape[1:] else (inputs,)))
-    return Dense(weight.reshape(-1, inputs), weights.bias(stem, outputs, None), activation)
+    outputs = outputs or min(weights.stored(name).rows, _MAX_LABELS) or 1
+    return Dense(
+        weights.array(name, outputs, inputs), weights.bias(stem, outputs, None), activation
+    )
 
 
 def _activation(settings: Settings, variant: Variant) -> DenseActivation:

@@ -24,6 +24,7 @@ def _convolution(reader: Reader, index: int) -> ShortConvolution:
 
 
 def _build(settings: Settings, weights: Weights) -> Network:
+    settings.expect_layers("conv", "full_attention")
     reader = Reader(settings, weights, Variant(head_norms=True))
     layers, kv_counts = [], []
     for index, (heads, mlp) in enumerate(zip(reader.heads(), reader.stored_mlps(), strict=True)):

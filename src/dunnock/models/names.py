@@ -8,6 +8,7 @@ SETTING_NAMES = {
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
     "hidden_activation": "hidden_act",
+    "attention.causal": "is_causal",
     "attention.head_count": "num_attention_heads",
     "attention.head_count_kv": "num_key_value_heads",
     "attention.key_length": "head_dim",

@@ -21,7 +21,11 @@ def _build(settings: Settings, weights: Weights) -> Network:
     return reader.network("phi3", reader.layers(heads))
 
 
-_DEFAULTS = {"max_position_embeddings": 4096, "rms_norm_eps": 1e-5}
+_DEFAULTS = {
+    "max_position_embeddings": 4096,
+    "rms_norm_eps": 1e-5,
+    "original_max_position_embeddings": 4096,
+}
 _TENSORS = DECODER_NAMES.with_stems(
     in_layers("model.layers", attn_qkv="self_attn.qkv_proj", ffn_up="mlp.gate_up_proj")
 )

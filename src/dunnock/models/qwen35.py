@@ -19,6 +19,7 @@ _VARIANT = Variant(
 
 def _build(settings: Settings, weights: Weights) -> Network:
     settings.expect(attention_bias=False, attn_output_gate=True)
+    settings.expect_layers("linear_attention", "full_attention")
     # GGUF counts the layers that predict further tokens, which only speculation would run.
     extra = settings.stored.count("nextn_predict_layers", 0, least=0) if settings.from_gguf else 0
     reader = Reader(settings, weights, _VARIANT, extra)

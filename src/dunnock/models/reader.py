@@ -45,6 +45,8 @@ class Reader:
         if self.activation != variant.activation:
             settings.inexpressible.append(f"the activation {self.activation} in this family")
         if not variant.causal:
+            settings.expect(**{settings.name("attention.causal"): False})
+            settings.pass_over("is_causal")
             settings.shown("attention.causal", False)
 
     def shape(self) -> Heads:

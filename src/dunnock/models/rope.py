@@ -90,6 +90,8 @@ def read_rope(
 ) -> RopeSettings:
     """The RoPE of heads of `size`, in the layers that slide or in the others."""
     local = sliding and variant.local
+    if variant.local:  # a model may have layers of one type only
+        settings.pass_over("rope.freq_base", "rope.freq_base_swa")
     with np.errstate(all="ignore"):
         if not settings.from_gguf:
             rope = _from_config(settings, weights, variant, size, sliding)

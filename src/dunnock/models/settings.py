@@ -111,6 +111,12 @@ class Settings:
         """Refuse these keys of the file, unless they are absent or have these values."""
         self.stored.refuse_unread(values, **values)
 
+    def expect_layers(self, *kinds: str) -> None:
+        """Refuse other `layer_types` than these."""
+        types = self.stored.get("layer_types", [])
+        if not isinstance(types, list) or any(kind not in kinds for kind in types):
+            raise self.stored.unsupported("layer_types", f" (only {', '.join(kinds)})")
+
     def refuse_unread(self) -> None:
         if self.from_gguf:
             self.stored.refuse_unread(None, **_GGUF_NEUTRAL)

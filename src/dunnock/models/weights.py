@@ -80,8 +80,9 @@ class Weights:
             raise UnsupportedModel(f"{where} has type {tensor.kind}, which is not supported")
         transposed = not self._from_gguf and re.search(self._names.transposed, tensor.name)
         needed = shape[::-1] if transposed else shape
-        # PyTorch gives a convolution's weights a middle axis of one.
-        if tensor.shape not in (needed, (needed[0], 1, *needed[1:])):
+        # PyTorch gives a convolution an axis of one, and llama.cpp drops that of a single row.
+        found, wanted = ([n for n in s[:-1] if n != 1] + [s[-1]] for s in (tensor.shape, needed))
+        if found != wanted:
             raise BadModel(
                 f"{where} has shape {list(tensor.shape)}, but the settings need {list(needed)}"
             )

@@ -1,6 +1,7 @@
 """The reference operations against their definitions, one number at a time."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -137,14 +138,15 @@ def test_convolution():
         np.testing.assert_allclose(got[rows, column], expected, atol=1e-5)
 
 
-def test_delta_rule():
+@pytest.mark.parametrize(("tiled", "key_heads"), [(False, [0, 0, 1, 1]), (True, [0, 1, 0, 1])])
+def test_delta_rule(tiled, key_heads):
     x, decays, strengths = normal(43, 32), normal(43, 4, seed=1), normal(43, 4, seed=2)
-    got = ops_for().delta(x, decays, strengths, RULE).reshape(43, 4, 5)
-    for head in range(4):
+    got = ops_for().delta(x, decays, strengths, replace(RULE, tiled=tiled)).reshape(43, 4, 5)
+    for head, key in enumerate(key_heads):
         for t in range(43):
             if t in (0, 40):
                 state = np.zeros((3, 5))
-            q, k = (u / math.sqrt(u @ u + 1e-6) for u in x[t, :12].reshape(2, 2, 3)[:, head // 2])
+            q, k = (u / math.sqrt(u @ u + 1e-6) for u in x[t, :12].reshape(2, 2, 3)[:, key])
             state *= (1 + math.exp(decays[t, head] + RULE.decay_bias[head])) ** RULE.rates[head]
             error = x[t, 12:].reshape(4, 5)[head] - k @ state
             state += np.outer(k, error) / (1 + math.exp(-strengths[t, head]))
