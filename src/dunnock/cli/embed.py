@@ -2,19 +2,23 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
 from dunnock.cli.options import Flags, LlmFlags, ModelSource, PoolerJson, with_flags
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
     from dunnock.jobs.embedding import Embedded
+    from dunnock.jobs.lines import Row
 
 
 @dataclass(frozen=True)
@@ -57,13 +61,12 @@ def embed(
     ] = False,
     pooler_config: PoolerJson = None,
     vectors: VectorFlags,
+    cluster: RayFlags,
     flags: LlmFlags,
 ) -> None:
     """Write a vector for each row of a file. A bad row keeps its place, and is reported."""
     from dunnock.jobs import texts
-    from dunnock.jobs.embedding import embed_rows
     from dunnock.jobs.vectors import check_output, write_vectors
-    from dunnock.llm.blocking import LLM
     from dunnock.progress import track
 
     is_piped = str(file) == "-"
@@ -76,13 +79,10 @@ def embed(
             rows = texts.read_texts(
                 source, kind or texts.format_of(file), column=column, separator=separator
             )
-            with LLM(model, pooler_config=pooler_config, **flags.given()) as llm:
-                cut = llm.pooler.longest("embed") if truncate else None
-                task = llm.pooler.task(
-                    "embed", **{"truncate_prompt_tokens": cut, **vectors.given()}
-                )
-                results = track(embed_rows(llm, task, rows), "Embedding", _lines_in(file))
-                write_vectors(output, _reported(results, totals), task.size)
+            options = {**flags.given(), "pooler_config": pooler_config}
+            with _embedder(model, options, truncate, vectors.given(), cluster) as (embed_all, size):
+                results = track(embed_all(rows), "Embedding", _lines_in(file))
+                write_vectors(output, _reported(results, totals), size)
         except UnicodeError as error:  # an encoding such as UTF-16 cannot go on past bad bytes
             raise InvalidRequest(f"{file} is not {source.encoding} text: {error}") from None
     if totals["bad"]:
@@ -90,6 +90,29 @@ def embed(
             f"{totals['bad']} of {totals['all']} rows have no vector; "
             f"they keep their places in {output}, beside the others"
         )
+
+
+@contextmanager
+def _embedder(
+    model: str, options: dict[str, Any], truncate: bool, vectors: dict[str, Any], cluster: RayFlags
+) -> "Iterator[tuple[Callable[[Iterable[Row]], Iterator[Embedded]], int]]":
+    """What turns rows into vectors, and their size."""
+    if cluster.ray is None:
+        from dunnock.jobs.embedding import embed_rows, embed_task
+        from dunnock.llm.blocking import LLM
+
+        with LLM(model, **options) as llm:
+            task = embed_task(llm, truncate, vectors)
+            yield partial(embed_rows, llm, task), task.size
+    else:
+        from dunnock.jobs.cluster import joined
+
+        with joined(cluster.ray, cluster.replicas, options) as placement:
+            from dunnock.jobs.ray_data import RayEmbedder
+
+            stage = {**options, "truncate": truncate, "embed_options": vectors}
+            embedder = RayEmbedder(placement, model, stage)
+            yield embedder.embed_rows, embedder.dimensions
 
 
 def _reported(rows: "Iterable[Embedded]", totals: Counter[str]) -> "Iterator[Embedded]":

@@ -29,7 +29,7 @@ class Entry:
 def request_lines(path: Path) -> Iterator[Row]:
     """The lines that are not blank, without what an editor may have put around them."""
     with open_text(path) as file:
-        for line in read_lines(file):
+        for line in read_lines(file, kept=4096):
             # Files that were joined end to end have a byte-order mark at each seam.
             text = line.text.strip("\ufeff \t\n")
             if text or line.error:

@@ -1,8 +1,8 @@
 """Vectors for any number of rows, in bounded memory."""
 
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 from dunnock.errors import DunnockError
 from dunnock.formats.tensor import Floats
@@ -18,8 +18,14 @@ class Embedded(NamedTuple):
     error: str | None = None  # why there is none
 
 
+def embed_task(llm: PoolingCalls, truncate: bool, options: Mapping[str, Any]) -> Task:
+    """`options` are those of `LLM.embed`. With `truncate`, no text is too long."""
+    cut = llm.pooler.longest("embed") if truncate else None
+    return llm.pooler.task("embed", **{"truncate_prompt_tokens": cut, **options})
+
+
 def embed_rows(llm: PoolingCalls, task: Task, rows: Iterable[Row]) -> Iterator[Embedded]:
-    """One result for each row, in order. `task` is from `llm.pooler.task("embed", ...)`."""
+    """One result for each row, in order."""
     waiting: deque[Row] = deque()
 
     def items() -> Iterator[Item]:

@@ -17,16 +17,20 @@ class Row(NamedTuple):
     error: str | None = None  # why it has no text
 
 
-def read_lines(file: TextIO) -> Iterator[Row]:
-    """Each line with its ending. Open `file` with `errors="surrogateescape"`."""
+def read_lines(file: TextIO, kept: int = 0) -> Iterator[Row]:
+    """Each line with its ending. Open `file` with `errors="surrogateescape"`.
+
+    A line that is too long has an error, and only its first `kept` characters.
+    """
     for number in count(1):
         line = file.readline(MAX_ROW_CHARACTERS + 1)
         if not line:
             return
         if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+            start = line[:kept]
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARACTERS)
-            yield Row(number, error=TOO_LONG)
+            yield Row(number, start, TOO_LONG)
         else:
             yield Row(number, line)
 

@@ -9,7 +9,7 @@ import numpy as np
 from dunnock.core.checks import shown
 from dunnock.core.config import Source
 from dunnock.errors import InvalidRequest
-from dunnock.jobs.embedding import embed_rows
+from dunnock.jobs.embedding import embed_rows, embed_task
 from dunnock.jobs.lines import Row
 from dunnock.jobs.responder import Request, Responder
 from dunnock.llm.blocking import LLM
@@ -61,9 +61,7 @@ class EmbedStage:
     ) -> None:
         self._column = column
         self._llm = LLM(model, **options)
-        cut = self._llm.pooler.longest("embed") if truncate else None
-        given: dict[str, Any] = {"truncate_prompt_tokens": cut, **(embed_options or {})}
-        self._task = self._llm.pooler.task("embed", **given)
+        self._task = embed_task(self._llm, truncate, embed_options or {})
         self.dimensions = self._task.size
 
     def __call__(self, batch: Columns) -> dict[str, Any]:
