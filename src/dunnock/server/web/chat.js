@@ -66,7 +66,7 @@ async function receive(conversation, answer, signal) {
   if (tokens > 1 && last > first) {
     notes.push(`${number((1000 * (tokens - 1)) / (last - first))} tokens a second`);
   }
-  notes.push(`first after ${number(first - started)} ms`);
+  notes.push(`first after ${number(first - started)}\u00a0ms`);
   if (ending === "length") notes.push("cut off at the limit");
   return notes.join(" · ");
 }

@@ -78,7 +78,7 @@ function drawThroughput(seconds, span) {
   const peak = Math.max(0, ...bars.map((bar) => bar.computed));
   const lastWhole = bars.find(({ ago }) => ago >= 1 && ago < 2);
   byId("rate").textContent = number(lastWhole?.generated ?? 0);
-  byId("peak").textContent = `at most ${counted(peak, "token")} computed in a second`;
+  byId("peak").textContent = `peak ${counted(peak, "token")} a second`;
   byId("chart").replaceChildren(
     ...bars.flatMap(({ ago, generated, computed }) => {
       const place = { left: 1 - ago / span, width: 1 / span };

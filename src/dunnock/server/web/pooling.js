@@ -2,7 +2,7 @@
 import { call } from "./api.js";
 import { box, counted, element, number } from "./dom.js";
 
-const SHOWN_VALUES = 4;
+const SHOWN_VALUES = 3;
 
 // `run(fields, texts)` gives the headings of a table, its rows and a summary.
 function panel(id, run) {
@@ -20,7 +20,7 @@ function panel(id, run) {
     if (turn !== latest) return;
     const { error, headings, rows, summary } = outcome;
     problem.textContent = error?.message ?? "";
-    status.textContent = error ? "" : `${summary} · ${number(performance.now() - started)} ms`;
+    status.textContent = error ? "" : `${summary} · ${number(performance.now() - started)}\u00a0ms`;
     results.replaceChildren(...(error ? [] : [table(headings, rows)]));
   });
 }
