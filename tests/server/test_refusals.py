@@ -27,7 +27,7 @@ EITHER = [
     ("model", "\udfff"),
     ("user", "\ud800"),
     ("stream_options", {"include_usage": 1}),
-    ("response_format", {"type": "json_object"}),
+    ("response_format", {"type": "yaml"}),
     ("chat_template", "{{ 1 }}"),
     ("guided_regex", "a+"),
     ("temprature", 1),
