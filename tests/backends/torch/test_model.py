@@ -198,7 +198,7 @@ def test_the_benchmark_runs_with_no_file_server_or_grammar():
     options = "--device cpu --shape toy --streams 1 3 --prompt 4 --generate 8 --skip-tests"
     code = (
         "import runpy, sys;"
-        "sys.modules.update(dict.fromkeys(['fastapi', 'uvicorn', 'llguidance', 'prometheus_client']));"
+        "sys.modules.update(dict.fromkeys(['fastapi', 'uvicorn', 'llguidance']));"
         f"sys.argv[1:] = {options.split()}; runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     report = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +30,7 @@ class Facts(NamedTuple):
 
 def probe(paths: Sequence[Path], threads: int, has_head: bool) -> Facts:
     """`has_head` says that the file holds a classifier."""
-    command = [sys.executable, "-P", "-m", __name__, str(threads), str(int(has_head)), *paths]
+    command = [sys.executable, "-P", "-m", __name__, *map(str, (threads, int(has_head), *paths))]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "GGML_NO_BACKTRACE": "1"}
     child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL, env=variables)
     if child.returncode:
@@ -53,13 +54,10 @@ def _measure(paths: Sequence[Path], threads: int, has_head: bool) -> Facts:
             f"{paths[0]} is an encoder-decoder or diffusion model, which no backend runs"
         )
 
-    def executor(**options: bool) -> Executor:
-        sizes = {"cells": 8, "tokens": 8, "sequences": 1, "threads": threads}
-        return Executor(weights, Settings(**sizes, kv_type="f16", **options))  # type: ignore[arg-type]
-
-    first = executor()
+    settings = Settings(cells=8, tokens=8, sequences=1, kv_type="f16", threads=threads)
+    first = Executor(weights, settings)
     if not (first.memory and lib.llama_get_causal_attn(first.pointer)):
-        encoder = executor(whole=True, ranks=has_head)
+        encoder = Executor(weights, replace(settings, whole=True, ranks=has_head))
         encoder.forward([Chunk(0, 0, [0, 0], [0], logits=False)])
         return Facts(False, encoder.width)
     sizes = []

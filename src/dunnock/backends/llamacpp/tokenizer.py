@@ -20,7 +20,8 @@ from dunnock.text.vocabulary import Vocabulary, added_token
 _MOST_BYTES = 1 << 30  # llama.cpp counts them in 32 bits
 # Its regular expressions take a frame of the stack for each character of a word.
 _LONGEST_WORD = 4096
-_WORDS = (re.compile(r"\s+|\d+|[^\s\d!-/:-@\[-`{-~]+"), re.compile(r"(?:[^\s\w]|_)+"))
+_PUNCTUATION = r"!-/:-@\[-`{-~、。，！？"
+_WORDS = (re.compile(rf"\s+|\d+|[^\s\d{_PUNCTUATION}]+"), re.compile(r"(?:[^\s\w]|_)+"))
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
 _SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN)}  # GPT-2's, of raw bytes

@@ -4,6 +4,7 @@ There is one page and one slot more than the context knows of, for padding rows 
 """
 
 from dataclasses import dataclass
+from typing import TypeAlias
 
 import numpy as np
 import torch
@@ -16,7 +17,7 @@ from dunnock.models.ops import Convolution, DeltaRule, Heads
 Q8_BLOCK = 32
 LARGEST_HALF = 65504.0
 _DTYPES = {"f32": torch.float32, "f16": torch.float16, "q8_0": torch.int8}
-Cells = torch.Tensor | slice
+Cells: TypeAlias = torch.Tensor | slice
 
 
 @dataclass(frozen=True)
@@ -125,10 +126,8 @@ class Memory:
     def _window(self, heads: Heads, slot: int, length: int) -> torch.Tensor:
         """The cells that the token after `length` others will see."""
         assert heads.window is not None
-        ring, positions = (
-            self.caches[heads].ring,
-            np.arange(length)[max(0, length - heads.window + 1) :],
-        )
+        ring = self.caches[heads].ring
+        positions = np.arange(max(0, length - heads.window + 1), length)
         return self._device.upload(slot * ring + positions % ring)
 
 

@@ -20,5 +20,6 @@ class TorchModel(PagedModel):
 def load_model(source: Source, config: ModelConfig) -> TorchModel:
     device = choose(config)
     model = load_paged(source, replace(config, device=None), partial(TorchProgram, device=device))
-    parts = {field.name: getattr(model, field.name) for field in fields(model) if field.init}
-    return TorchModel(**parts | {"config": config, "device": device})
+    parts = {field.name: getattr(model, field.name) for field in fields(model)}
+    parts["config"] = config
+    return TorchModel(**parts, device=device)

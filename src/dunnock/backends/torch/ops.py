@@ -1,6 +1,7 @@
 """The operations that need no kernel of ours, and are the same on every device."""
 
 from abc import ABC, abstractmethod
+from typing import TypeAlias
 
 import torch
 
@@ -10,7 +11,8 @@ from dunnock.backends.torch.memory import Memory
 from dunnock.backends.torch.weights import Product, Weights
 from dunnock.models.ops import Linear, Rope
 
-Value = torch.Tensor  # [tokens, width], float32 or the device's type; a row's values are adjacent
+# [tokens, width], in float32 or the device's type. A row's values are adjacent.
+Value: TypeAlias = torch.Tensor
 
 
 class StepOps(ABC):

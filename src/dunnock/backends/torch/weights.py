@@ -89,8 +89,8 @@ class Weights:
         tensors = [linear.weight for linear in linears]
         if len(tensors) > 1:
             matrix = self._matrix(tensors)
-        elif (matrix := self.tables.get(tensors[0])) is None:  # type: ignore[assignment]
-            matrix = self.tables[tensors[0]] = self._matrix(tensors)
+        else:  # it may be a table too, as tied embeddings are
+            matrix = self.tables[tensors[0]] = self.tables.get(tensors[0]) or self._matrix(tensors)
         bias = None
         if any(linear.bias is not None for linear in linears):
             biases = [np.zeros(x.weight.rows) if x.bias is None else x.bias for x in linears]
