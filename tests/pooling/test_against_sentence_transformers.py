@@ -83,6 +83,21 @@ def test_a_yes_no_reranker_in_the_current_layout(tmp_path):
             close(ours, model.predict(pairs, prompt=prompt, batch_size=1))
 
 
+def test_a_cross_encoder_whose_head_is_made_of_modules(tmp_path):
+    import torch
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.sentence_transformer import modules
+
+    torch.manual_seed(0)
+    first = modules.Transformer(padded(tiny_model(tmp_path / "plain", "qwen3")))
+    first.tokenizer.chat_template = PAIR_TEMPLATE
+    last = modules.Dense(64, 1, activation_function=None, module_output_name="scores")
+    model = CrossEncoder(modules=[first, modules.Pooling(64), last], device="cpu")
+    model.save(str(tmp_path / "saved"), create_model_card=False)
+    with LLM(tmp_path / "saved", **EXACT) as llm:
+        close(llm.score("x", TEXTS), model.predict([("x", text) for text in TEXTS], batch_size=1))
+
+
 def test_qwen3_reranker_as_its_model_card_runs_it(tmp_path):
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer

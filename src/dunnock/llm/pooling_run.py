@@ -160,7 +160,8 @@ class Run:
         group.pending.update(job.request.id for job in group.jobs)
         self._unfinished |= group.pending
         # Only the start of a call can find the queue full. The rest takes the places it leaves.
-        first = 0 if self._has_started else self._engine.live_scheduler().max_queue_size
+        room = self._engine.live_scheduler().max_queue_size
+        first = 0 if self._has_started else min(room, _GROUP_TEXTS)
         self._has_started = True
         for jobs, bounded in ((group.jobs[:first], True), (group.jobs[first:], False)):
             if jobs:

@@ -68,6 +68,7 @@ def read_modules(checkpoint: FolderCheckpoint, text: str, recipe: Recipe) -> Rec
         if kind == "Pooling":
             include_prompt = settings.flag("include_prompt", True)
             recipe = replace(recipe, methods=_methods(settings), include_prompt=include_prompt)
+            recipe = replace(recipe, classifier=None)  # it pools the backbone, whatever the head
         elif kind == "LogitScore":
             if not recipe.generates:
                 raise BadModel(f"{checkpoint.name} has a LogitScore module, but no head for logits")
