@@ -87,6 +87,8 @@ BAD = [
     ({"json_schema": {"properties": []}}, "properties"),
     ({"json_schema": '{"maximum": NaN}'}, "JSON"),
     ({"json_schema": '{"items":' * 100 + "{}" + "}" * 100}, "nested"),
+    ({"json_schema": {"properties": dict.fromkeys(map(str, range(401)), True)}}, "401 optional"),
+    ({"json_schema": record(**dict.fromkeys(map(str, range(5001)), True))}, "5001 properties"),
     ({"regex": "(a"}, "unclosed group"),
     ({"grammar": "root ::= missing"}, "missing"),
     ({"grammar": "root ::= " + "(" * 5000}, "recursion"),
@@ -147,9 +149,9 @@ def test_each_request_of_a_batch_has_its_own_constraint_even_when_preempted(llm,
         hot(max_tokens=110, ignore_eos=True),
         hot(json_schema=SCHEMAS[3]),
     ]
-    params += [hot(regex="([ab] and then the ){9}", logprobs=0)]
+    params += [hot(regex="([ab]00){40}", logprobs=0)]
     alone = [llm.generate("Hello", each)[0] for each in params]
-    with LLM(folder, backend="reference", kv_cache_tokens=128) as tight:
+    with LLM(folder, backend="reference", kv_cache_tokens=128, speculate="off") as tight:
         together = tight.generate(["Hello"] * len(params), params)
         assert tight.stats().preemptions
     assert [each.token_ids for each in together] == [each.token_ids for each in alone]

@@ -8,6 +8,9 @@ from dunnock.text.messages import plain
 from dunnock.text.tools.arguments import referent
 from dunnock.text.vocabulary import Json
 
+MAX_PROPERTIES = 5000
+MAX_OPTIONAL = 400
+
 # One line, spaced as `json.dumps` does it. A model cannot pad that, and most of it is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -38,6 +41,7 @@ def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
     """A copy to compile. Raises ValueError for a keyword that would have no effect."""
     root: Json = plain(schema, param)
     nodes = list(_nodes(root, "#"))
+    _check_size(nodes)
     for node in nodes:
         if "anyOf" not in node and _is_tagged(node.get("oneOf", []), root):
             node["anyOf"] = node.pop("oneOf")  # llguidance does not look for tags behind $ref
@@ -78,6 +82,20 @@ def _nodes(schema: object, path: str) -> Iterator[Json]:
                 f"{key} at {path} must be {'a list' if key in _LISTS else 'an object'}"
             )
     yield schema
+
+
+def _check_size(nodes: list[Json]) -> None:
+    """Any optional property may come next, so their cost grows with the square of their number."""
+    if (count := sum(len(node.get("properties", ())) for node in nodes)) > MAX_PROPERTIES:
+        raise ValueError(f"it has {count} properties; the limit is {MAX_PROPERTIES}")
+    for node in nodes:
+        required = node["required"] if isinstance(node.get("required"), list) else ()
+        if (
+            count := len(node.get("properties", {}).keys() - set(map(str, required)))
+        ) > MAX_OPTIONAL:
+            raise ValueError(
+                f"an object has {count} optional properties; the limit is {MAX_OPTIONAL}"
+            )
 
 
 def _is_tagged(options: list[Any], root: Json) -> bool:
