@@ -78,6 +78,7 @@ class Recorder:
             LookUp(matrix.layout, matrix.panel_rows),
             ids=getattr(self._inputs, index),
             weights=memory,
+            panels=matrix.panels,
             blocks=matrix.blocks,
             out=out.source,
             out_stride=out.stride,

@@ -9,7 +9,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, SLICE, Field, Int16, Layout
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, SLICE, Field, Int16, Layout, Planes
 from dunnock.backends.cpu.kernels.product import LINE, Product, arithmetic_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
@@ -52,15 +52,20 @@ class Matrix:
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
         source = rows.reshape(-1, height, self.blocks, size)
-        target = memory[start * self.blocks * size :][: rows.size]
-        target = target.reshape(-1, self.blocks, size * height)
-        offset = 0
-        for field in self.layout.fields:
-            units = _spread(source[..., offset : offset + field.size], field)
-            place = target[..., offset * height : (offset + field.size) * height]
-            shape = (*place.shape[:2], -1, height)
-            place.view(units.dtype).reshape(shape, copy=False)[:] = units.transpose(0, 2, 3, 1)
-            offset += field.size
+        planes = Planes(self.layout.fields, height)
+        ends = np.cumsum(planes.sizes) * self.panels * self.blocks
+        targets = [
+            plane.reshape(self.panels, self.blocks, -1)[start // height :][: len(source)]
+            for plane in np.split(memory, ends)[:-1]
+        ]
+        before, turn = 0, len(targets)
+        for field, places in planes.places.items():
+            units = _spread(source[..., before : before + field.size], field).transpose(0, 2, 3, 1)
+            for first, (plane, offset) in enumerate(places[:turn]):
+                dealt = units[:, :, first::turn]
+                place = targets[plane][..., offset : offset + dealt[0, 0].nbytes]
+                place.view(dealt.dtype).reshape(dealt.shape, copy=False)[:] = dealt
+            before += field.size
 
 
 class Weights:

@@ -5,31 +5,58 @@ the file's blocks follow each other, each with its fields in the file's order, b
 field's first unit (1, 2 or 4 bytes) for every row of the panel, then its second, and so on. So a
 packed matrix has exactly the file's size, and a lane decodes its row as the file format says.
 
+A block's units are then dealt out in turn to four planes, which lie one after the other. Reading a
+panel is thus four streams, line by line in turn, and memory gives those 10 to 30% more than one.
+
 Kernels see each layout as slices of 32 columns.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import accumulate, cycle, islice
 from typing import ClassVar, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constants
 
 SLICE = 32
+_PLANES = 4
 ONES = 0x01010101  # times a byte, that byte in all four places
 
 
 class Field(NamedTuple):
     name: str
     size: int  # bytes in one row's block
+    unit: int = 4  # bytes that stay together
     # Stored codes of this many bits run in column order. They are moved at load so that shifting
     # a word by `bits * i` leaves four adjacent columns at the bottom of its four bytes.
     spread_bits: int = 0
-    bytewise: bool = False
 
-    @property
-    def unit(self) -> int:
-        return 1 if self.bytewise else 2 if self.size % 4 else 4
+
+def _half(name: str) -> Field:
+    return Field(name, 2, unit=2)
+
+
+class Planes:
+    """Where the units of a panel's block are. Offsets and sizes are in bytes."""
+
+    def __init__(self, fields: tuple[Field, ...], rows: int) -> None:
+        self.rows = rows
+        self.sizes = [0] * (_PLANES if rows > 1 else 1)  # of a block's share of each plane
+        self.places: dict[Field, list[tuple[int, int]]] = {}  # each unit's plane and offset
+        turns = cycle(range(len(self.sizes)))
+        for field in fields:
+            self.places[field] = []
+            for plane in islice(turns, field.size // field.unit):
+                self.places[field].append((plane, self.sizes[plane]))
+                self.sizes[plane] += field.unit * rows
+
+    def starts(self, matrix: Address, blocks: Value) -> list[Address]:
+        """Of each plane, in a matrix of this many blocks."""
+        return [matrix + blocks * before for before in accumulate([0, *self.sizes[:-1]])]
+
+    def step(self, block: list[Address], blocks: Value) -> list[Address]:
+        return [share + blocks * size for share, size in zip(block, self.sizes, strict=True)]
 
 
 class Layout(ABC):
@@ -38,10 +65,12 @@ class Layout(ABC):
     fields: ClassVar[tuple[Field, ...]]
     columns: ClassVar[int] = SLICE  # in a block
 
-    def __init__(self, isa: Isa, block: Address, rows: int, row: Value | int, slice: int) -> None:
-        """The vector starts at `row` of a panel's `rows`."""
+    def __init__(
+        self, isa: Isa, planes: Planes, block: list[Address], row: Value | int, slice: int
+    ) -> None:
+        """The vector starts at `row` of its panel."""
         self.isa, self.slice = isa, slice
-        self._block, self._rows, self._row = block, rows, row
+        self._planes, self._block, self._row = planes, block, row
 
     @classmethod
     def size(cls) -> int:
@@ -49,10 +78,10 @@ class Layout(ABC):
         return sum(field.size for field in cls.fields)
 
     def unit(self, name: str, index: int = 0, pinned: bool = False) -> Value:
-        at = [field.name for field in self.fields].index(name)
-        unit, before = self.fields[at].unit, sum(field.size for field in self.fields[:at])
-        place = self._block + (self._row * unit + (before + index * unit) * self._rows)
-        return place.load({1: I8, 2: I16, 4: I32}[unit] * self.isa.lanes, pinned=pinned)
+        [field] = (field for field in self.fields if field.name == name)
+        plane, offset = self._planes.places[field][index]
+        place = self._block[plane] + (self._row * field.unit + offset)
+        return place.load({1: I8, 2: I16, 4: I32}[field.unit] * self.isa.lanes, pinned=pinned)
 
     def word(self, name: str, index: int = 0) -> Value:
         return self.unit(name, index, pinned=True)
@@ -87,10 +116,10 @@ class BFloat16(Layout):
 
 
 class Float16(Layout):
-    fields = tuple(Field(str(column), 2) for column in range(SLICE))
+    fields = (Field("values", 64, unit=2),)
 
     def weights(self) -> Iterator[Value]:
-        return (self.isa.from_half(self.word(field.name)) for field in self.fields)
+        return (self.isa.from_half(self.word("values", column)) for column in range(SLICE))
 
 
 class Int16(Layout):
@@ -167,7 +196,7 @@ def _byte(word: Value, index: int, bits: int = 8) -> Value:
 
 
 class Q8_0(Quantized):
-    fields = (Field("d", 2), Field("qs", 32))
+    fields = (_half("d"), Field("qs", 32))
     signed = True
 
     def codes(self, quad: int) -> Value:
@@ -175,7 +204,7 @@ class Q8_0(Quantized):
 
 
 class Q4_0(Quantized):
-    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qs", 16))
+    fields: ClassVar[tuple[Field, ...]] = (_half("d"), Field("qs", 16))
     zero = 8
 
     def codes(self, quad: int) -> Value:
@@ -183,7 +212,7 @@ class Q4_0(Quantized):
 
 
 class Q4_1(Q4_0):
-    fields = (Field("d", 2), Field("m", 2), Field("qs", 16))
+    fields = (_half("d"), _half("m"), Field("qs", 16))
     zero, has_minimum = 0, True
 
     def minimum(self, group: int) -> Value:
@@ -191,7 +220,11 @@ class Q4_1(Q4_0):
 
 
 class Q5_0(Q4_0):
-    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qh", 4, 1), Field("qs", 16))
+    fields: ClassVar[tuple[Field, ...]] = (
+        _half("d"),
+        Field("qh", 4, spread_bits=1),
+        Field("qs", 16),
+    )
     zero = 16
 
     def codes(self, quad: int) -> Value:
@@ -199,7 +232,7 @@ class Q5_0(Q4_0):
 
 
 class Q5_1(Q5_0):
-    fields = (Field("d", 2), Field("m", 2), Field("qh", 4, 1), Field("qs", 16))
+    fields = (_half("d"), _half("m"), Field("qh", 4, spread_bits=1), Field("qs", 16))
     has_minimum = True
 
     def minimum(self, group: int) -> Value:
@@ -208,7 +241,7 @@ class Q5_1(Q5_0):
 
 class Q4_K(Quantized):
     fields: ClassVar[tuple[Field, ...]] = (
-        *(Field("d", 2), Field("dmin", 2), Field("scales", 12)),
+        *(_half("d"), _half("dmin"), Field("scales", 12)),
         Field("qs", 128),
     )
     columns, has_minimum = 256, True
@@ -241,7 +274,7 @@ class Q5_K(Q4_K):
 
 
 class Q6_K(Quantized):
-    fields = (Field("ql", 128), Field("qh", 64), Field("scales", 16), Field("d", 2))
+    fields = (Field("ql", 128), Field("qh", 64), Field("scales", 16), _half("d"))
     columns, zero, group = 256, 32, 16
 
     def codes(self, quad: int) -> Value:
@@ -255,7 +288,7 @@ class Q6_K(Quantized):
 
 
 class Q2_K(Quantized):
-    fields = (Field("scales", 16), Field("qs", 64), Field("d", 2), Field("dmin", 2))
+    fields = (Field("scales", 16), Field("qs", 64), _half("d"), _half("dmin"))
     columns, group, has_minimum = 256, 16, True
 
     def codes(self, quad: int) -> Value:
@@ -273,7 +306,7 @@ class Q2_K(Quantized):
 
 
 class Q3_K(Quantized):
-    fields = (Field("hmask", 32), Field("qs", 64), Field("scales", 12), Field("d", 2))
+    fields = (Field("hmask", 32), Field("qs", 64), Field("scales", 12), _half("d"))
     columns, zero, group = 256, 4, 16
 
     def codes(self, quad: int) -> Value:
@@ -296,7 +329,7 @@ class IQ4_NL(Q4_0):
 
 
 class IQ4_XS(IQ4_NL):
-    fields = (Field("d", 2), Field("scales_h", 2), Field("scales_l", 4), Field("qs", 128))
+    fields = (_half("d"), _half("scales_h"), Field("scales_l", 4), Field("qs", 128))
     columns = 256
 
     def scale(self, group: int) -> Value:
@@ -306,7 +339,7 @@ class IQ4_XS(IQ4_NL):
 
 
 class Q1_0(Quantized):
-    fields = (Field("d", 2), Field("qs", 16, bytewise=True))
+    fields = (_half("d"), Field("qs", 16, unit=1))
     columns, zero = 128, 1
 
     def codes(self, quad: int) -> Value:
@@ -315,7 +348,7 @@ class Q1_0(Quantized):
 
 
 class Q2_0(Quantized):
-    fields: ClassVar[tuple[Field, ...]] = (Field("d", 2), Field("qs", 16, 2))
+    fields: ClassVar[tuple[Field, ...]] = (_half("d"), Field("qs", 16, spread_bits=2))
     columns, zero = 64, 1
 
     def codes(self, quad: int) -> Value:
@@ -323,12 +356,12 @@ class Q2_0(Quantized):
 
 
 class Q2_0_G128(Q2_0):
-    fields = (Field("d", 2), Field("qs", 32, 2))
+    fields = (_half("d"), Field("qs", 32, spread_bits=2))
     columns = 128
 
 
 class TQ2_0(Quantized):
-    fields = (Field("qs", 64), Field("d", 2))
+    fields = (Field("qs", 64), _half("d"))
     columns, zero = 256, 1
     codes = Q2_K.codes
 

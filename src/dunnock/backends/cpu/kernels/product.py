@@ -25,12 +25,12 @@ from dunnock.backends.cpu.kernels.arithmetic import (
     Tile,
     WordArithmetic,
 )
-from dunnock.backends.cpu.kernels.layouts import Q1_0, BFloat16, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import Q1_0, BFloat16, Int16, Layout, Planes, Quantized
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.signs import SignArithmetic
 
 LINE = 64
-_AHEAD = 1024  # bytes between the end of the block in use and those being fetched
+_AHEAD = 512  # bytes between the end of the block in use and those being fetched
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
 
 _Place = tuple[int, Type]  # an offset in bytes, and what is there
@@ -73,7 +73,7 @@ class Product:
 
     @property
     def scratch_size(self) -> int:
-        return self._stage_blocks * self._slices * self._staged_size + self._totals_size
+        return self._stage_blocks * self._slices * self._staged_size + self._totals_size + LINE
 
     def run(
         self,
@@ -94,7 +94,7 @@ class Product:
         group = self.arithmetic.token_group
         first, panel = item // panels * group, item % panels
         count = minimum(tokens.integer() - first, group)
-        weights += panel * blocks * self._block_size
+        own = self._planes.step(self._planes.starts(weights, panels * blocks), panel * blocks)
         inputs += first * input_stride
         results, offset = F32 * self.panel_rows, panel * (4 * self.panel_rows)
 
@@ -105,16 +105,13 @@ class Product:
                 with when(residual.is_set):
                     (residual + place).prefetch()
 
-        # Decoding takes registers, so these tiles are smaller; and staging pays from the third.
-        direct = min(self.arithmetic.tokens, 4 if self._slices == 1 else 3)
+        direct = self._direct  # staging pays from the third such tile
         with when(count <= 2 * direct):
             for token, size in tiles(count, range(direct, 0, -1)):
                 rows = [inputs + (token + t) * input_stride for t in range(size)]
-                self._stream(weights, blocks, rows, scratch + token * (4 * self.panel_rows))
+                self._stream(own, blocks, rows, scratch + token * (4 * self.panel_rows))
         with when(count > 2 * direct):
-            self._through_stage(
-                weights, blocks, inputs, input_stride, count, scratch, fetch_results
-            )
+            self._through_stage(own, blocks, inputs, input_stride, count, scratch, fetch_results)
 
         for token in loop(0, count):
             place = (first + token) * out_stride + offset
@@ -126,16 +123,19 @@ class Product:
             (out + place).store(y.value)
 
     def _stream(
-        self, weights: Address, blocks: Value, inputs: list[Address], totals: Address
+        self, panel: list[Address], blocks: Value, inputs: list[Address], totals: Address
     ) -> None:
-        vectors, lines = range(self.arithmetic.vectors), range(0, self._block_size, LINE)
+        vectors, planes = range(self.arithmetic.vectors), self._planes
+        lines = sorted(
+            (at, p) for p, size in enumerate(planes.sizes) for at in range(0, size, LINE)
+        )
         share = -(-len(lines) // self._slices)
         tile = [[Variable(constant(self._vector, 0)) for _ in vectors] for _ in inputs]
         for index in loop(0, blocks):
-            block = weights + index * self._block_size
+            block = planes.step(panel, index)
             for slice in range(self._slices):
-                for line in lines[slice * share : (slice + 1) * share]:
-                    (block + (self._block_size + _AHEAD + line)).prefetch()
+                for line, plane in lines[slice * share : (slice + 1) * share]:
+                    (block[plane] + (planes.sizes[plane] + _AHEAD + line)).prefetch()
                 at = (index * self._slices + slice) * self.arithmetic.input_size
                 operands = [self._operands(block, v, slice) for v in vectors]
                 self.arithmetic.accumulate(tile, operands, [x + at for x in inputs])
@@ -143,7 +143,7 @@ class Product:
 
     def _through_stage(
         self,
-        weights: Address,
+        panel: list[Address],
         blocks: Value,
         inputs: Address,
         input_stride: Value,
@@ -151,19 +151,23 @@ class Product:
         totals: Address,
         fetch_results: Callable[[Value], None],
     ) -> None:
-        arithmetic, stage = self.arithmetic, totals + self._totals_size
+        arithmetic, stage = self.arithmetic, totals + (self._totals_size + LINE)
         vectors = range(arithmetic.vectors)
         for token in loop(0, count):
             totals.store(constant(F32 * self.panel_rows, 0), token)
         # While the tokens work on one stage, they fetch the next one's weights between them.
-        pace = self._block_size * arithmetic.tokens // self._slices
-        pace_per_tile = constant(count.type, pace) // count + 1
-        fetches = range(0, pace // (arithmetic.tokens + 1) // 2 + 1, LINE)
+        # Each slice of a tile takes one plane. Its cursor is in memory: registers are scarce.
+        planes, cursors, turn = self._planes, stage + -LINE, len(self._planes.sizes)
+        paces = [size * turn * arithmetic.tokens // self._slices for size in planes.sizes]
+        lines = range(0, max(paces) // (2 * self._direct + 1) // 2 + 1, LINE)
+        for plane, pace in enumerate(paces):
+            cursors.store(constant(count.type, pace) // count + 1, turn + plane)
 
         for start in loop(0, blocks, self._stage_blocks):
             staged = minimum(blocks - start, self._stage_blocks)
-            places = self._decode(weights + start * self._block_size, staged, stage)
-            ahead = Variable((start + staged) * self._block_size)
+            places = self._decode(planes.step(panel, start), staged, stage)
+            for plane, following in enumerate(planes.step(panel, start + staged)):
+                cursors.store(following, plane)
             for token, size in tiles(count, range(arithmetic.tokens, 0, -1)):
                 with when((start + staged).equals(blocks)):
                     for t in range(size):
@@ -176,9 +180,10 @@ class Product:
                 origin = inputs + start * (self._slices * arithmetic.input_size)
                 rows = [origin + (token + t) * input_stride for t in range(size)]
                 for slice in loop(0, staged * self._slices):
-                    for line in fetches:
-                        (weights + ahead.value + line).prefetch()
-                    ahead.value += pace_per_tile
+                    cursor = cursors + slice % turn * 8
+                    for line in lines:
+                        (cursor.follow() + line).prefetch()
+                    cursor.store(cursor.follow() + cursor.load(count.type, turn))
                     decoded = stage + slice * self._staged_size
                     arithmetic.accumulate(
                         tile,
@@ -187,7 +192,7 @@ class Product:
                     )
                 self._save(tile, row)
 
-    def _decode(self, weights: Address, blocks: Value, stage: Address) -> list[list[_Place]]:
+    def _decode(self, first: list[Address], blocks: Value, stage: Address) -> list[list[_Place]]:
         """Returns where the operands are within a staged slice: [vectors][operands]."""
         for index in loop(0, blocks):
             for slice in range(self._slices):
@@ -195,16 +200,16 @@ class Product:
                 places: list[list[_Place]] = [[] for _ in range(self.arithmetic.vectors)]
                 offset = 0
                 for v, own in enumerate(places):
-                    operand = self._operands(weights + index * self._block_size, v, slice)
+                    operand = self._operands(self._planes.step(first, index), v, slice)
                     for value in map(operand, range(self.arithmetic.operand_count)):
                         (to + offset).store(value)
                         own.append((offset, value.type))
                         offset += value.type.size
         return places
 
-    def _operands(self, block: Address, vector: int, slice: int) -> Operands:
+    def _operands(self, block: list[Address], vector: int, slice: int) -> Operands:
         isa = replace(self.isa, lanes=self.arithmetic.lanes)
-        layout = self.layout(isa, block, self.panel_rows, vector * isa.lanes, slice)
+        layout = self.layout(isa, self._planes, block, vector * isa.lanes, slice)
         return self.arithmetic.operands(layout)
 
     def _save(self, tile: Tile, totals: Address) -> None:
@@ -221,8 +226,13 @@ class Product:
         return self.layout.columns // self.arithmetic.columns
 
     @property
-    def _block_size(self) -> int:
-        return self.layout.size() * self.panel_rows
+    def _direct(self) -> int:
+        """Tokens in a tile that decodes for itself, which takes registers."""
+        return min(self.arithmetic.tokens, 4 if self._slices == 1 else 3)
+
+    @property
+    def _planes(self) -> Planes:
+        return Planes(self.layout.fields, self.panel_rows)
 
     @property
     def _staged_size(self) -> int:

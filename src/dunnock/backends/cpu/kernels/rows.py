@@ -18,7 +18,7 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
-from dunnock.backends.cpu.kernels.layouts import SLICE, Layout
+from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
 from dunnock.backends.cpu.kernels.math import activate, inverse_root, minimum, total
 from dunnock.models.ops import Activation
 
@@ -126,14 +126,18 @@ class LookUp:
         *,
         ids: Address,  # int32 [tokens]
         weights: Address,
+        panels: Value,
         blocks: Value,  # in a row
         out: Address,
         out_stride: Value,
     ) -> None:
         rows, row = self.panel_rows, ids.integer(item)
+        planes = Planes(self.layout.fields, rows)
         for index in loop(0, blocks):
-            block = weights + (row // rows * blocks + index) * (rows * self.layout.size())
+            block = planes.step(
+                planes.starts(weights, panels * blocks), row // rows * blocks + index
+            )
             to = out + item * out_stride + index * (4 * self.layout.columns)
             for slice in range(self.layout.columns // SLICE):
-                decoder = self.layout(self.isa, block, rows, row % rows, slice)
+                decoder = self.layout(self.isa, planes, block, row % rows, slice)
                 decoder.store_row(to + slice * _SLICE.size)
