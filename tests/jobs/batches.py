@@ -1,0 +1,54 @@
+"""Files of requests, and `dunnock batch` as a process of its own."""
+
+import json
+import subprocess
+import sys
+
+from tests.cli.commands import arguments
+from tests.server.serving import TEXT
+
+
+def request(custom_id, url=TEXT, **body):
+    body = body or {"prompt": f"Hello {custom_id}", "max_tokens": 3, "temperature": 0}
+    return {"custom_id": custom_id, "method": "POST", "url": url, "body": body}
+
+
+def write(path, lines):
+    texts = (line if isinstance(line, str) else json.dumps(line) for line in lines)
+    path.write_text("".join(f"{text}\n" for text in texts), "utf-8", "surrogateescape")
+    return path
+
+
+def results(path):
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
+
+
+def steady(value):
+    """Without what differs between two runs, and with numbers short of their rounding errors."""
+    if isinstance(value, dict):
+        passing = ("id", "request_id", "created", "created_at", "completed_at", "cached_tokens")
+        return {key: steady(each) for key, each in value.items() if key not in passing}
+    if isinstance(value, list):
+        return [*map(steady, value)]
+    return _Near(value) if isinstance(value, float) else value
+
+
+class _Near(float):
+    def __eq__(self, other):
+        return abs(self - other) < 1e-4
+
+
+def by_id(path):
+    """Each result under its `id`, which no two may share."""
+    found = results(path)
+    assert len({each["id"] for each in found}) == len(found)
+    return {each["id"]: steady(each) for each in found}
+
+
+def start(command, *rest, **options):
+    line = [sys.executable, "-m", "dunnock", *arguments(command, *rest)]
+    return subprocess.Popen(line, **{"stderr": subprocess.PIPE, "text": True, **options})
+
+
+def count_lines(path):
+    return path.read_bytes().count(b"\n") if path.exists() else 0

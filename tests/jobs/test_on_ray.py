@@ -1,0 +1,217 @@
+"""A real cluster of one node, which talks to nothing but loopback."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import numpy as np
+import psutil
+import pytest
+
+from dunnock import LLM
+from tests.cli.commands import dunnock
+from tests.contexts import tiny_folder
+from tests.jobs.batches import by_id, count_lines, request, start, steady, write
+from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving
+
+pytestmark = pytest.mark.heavy
+
+# `ray.init` and not `ray start`, which would offer Ray Client and leave its address for `auto`.
+HEAD = """
+import ray, sys
+context = ray.init("local", num_cpus=2, num_gpus=0, resources={"TPU": 0}, include_dashboard=False,
+                   object_store_memory=200 << 20, _temp_dir=sys.argv[1])
+print("address", context.address_info["gcs_address"], flush=True)
+sys.stdin.read()
+"""
+PIPELINE = """
+import json, ray, sys
+from dunnock.jobs.stages import EmbedStage, RespondStage
+ray.init(sys.argv[1])
+def stage(data, kind, **options):
+    return data.map_batches(
+        kind, fn_constructor_args=[sys.argv[2]], batch_size=8, num_cpus=0.5,
+        fn_constructor_kwargs={"backend": "reference", **options},
+        compute=ray.data.ActorPoolStrategy(size=1))
+body = json.dumps({"prompt": "Hello", "max_tokens": 3, "temperature": 0})
+data = ray.data.from_items([{"title": "one", "url": "/v1/completions", "body": body}])
+[row] = stage(stage(data, RespondStage), EmbedStage, column="title").take_all()
+print("row", json.dumps({**row, "embedding": row["embedding"].tolist()}, default=int))
+"""
+
+
+class Cluster:
+    def __init__(self, head, address, env):
+        self.head, self.address, self.env = head, address, env
+
+    def start(self, command, *rest):
+        return start(command, *rest, "--ray", self.address, env=self.env)
+
+    def workers(self, name):
+        """Ray names a worker's process after its actor."""
+        found = []
+        for process in psutil.Process(self.head.pid).children(recursive=True):
+            with suppress(psutil.Error):
+                if name in " ".join(process.cmdline()):
+                    found.append(process)
+        return found
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with tempfile.TemporaryDirectory(prefix="ray") as home:  # short, for the sockets in it
+        # Without this file, Ray asks cloud metadata addresses where it is, even with reports off.
+        Path(home, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
+        env = {name: value for name, value in os.environ.items() if not name.startswith("RAY_")}
+        env |= {
+            "HOME": home,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_DATA_USAGE_DISABLED": "1",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: loopback, and no probing
+            "OMP_NUM_THREADS": "1",
+        }
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        with subprocess.Popen([sys.executable, "-c", HEAD, home], env=env, **pipes) as head:
+            address = next(line for line in head.stdout if line.startswith("address")).split()[1]
+            assert address.startswith("127.0.0.1:")
+            yield Cluster(head, address, env)
+            started = psutil.Process(head.pid).children(recursive=True)
+            head.stdin.close()
+            for process in psutil.wait_procs(started, timeout=15)[1]:
+                process.kill()
+
+
+@contextmanager
+def ended(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def finish(process):
+    with ended(process):
+        told = process.communicate(timeout=150)[1]
+    return process.returncode, told
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.05)
+
+
+def test_batch_equals_one_process_though_a_worker_is_killed(cluster, tmp_path):
+    slow = {"max_tokens": 6, "ignore_eos": True, "seed": 1}
+    lines = [request(f"r{key}", prompt=f"Hello {key}", **slow) for key in range(160)]
+    lines += [
+        "bad",
+        request("r1"),
+        request("refused", n=0),
+        request("e", "/v1/embeddings", input="a"),
+    ]
+    source, out = write(tmp_path / "in.jsonl", lines), tmp_path / "ray.jsonl"
+    with ended(cluster.start("batch", source, "-o", out, "--replicas", 2)) as process:
+        eventually(lambda: count_lines(out) > 2 or process.poll() is not None)
+        workers = cluster.workers("MapBatches(Engine)")
+        assert len(workers) == 2, finish(process)
+        workers[0].kill()
+        assert count_lines(out) < 100
+        code, told = finish(process)
+    assert code == 0, told
+    dunnock("batch", source, "-o", tmp_path / "one.jsonl")
+    assert by_id(out) == by_id(tmp_path / "one.jsonl")
+    assert "already has 164 of 164" in dunnock("batch", source, "-o", out).err
+
+
+def test_embed_equals_one_process(cluster, tmp_path):
+    lines = [{"text": f"text {key}"} for key in range(100)]
+    lines[3:6] = ["bad", {"text": "long " * 3000}, {"text": "\ud800"}]
+    source, flags = write(tmp_path / "in.jsonl", lines), ("--dimensions", 8)
+    process = cluster.start("embed", source, "-o", tmp_path / "ray.npy", "--replicas", 2, *flags)
+    code, told = finish(process)
+    assert (code, "3 of 100 rows have no vector" in told) == (1, True), told
+    dunnock("embed", source, "-o", tmp_path / "one.npy", *flags)
+    np.testing.assert_allclose(
+        np.load(tmp_path / "ray.npy"), np.load(tmp_path / "one.npy"), atol=1e-5
+    )
+
+
+def test_a_mistake_on_a_worker_is_one_message(cluster, tmp_path):
+    source = write(tmp_path / "in.jsonl", [request("a")])
+    code, told = finish(cluster.start("batch", source, "-o", tmp_path / "out", "--kv-type", "q1"))
+    assert code == 1
+    assert told.splitlines()[-1].startswith(f"dunnock: error: {tiny_folder()}: kv_type")
+    assert "Traceback" not in told
+
+
+def test_the_stages_fit_a_pipeline_of_ones_own(cluster):
+    line = [sys.executable, "-c", PIPELINE, cluster.address, tiny_folder()]
+    done = subprocess.run(line, env=cluster.env, capture_output=True, text=True, timeout=150)
+    assert done.returncode == 0, done.stderr
+    row = json.loads(next(line[4:] for line in done.stdout.splitlines() if line[:4] == "row "))
+    assert (row["title"], row["status_code"], row["error"]) == ("one", 200, "")
+    with LLM(tiny_folder(), backend="reference") as llm:
+        np.testing.assert_allclose(row["embedding"], llm.embed("one")[0], atol=1e-5)
+    assert json.loads(row["response"])["usage"]["completion_tokens"] == 3
+
+
+def test_replicas_serve_as_one_server_does(cluster):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    flags = ("--replicas", 2, "--port", port, "--api-key", "k", "--max-body-bytes", 5000)
+    options = {"headers": {"authorization": "Bearer k"}, "timeout": 60, "trust_env": False}
+    with (
+        ended(cluster.start("serve", *flags)) as process,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as http,
+        serving({str(tiny_folder()): tiny_folder()}) as one,
+    ):
+        said = []
+        assert any(said.append(line) or " serving " in line for line in process.stderr), said
+        assert http.get("/health").json() == {"status": "ok"}
+        assert steady(http.get("/v1/models").json()) == steady(one.http.get("/v1/models").json())
+        chat = {"messages": HELLO, "max_tokens": 5, "seed": 1}
+        for path, body in [(CHAT, chat), (TEXT, {"top_p": 7}), ("/v1/embeddings", {"input": "a"})]:
+            ours, theirs = http.post(path, json=body), one.http.post(path, json=body)
+            assert ours.status_code == theirs.status_code
+            assert steady(ours.json()) == steady(theirs.json())
+        *events, done, _ = http.post(CHAT, json=chat | {"stream": True}).text.split("\n\n")
+        assert done == "data: [DONE]"
+        assert [steady(json.loads(e[6:])) for e in events] == steady(one.events(CHAT, **chat))
+
+        error_of(http.post(CHAT, json=chat, headers={"authorization": "Bearer no"}), 401)
+        error_of(http.post(CHAT, json=chat, headers={"host": "other.example"}), 400)
+        error_of(http.post(TEXT, json={"prompt": "a" * 5000}), 413)
+
+        for start_of_prompt in "abcdefgh":  # by chance, all would find their cache 1 time in 256
+            prompt = f"{start_of_prompt} hello" * 40
+            for end in "12":
+                reply = http.post(TEXT, json={"prompt": prompt + end, "max_tokens": 1}).json()
+            assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
+
+        endless = {"prompt": "a", "max_tokens": 450, "ignore_eos": True, "stream": True, "n": 8}
+        with http.stream("POST", TEXT, json=endless) as reply:
+            lines = reply.iter_lines()
+            next(lines)
+            replicas = cluster.workers("ServeReplica")
+            assert len(replicas) == 2
+            for replica in replicas:
+                replica.kill()
+            *_, last, done = filter(None, lines)
+        assert (json.loads(last[6:])["error"]["code"], done) == ("engine_stopped", "data: [DONE]")
+        eventually(lambda: http.post(CHAT, json=chat).status_code == 200)
+
+        process.send_signal(signal.SIGTERM)
+        code, told = finish(process)
+    assert code == 0, told
+    eventually(lambda: not cluster.workers("ServeReplica"))
