@@ -26,9 +26,9 @@ TITLES = {
     "smollm2": "SmolLM2-135M",
     "qwen3-0.6b": "Qwen3-0.6B",
     "qwen3-1.7b": "Qwen3-1.7B",
-    "qwen3.5-0.8b": "Qwen3.5-0.8B",
-    "gemma3-1b": "Gemma 3 1B",
-    "lfm2-1.2b": "LFM2-1.2B",
+    "qwen35": "Qwen3.5-0.8B",
+    "gemma3": "Gemma 3 1B",
+    "lfm2": "LFM2-1.2B",
 }
 ROWS: dict[str, tuple[str, str, Work | str]] = {
     "smollm2-q8": ("smollm2", "Q8_0", Work()),
@@ -40,9 +40,9 @@ ROWS: dict[str, tuple[str, str, Work | str]] = {
     "1.7b-q4k": ("qwen3-1.7b", "Q4_K_M", Work()),
     "1.7b-q1": ("qwen3-1.7b", "Q1_0", Work(128, 16)),
     "1.7b-q2": ("qwen3-1.7b", "Q2_0", Work(128, 16)),
-    "qwen3.5": ("qwen3.5-0.8b", "Q4_K_M", Work()),
-    "gemma3": ("gemma3-1b", "Q4_K_M", Work()),
-    "lfm2": ("lfm2-1.2b", "Q4_K_M", Work()),
+    "qwen35": ("qwen35", "Q4_K_M", Work()),
+    "gemma3": ("gemma3", "Q4_K_M", Work()),
+    "lfm2": ("lfm2", "Q4_K_M", Work()),
     "chat": ("smollm2", "Q8_0", "chat"),
     "document": ("smollm2", "Q8_0", "document"),
 }
