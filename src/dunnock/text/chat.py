@@ -33,6 +33,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
         self.tokenizer = tokenizer
+        self.roles = tokenizer._roles  # "eos_token" and the like
         self._model_name = model_name
         self._compiled: dict[str, Template] = {}
         markers = tokenizer._markers

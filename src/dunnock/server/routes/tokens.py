@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`"""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`"""
 
 from typing import Any, ClassVar
 
@@ -7,7 +7,8 @@ from pydantic import Field, SkipValidation
 from dunnock.core.checks import token_ids
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.server.body import Request
+from dunnock.server.body import Fields, Request
+from dunnock.server.models import GENERATE
 from dunnock.server.route import Exchange, Json, Route
 from dunnock.server.routes.chat import Messages
 from dunnock.server.routes.logprobs import token_text
@@ -50,6 +51,12 @@ async def detokenize(request: DetokenizeRequest, exchange: Exchange) -> Json:
     return await exchange.compute(_detokenize, request, exchange.models.choose(request.model).llm)
 
 
+async def tokenizer_info(request: Fields, exchange: Exchange) -> Json:
+    """Give the first language model's `chat_template`, and its special tokens by role."""
+    template = exchange.models.choose(None, GENERATE).llm.model.chat_template
+    return {"eos_token": None, **template.roles, "chat_template": template.source(has_tools=False)}
+
+
 def _tokenize(request: TokenizeRequest, llm: AsyncLLM) -> Json:
     if request.messages is not None and request.prompt is None:
         if request.add_special_tokens:
@@ -87,4 +94,5 @@ def _detokenize(request: DetokenizeRequest, llm: AsyncLLM) -> Json:
 ROUTES = (
     Route("POST", "/tokenize", TokenizeRequest, tokenize),
     Route("POST", "/detokenize", DetokenizeRequest, detokenize),
+    Route("GET", "/tokenizer_info", Fields, tokenizer_info),
 )
