@@ -8,7 +8,7 @@ from enum import Enum
 from itertools import groupby
 from typing import Any, Self, TypeVar, overload
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.engine.request import Priority
 from dunnock.errors import InferenceError, InvalidRequest
 from dunnock.llm.base import chat_prompt, one_answer

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import BatchError, InsufficientSpace, NseqTooLarge
 
 

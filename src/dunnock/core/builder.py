@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from dunnock.core.checks import one_of, whole
+from dunnock.checks import one_of, whole
 from dunnock.core.context import Context
 from dunnock.core.sequences import Limits
 from dunnock.errors import ContextBuilderError, InvalidRequest

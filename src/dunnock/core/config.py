@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from dunnock.core.checks import one_of, whole
+from dunnock.checks import one_of, whole
 from dunnock.errors import InvalidPath, InvalidRequest
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from dunnock.checks import shown, token_ids, whole
 from dunnock.core import decoding, dumps
 from dunnock.core.batch import Batch
-from dunnock.core.checks import shown, token_ids, whole
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.errors import (
     BatchError,

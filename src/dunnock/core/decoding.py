@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from dunnock.checks import whole
 from dunnock.core.batch import Entry
-from dunnock.core.checks import whole
 from dunnock.core.sequences import Chunk, Limits, Sequences
 from dunnock.errors import DecodeError, NseqTooLarge, NTokensZero, NtokTooLarge
 from dunnock.formats.tensor import Floats

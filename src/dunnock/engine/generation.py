@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 
-from dunnock.core.checks import shown, token_ids, whole
+from dunnock.checks import shown, token_ids, whole
 from dunnock.core.model import Model
 from dunnock.core.sequences import Chunk
 from dunnock.engine.job import Job

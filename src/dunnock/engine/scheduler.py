@@ -7,8 +7,8 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from dunnock.checks import shown, whole
 from dunnock.core import sequences
-from dunnock.core.checks import shown, whole
 from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
 from dunnock.engine.drafts import Drafter

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.jobs.lines import Row, decoded, read_lines
 from dunnock.jobs.texts import open_text
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any
 
-from dunnock.core.checks import whole
+from dunnock.checks import whole
 from dunnock.errors import DunnockError, InferenceError, InvalidRequest
 from dunnock.machine import usable_cores
 

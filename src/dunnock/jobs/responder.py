@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models

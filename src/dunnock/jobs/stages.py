@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.core.config import Source
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.embedding import embed_rows, embed_task

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import chain, islice
 from typing import NamedTuple
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.lines import DEFAULT_COLUMNS, MAX_ROW_CHARACTERS, TOO_LONG, Row, decoded, folded
 

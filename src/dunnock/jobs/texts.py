@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TextIO
 
-from dunnock.core.checks import one_of, shown
+from dunnock.checks import one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.lines import DEFAULT_COLUMNS, Row, decoded, folded, read_lines
 from dunnock.jobs.tables import read_table

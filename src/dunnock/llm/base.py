@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from dunnock.checks import one_of, shown, whole
 from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
-from dunnock.core.checks import one_of, shown, whole
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
 from dunnock.engine.generation import checked, checked_params, checked_priority

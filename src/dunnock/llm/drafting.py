@@ -3,8 +3,8 @@
 import logging
 from dataclasses import replace
 
+from dunnock.checks import one_of
 from dunnock.core.builder import default_kv_tokens
-from dunnock.core.checks import one_of
 from dunnock.core.config import Source
 from dunnock.core.context import Context
 from dunnock.core.model import Model

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Real
 
-from dunnock.core.checks import one_of, shown, whole
+from dunnock.checks import one_of, shown, whole
 from dunnock.errors import InvalidRequest
 
 SEQ_POOLING_TYPES = ("CLS", "LAST", "MEAN", "MAX", "WEIGHTED_MEAN")

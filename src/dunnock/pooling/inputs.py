@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from dunnock.core.checks import shown, token_ids
+from dunnock.checks import shown, token_ids
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.chat import ChatTemplate

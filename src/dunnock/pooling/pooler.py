@@ -9,7 +9,7 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from dunnock.core.checks import one_of, shown
+from dunnock.checks import one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.models.classifier import Dense
 from dunnock.pooling.config import PoolerConfig, count, flag

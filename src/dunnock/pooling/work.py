@@ -7,7 +7,7 @@ from typing import Generic, NamedTuple, TypeVar, Unpack
 
 import numpy as np
 
-from dunnock.core.checks import one_of, shown
+from dunnock.checks import one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.pooling.config import count

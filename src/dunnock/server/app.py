@@ -9,7 +9,7 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.types import ASGIApp
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.server import guards, openapi
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import CONTENT_TYPE, Metrics

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 
 MAX_NESTING = 64

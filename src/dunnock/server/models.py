@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.llm.base import pooler_of

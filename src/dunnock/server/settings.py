@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from dunnock.core.checks import whole
+from dunnock.checks import whole
 from dunnock.errors import InvalidRequest
 
 

@@ -12,7 +12,7 @@ import torch
 
 from dunnock import machine
 from dunnock.backends.torch.graphs import Capture, CudaCapture
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.core.config import ModelConfig
 from dunnock.errors import InvalidRequest
 

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
-from dunnock.core.checks import token_ids
+from dunnock.checks import token_ids
 from dunnock.engine.results import Completion, Delta
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import Answers, AsyncLLM

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, SkipValidation
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.llm.base import chat_prompt

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import SkipValidation, WithJsonSchema
 
-from dunnock.core.checks import shown
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.server.route import Json

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 
 from pydantic import Field, SkipValidation
 
-from dunnock.core.checks import token_ids
+from dunnock.checks import token_ids
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.server.body import Fields, Request
