@@ -7,7 +7,9 @@ import argparse
 import statistics
 import time
 
-from dunnock import LLM, SamplingParams
+from dunnock import Model, ModelConfig, SamplingParams, Scheduler
+from dunnock.llm.drafting import build_drafter
+from dunnock.llm.sizing import build_context
 
 PASSAGE = (
     "The harbour at Eastwick was built in 1884, after a winter storm carried away the old wooden "
@@ -31,11 +33,11 @@ QUESTIONS = [
 ]
 
 
-def workloads(llm: LLM) -> dict[str, list[tuple[list[list[int]], list[SamplingParams]]]]:
+def workloads(model: Model) -> dict[str, list[tuple[list[list[int]], list[SamplingParams]]]]:
     """Each is a list of calls, made one after another."""
 
     def prompt(text: str) -> list[int]:
-        return llm.model.chat_template.encode([{"role": "user", "content": text}])
+        return model.chat_template.encode([{"role": "user", "content": text}])
 
     def sampled(seed: int, tokens: int) -> SamplingParams:
         return SamplingParams(seed=seed, temperature=0.7, max_tokens=tokens)
@@ -49,6 +51,14 @@ def workloads(llm: LLM) -> dict[str, list[tuple[list[list[int]], list[SamplingPa
     }
 
 
+def answer(
+    scheduler: Scheduler, prompts: list[list[int]], params: list[SamplingParams]
+) -> list[list[int]]:
+    requests = [scheduler.submit(*pair) for pair in zip(prompts, params, strict=True)]
+    scheduler.run_to_completion()
+    return [request.generated_tokens for request in requests]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -56,29 +66,29 @@ def main() -> None:
     parser.add_argument("--draft-model")
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_intermixed_args()
-    off = LLM(arguments.model, speculate="off")
-    if arguments.draft_model:
-        on = LLM(arguments.model, draft_model=arguments.draft_model)
-    else:
-        on = LLM(arguments.model, speculate="ngram")
+    # One context for both, so that where the weights lie in memory favours neither.
+    context = build_context(ModelConfig().load(arguments.model), 16, None, "auto")
+    off, on = Scheduler(context), Scheduler(context)
+    speculate = "auto" if arguments.draft_model else "ngram"
+    on.draft_with(build_drafter(context, speculate, arguments.draft_model))
 
     print("workload      off      on  ratio: median (range)   drafts kept")
-    for name, calls in workloads(off).items():
+    for name, calls in workloads(context.model).items():
         if arguments.workloads and name not in arguments.workloads:
             continue
-        rates: dict[LLM, list[float]] = {off: [], on: []}
+        rates: dict[Scheduler, list[float]] = {off: [], on: []}
         before = on.stats()
         for index in range(1 + arguments.rounds):  # the first warms up, and caches the prompts
-            seconds, answers = dict.fromkeys(rates, 0.0), {llm: [] for llm in rates}
+            seconds, answers = dict.fromkeys(rates, 0.0), {side: [] for side in rates}
             for call in calls:
-                for llm in (off, on) if index % 2 else (on, off):
+                for side in (off, on) if index % 2 else (on, off):
                     started = time.perf_counter()
-                    answers[llm] += [each.token_ids for each in llm.generate(*call)]
-                    seconds[llm] += time.perf_counter() - started
+                    answers[side] += answer(side, *call)
+                    seconds[side] += time.perf_counter() - started
             if answers[on] != answers[off]:
                 raise SystemExit(f"{name}: speculation changed the tokens")
-            for llm in rates if index else ():
-                rates[llm].append(sum(map(len, answers[llm])) / seconds[llm])
+            for side in rates if index else ():
+                rates[side].append(sum(map(len, answers[side])) / seconds[side])
         ratios = [fast / slow for fast, slow in zip(rates[on], rates[off], strict=True)]
         after = on.stats()
         print(
