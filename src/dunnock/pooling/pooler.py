@@ -211,6 +211,7 @@ class Pooler:
             methods=methods,
             step_tag_id=config.step_tag_id,
             logit_ids=ids,
+            padding=head.padding if head and tuple(methods) == ("LAST",) else None,
             width=width,
             layers=layers,
             columns=list(kept) if kept else slice(size),

@@ -23,6 +23,7 @@ class Task:
     methods: Sequence[str]  # of pooling; none keeps a row for each token
     step_tag_id: int | None = None  # without `methods`: keep this token's rows alone
     logit_ids: Sequence[int] | None = None  # gather these logits in place of hidden states
+    padding: int | None = None  # LAST pools the last token that is not this one
     width: int  # of what is gathered
     layers: Sequence[heads.Layer]
     columns: slice | list[int]  # of what `layers` give
@@ -53,7 +54,10 @@ class Task:
     def _gatherer(self, piece: Piece) -> Gatherer:
         positions: Sequence[int] = range(len(piece.tokens))
         if self.methods and self.logit_ids is None:
-            return Pool(self.methods, piece.start, len(piece.tokens))
+            stop = len(piece.tokens)
+            while stop > piece.start + 1 and piece.tokens[stop - 1] == self.padding:
+                stop -= 1
+            return Pool(self.methods, piece.start, stop)
         if self.methods:
             positions = positions[-1:]
         elif self.step_tag_id is not None:
