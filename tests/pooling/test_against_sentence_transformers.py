@@ -134,3 +134,17 @@ def test_reward_models(tmp_path, labels):
     steps = steps[ids[0] == tag]
     with LLM(folder, pooler_config=PoolerConfig(step_tag_id=tag), **EXACT) as llm:
         close(llm.reward(TEXTS[1])[0], steps if labels == 1 else steps.softmax(1))
+
+
+def test_a_reward_model_whose_pad_token_ends_the_text(tmp_path):
+    import torch
+    from transformers import AutoModelForSequenceClassification
+
+    torch.manual_seed(0)
+    folder = tiny_model(tmp_path, "llama", pad_token_id=2)
+    model = AutoModelForSequenceClassification.from_pretrained(folder, num_labels=1)
+    torch.nn.init.normal_(model.score.weight, std=0.2)
+    model.save_pretrained(folder)
+    with LLM(folder, **EXACT) as llm, torch.no_grad():
+        for ids in ([40, 2, 50, 60, 2, 2], [2, 2]):
+            close(llm.reward(ids)[0], model(torch.tensor([ids])).logits[0])
