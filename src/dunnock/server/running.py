@@ -9,13 +9,12 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 from types import FrameType
-from typing import Any
 
 import uvicorn
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
 from dunnock.errors import InvalidRequest
 from dunnock.server.app import build_app
+from dunnock.server.connection import MAX_HEAD_BYTES, impatient_protocol
 from dunnock.server.models import ModelEntry, Models, load_models
 from dunnock.server.route import Route
 from dunnock.server.routes import ROUTES
@@ -80,7 +79,8 @@ class Server(uvicorn.Server):
             _log.warning("anyone who can reach %s can use it, as there is no --api-key", self.url)
         config = uvicorn.Config(
             build_app(models, settings, on_loopback=is_loopback(address), routes=routes),
-            http=_impatient_protocol(settings.stall_seconds),
+            http=impatient_protocol(settings),
+            h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -126,29 +126,3 @@ class Server(uvicorn.Server):
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await draining
-
-
-def _impatient_protocol(seconds: float) -> type[asyncio.Protocol]:
-    """Drops a client that has stopped reading, which ASGI gives an application no way to do."""
-    base: Any = AutoHTTPProtocol
-
-    class Impatient(base):  # type: ignore[misc]
-        _stall: asyncio.TimerHandle | None = None
-
-        def pause_writing(self) -> None:
-            super().pause_writing()
-            self._watch(None)
-
-        def resume_writing(self) -> None:
-            super().resume_writing()
-            if self._stall is not None:
-                self._stall.cancel()
-
-        def _watch(self, unsent_before: int | None) -> None:
-            unsent = self.transport.get_write_buffer_size()
-            if unsent == unsent_before:
-                self.transport.abort()
-            else:
-                self._stall = asyncio.get_running_loop().call_later(seconds, self._watch, unsent)
-
-    return Impatient

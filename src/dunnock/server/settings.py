@@ -18,6 +18,7 @@ class Settings:
     cors_origins: Sequence[str] = ()
     max_body_bytes: int = 4 * 2**20
     max_open_requests: int = 4096  # with a body, from its first byte to the reply's last
+    head_seconds: float = 30  # for all of a request's headers to come
     stall_seconds: float = 30  # that a client may send or read nothing in mid-request
     drain_seconds: int = 30
 
