@@ -138,6 +138,28 @@ def test_markers_cannot_be_assembled_or_escaped(tmp_path, template):
     assert tokenizer.decode(ids) == chat.render(messages, **options)
 
 
+@pytest.mark.parametrize(
+    ("edit", "text"),
+    [
+        (".replace('/think', '')", "<|im_/thinkend|>"),
+        (".replace('/no_think', '').replace('/think', '')", "<|im_/th/no_thinkinkend|>"),
+        (" | replace('x', '')", "<x/s>"),
+        (".split() | join", "< /s >"),
+        (".split('<cut>') | join", "<|im_<cut>end|>"),
+        ("[::2]", "<x/xsx>"),
+        (" | lower", "</S>"),
+    ],
+)
+def test_a_templates_edits_join_no_marker(tmp_path, edit, text):
+    _, chat = chat_with(tmp_path, "{{ messages[0].content" + edit + " }}</s>")
+    assert min(chat.encode([user(text)])[1:-1]) >= len(MARKERS)
+
+
+def test_a_template_still_finds_the_tags_in_a_message(tmp_path):
+    tokenizer, chat = chat_with(tmp_path, "{{ messages[0].content.split('</think>')[-1] }}</s>")
+    assert chat.encode([user("a</think>b<c")]) == tokenizer.encode("b<c</s>")
+
+
 @pytest.mark.parametrize("scheme", [None, "first", "always"])
 def test_quoting_changes_nothing_around_the_quote(tmp_path, scheme):
     document = sentencepiece(scheme)

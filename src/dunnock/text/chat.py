@@ -39,6 +39,7 @@ class ChatTemplate:
         markers = tokenizer._markers
         self._longest = max(map(len, markers), default=0)
         self._markers = sorted(markers)
+        self._signs = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
         unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
         self._quotable = [piece for piece in unflagged if piece and piece in MARKERS]
         is_chatml = tokenizer._templates["default"] == CHATML
@@ -79,11 +80,16 @@ class ChatTemplate:
                 message["content"] = map_strings(
                     message["content"], lambda text: self._parted(text, wedge)
                 )
-        try:
-            text = self._render(source, given, add_generation_prompt)
-        except InvalidRequest as error:
-            raise InvalidRequest(str(error).replace(wedge, ""), param=error.param) from None
-        ids = self._encode(text.replace(json.dumps(wedge)[1:-1], wedge), wedge)
+        text = self._render_wedged(source, given, add_generation_prompt, wedge)
+        # A template that deletes text can join a special token that no string spelled out. A wedge
+        # after every sign that starts one prevents that, but also hides tags such as </think>
+        # from the template, so it serves only where it changes the special tokens.
+        guarded = map_strings(given, lambda each: self._guarded(each, wedge))
+        if guarded != given:
+            safe = self._render_wedged(source, guarded, add_generation_prompt, wedge)
+            find = self.tokenizer._marker_pattern.findall
+            text = text if find(text) == find(safe) else safe
+        ids = self._encode(text, wedge)
         before = self.tokenizer._before
         return ids if ids[: len(before)] == before else before + ids
 
@@ -121,6 +127,21 @@ class ChatTemplate:
         given = with_tools_as_text(given, dialect_of(source))
         own = {"documents": None, "add_generation_prompt": bool(add_generation_prompt)}
         return self._compiled[source].render({**self.tokenizer._roles, **own, **given})
+
+    def _render_wedged(
+        self, source: str, given: Json, add_generation_prompt: bool, wedge: str
+    ) -> str:
+        try:
+            text = self._render(source, given, add_generation_prompt)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace(wedge, ""), param=error.param) from None
+        return text.replace(json.dumps(wedge)[1:-1], wedge)
+
+    def _guarded(self, text: str, wedge: str) -> str:
+        for sign in self._signs:
+            # Two wedges in a row would part the text, so none is added beside another.
+            text = text.replace(sign + wedge, sign).replace(sign, sign + wedge)
+        return text
 
     def _wedged(self, text: str, wedge: str) -> str:
         pattern = self.tokenizer._marker_pattern
