@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
+from dunnock.core.stopping import Stopped, is_stopping
 from dunnock.engine.job import Job
 from dunnock.engine.scheduler import Scheduler
 from dunnock.errors import RequestNotFound, SchedulerError
@@ -25,6 +26,7 @@ class Engine:
         self._scheduler: Scheduler | None = scheduler  # None once the thread has let go of it
         self._pid = os.getpid()
         self.failure: str | None = None  # why the thread died, if it did
+        self._is_stopping = False
         self._inbox: SimpleQueue[list[int] | None] = SimpleQueue()  # ids to cancel; None stops
         self._thread = threading.Thread(target=self._main, name="dunnock-engine", daemon=True)
         self._thread.start()
@@ -46,7 +48,8 @@ class Engine:
             self._inbox.put(list(request_ids))
 
     def stop(self) -> None:
-        """Cancel everything once the step under way is over, and end the thread."""
+        """Cancel everything and end the thread. A long step is abandoned."""
+        self._is_stopping = True
         self._inbox.put(None)
 
     def join(self) -> None:
@@ -55,10 +58,12 @@ class Engine:
 
     def _main(self) -> None:
         scheduler = self.live_scheduler()
+        is_stopping.set(lambda: self._is_stopping)
         try:
-            while self._read_inbox(scheduler):
-                scheduler.step()
-                scheduler.drain_completed()
+            with suppress(Stopped):
+                while self._read_inbox(scheduler):
+                    scheduler.step()
+                    scheduler.drain_completed()
         except BaseException as error:
             self.failure = f"the engine has stopped: {type(error).__name__}: {error}"
             _log.exception("the engine has stopped")

@@ -48,10 +48,13 @@ class CpuExecutor:
     def forward(self, step: Step) -> StepResult:
         self._inputs.fill(step)
         if step.logits > len(self._logits):
+            self._logits = self._logits[:0]  # so that after Ctrl-C here, the next step binds again
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
             self._plan.bind(self._logits_address, memory)
             self._logits = _floats(memory, self._network.vocabulary)
-        work = len(step.tokens) * (self._token_work + self._position_work * int(step.positions[-1]))
+        work = len(step.tokens) * (
+            self._token_work + self._position_work * int(step.positions.max())
+        )
         self._plan.run(parts=1 + int(work // _PART_WORK))
         logits = self._network.finish_logits(self._logits[: step.logits])
         return StepResult(self._hidden[: len(step.outputs)], logits)

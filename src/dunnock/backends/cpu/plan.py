@@ -16,6 +16,7 @@ from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.pool import shared_pool
 from dunnock.backends.cpu.weights import Matrix
+from dunnock.core.stopping import heed_stop
 
 
 class PlannedKernel(compiler.Kernel, Protocol):
@@ -103,6 +104,8 @@ class Plan:
         parts, observe, started = min(parts, stages), observer.get(), time.perf_counter()
         self._replay[4] = self._ticks.ctypes.data if observe else 0
         for first, stop in pairwise(stages * part // parts for part in range(parts + 1)):
+            if first:
+                heed_stop()
             self._replay[2] = stop
             pool.replay(self._replay_address, first, threads, self._scratch_size)
         if observe:

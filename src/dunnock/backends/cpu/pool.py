@@ -28,7 +28,7 @@ class Pool:
         self._replay, self._work = _Native(replay), _Native(work)
         self._board = machine.allocate(8 * (Board.SEATS + size * Seat.SIZE)).view(np.int64)
         self._address = self._board.ctypes.data
-        self._scratch = machine.allocate(0)
+        self._scratch, self._scratch_size = machine.allocate(0), 0
         self._started = 1
         self._queue, self._running = threading.Lock(), threading.Lock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers read the board until exit
@@ -42,24 +42,21 @@ class Pool:
     def replay(self, arguments: int, first_stage: int, threads: int, scratch_size: int) -> None:
         """Run the `Replay` kernel, whose arguments are at this address."""
         # Holding the queue while waiting stops the last runner from cutting back in.
-        self._queue.acquire()
-        queued = True
-        try:
-            with self._running:
-                queued = False
-                self._queue.release()
-                self._prepare(threads, scratch_size)
-                self._replay(arguments, first_stage, self._address)
-        finally:
-            if queued:
-                self._queue.release()
+        # Only `with` takes the locks, since Ctrl-C can land between a call and its `try`.
+        with self._queue, self._running:
+            pass
+        with self._running:
+            self._prepare(threads, scratch_size)
+            self._replay(arguments, first_stage, self._address)
 
     def _prepare(self, threads: int, scratch_size: int) -> None:
-        if scratch_size * self.size > len(self._scratch):
+        if scratch_size > self._scratch_size:
+            self._scratch_size = 0  # until the board is right, in case of Ctrl-C
             stride = -(-scratch_size // 4096) * 4096
             self._scratch = machine.allocate(stride * self.size)
             self._board[Board.SCRATCH] = self._scratch.ctypes.data
             self._board[Board.SCRATCH_STRIDE] = stride
+            self._scratch_size = stride
         while self._started < threads:
             arguments = (None, self._started, self._address)
             self._started += 1
@@ -70,12 +67,13 @@ def _address_of(function: str) -> int:
     return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value or 0
 
 
-_creating = threading.Lock()
+_creating: dict[int, threading.Lock] = {}  # by process, since another thread may hold it at a fork
 
 
 def shared_pool() -> Pool:
-    with _creating:
-        return _pool_of(os.getpid())
+    process = os.getpid()
+    with _creating.setdefault(process, threading.Lock()):
+        return _pool_of(process)
 
 
 @cache
