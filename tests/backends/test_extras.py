@@ -12,5 +12,5 @@ from tests.contexts import tiny_folder
 )
 def test_a_backend_that_is_not_installed_says_how_to_get_it(backend, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(errors.InvalidRequest, match=rf'pip install "dunnock\[{extra}\]"'):
+    with pytest.raises(errors.InvalidRequest, match=rf'pip install "\.\[{extra}\]"'):
         ModelConfig(backend=backend).load(tiny_folder())

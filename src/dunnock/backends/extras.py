@@ -10,6 +10,6 @@ def require(module: str, *, backend: str, extra: str) -> None:
     if find_spec(module) is None:
         raise InvalidRequest(
             f"the {backend} backend needs {module}, which is not installed: "
-            f'pip install "dunnock[{extra}]"',
+            f'run pip install ".[{extra}]" in a clone of dunnock',
             param="backend",
         )

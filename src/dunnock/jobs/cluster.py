@@ -31,7 +31,10 @@ class Placement:
 def joined(address: str, replicas: int | None, options: Mapping[str, Any]) -> Iterator[Placement]:
     """Be a driver of the cluster at `address`, whose failures come out as typed errors."""
     if find_spec("ray") is None:
-        raise InvalidRequest('--ray needs Ray, which is not installed: pip install "dunnock[ray]"')
+        raise InvalidRequest(
+            "--ray needs Ray, which is not installed: "
+            'run pip install ".[ray]" in a clone of dunnock'
+        )
     import ray
 
     if not address or address == "local" or "://" in address:

@@ -86,7 +86,7 @@ def choose(config: ModelConfig) -> Device:
     elif torch.version.hip:
         lack = "an NVIDIA card"
     elif find_spec("triton") is None:
-        lack = 'Triton (pip install "dunnock[gpu]", on Linux)'
+        lack = "Triton (the gpu extra has it, on Linux)"
     else:
         return Device(place, dtype, config.threads, card.multi_processor_count, CudaCapture)
     _log.warning("running plain PyTorch operations, since the fast kernels need %s", lack)
