@@ -137,7 +137,9 @@ def test_batch_equals_one_process_though_a_worker_is_killed(cluster, tmp_path):
 def test_embed_equals_one_process(cluster, tmp_path):
     lines = [{"text": f"text {key}"} for key in range(100)]
     lines[3:6] = ["bad", {"text": "long " * 3000}, {"text": "\ud800"}]
-    source, flags = write(tmp_path / "in.jsonl", lines), ("--dimensions", 8)
+    source = write(tmp_path / "in.jsonl", lines)
+    # Blocks group the texts differently, and an f16 cache would magnify the last bit.
+    flags = ("--dimensions", 8, "--kv-type", "f32")
     process = cluster.start("embed", source, "-o", tmp_path / "ray.npy", "--replicas", 2, *flags)
     code, told = finish(process)
     assert (code, "3 of 100 rows have no vector" in told) == (1, True), told

@@ -119,7 +119,9 @@ class _Replicas(Models):
 async def _next(messages: Any) -> Any:
     """None at a stream's start and at its end."""
     try:
-        kind, value = await anext(messages, ("end", None))
+        kind, value = await anext(messages)
+    except StopAsyncIteration:
+        return None
     except BackPressureError:
         raise ApiError(429, "queue_full", "every replica is busy, and the queue is full") from None
     except (RayError, RayServeException):
