@@ -92,7 +92,7 @@ class Scheduler:
 
     def draft_with(self, drafter: Drafter | None) -> None:
         """Speculate from the next step on, or stop."""
-        self._policy.speculation = drafter and Speculation(drafter)
+        self._policy.speculation = None if drafter is None else Speculation(drafter)
 
     def step(self) -> list[BatchRequest]:
         """One forward pass for everything that runs. Returns the requests that ended in it."""
