@@ -81,6 +81,9 @@ class Models:
                 tokens = min(2, model.llm.max_model_len - 1)
                 params = SamplingParams(max_tokens=tokens, ignore_eos=True, logprobs=1)
                 await model.llm.generate([[0]], params)
+                # The first constraint indexes the vocabulary, holding the GIL.
+                with suppress(DunnockError):
+                    await model.llm.generate([[0]], SamplingParams(max_tokens=0, regex="a"))
             else:
                 await model.llm.encode([[0]])
 
