@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from dunnock import ModelConfig, SamplingParams, Scheduler, errors
+from dunnock.llm.sizing import build_context
 from tests.backends.llamacpp.files import tiny_gguf
 from tests.contexts import alone, assert_same, feed, load, new_context, random_tokens
 
@@ -45,11 +46,12 @@ def test_a_window_that_has_moved_on_is_computed_again(tmp_path):
     path = tiny_gguf(tmp_path, family="gemma3")
     model = ModelConfig(backend="llamacpp", threads=1).load(path)
     context, tokens = new_context(model, n_ctx=256, kv_type="f32"), random_tokens(200)
+    feed(context, [5], 1)
     feed(context, tokens)
-    for seed in range(8):  # llama.cpp gives these the cells that sequence 0 no longer sees
-        feed(context, random_tokens(50, seed), 1)
-        context.truncate(1, 1)
+    context.drop(1)
+    feed(context, random_tokens(50), 1)  # these take cells that sequence 0 no longer sees
     context.truncate(0, 30)
+    assert context.sequences._executor.length(0) == 0
     expected = feed(new_context(model, kv_type="f32"), [*tokens[:30], 9])
     assert_same(model, feed(context, [9]), expected)
 
@@ -68,6 +70,12 @@ def test_a_dump_holds_only_ids(kind):
         target.restore(0, longer + hashlib.sha256(longer).digest())
     with pytest.raises(errors.InvalidRequest, match="another model"):
         new_context(load("reference", kind=kind)).restore(0, data)
+
+
+def test_the_default_cache_is_small_since_all_of_it_is_resident():
+    model = load("llamacpp", kind="hybrid")
+    assert build_context(model, 16, None, "auto").n_ctx == 16384
+    assert build_context(model, 16, 20000, "auto").n_ctx == 20000
 
 
 def test_a_q8_0_cache_and_the_sizes_that_are_declared():
