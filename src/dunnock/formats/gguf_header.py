@@ -20,7 +20,7 @@ _U32, _U64 = _SCALARS[4], _SCALARS[10]
 _MAX_ENTRIES = 1 << 16  # keys, tensors, or arrays inside arrays
 _MAX_STRINGS = 1 << 22  # over all arrays; the largest vocabularies have under a million
 _MAX_NAME_BYTES = 1 << 16
-_MAX_DEPTH = 4
+_MAX_DEPTH = 5
 _MAX_AXES = 4
 
 
@@ -113,7 +113,7 @@ class _Cursor:
     def string(self, limit: int = MAX_HEADER_BYTES) -> str:
         return self.take(self.count("bytes in a string", limit)).decode(errors="replace")
 
-    def value(self, code: int, key: str, depth: int = 0) -> Any:
+    def value(self, code: int, key: str, depth: int = 1) -> Any:
         if code in _SCALARS:
             return self.number(_SCALARS[code])
         if code == _STRING:
