@@ -79,14 +79,15 @@ def _rule(count, key_count, key_size, value_size):
     return DeltaRule(count, key_count, key_size, value_size, rates, normal(_RANDOM, count), norm)
 
 
-def delta(count, key_count, key_size, value_size):
+def delta(count, key_count, key_size, value_size, tiled=False):
     def body(ops, x, rule):
         return ops.delta(
             x, ops.scale(ops.columns(x, 1, 1 + count), 4.0), ops.columns(x, 9, 9 + count), rule
         )
 
     table = normal(_RANDOM, TOKENS, 2 * key_count * key_size + count * value_size)
-    return network(table, count * value_size, body, _rule(count, key_count, key_size, value_size))
+    rule = replace(_rule(count, key_count, key_size, value_size), tiled=tiled)
+    return network(table, count * value_size, body, rule)
 
 
 @dataclass(frozen=True)
@@ -146,4 +147,5 @@ RECURRENT = {
     "wide convolution": convolution(4, 150, "silu"),
     "delta": delta(1, 1, 64, 64),
     "grouped delta": delta(4, 2, 12, 24),
+    "tiled delta": delta(4, 2, 12, 24, tiled=True),
 }

@@ -14,6 +14,7 @@ from dunnock.core.sequences import Chunk
 from dunnock.export.quantize import write_gguf
 from tests import logits, tiny
 from tests.contexts import before_each_pass, feed, load, new_context, tiny_folder
+from tests.models import test_encoders as encoders
 
 pytestmark = pytest.mark.heavy
 TEXTS = ["Hello world", "Once upon a time the bird sings every morning"]
@@ -55,12 +56,25 @@ def test_a_quantized_model_on_the_kernels_equals_the_reference(
     np.testing.assert_allclose(got, wanted, atol=1e-3)
 
 
-def test_a_gguf_equals_the_reference(tmp_path):
-    write_gguf(tiny_folder(), tmp_path / "model.gguf", "Q4_0")
-    found = [
-        logits.from_dunnock(tmp_path / "model.gguf", backend=b) for b in ("torch", "reference")
-    ]
-    np.testing.assert_allclose(*found, atol=1e-3)
+@pytest.mark.parametrize("family", tiny._FAMILIES)
+def test_every_family_as_gguf_equals_the_reference(family, tmp_path):
+    write_gguf(tiny.tiny_model(tmp_path, family), path := tmp_path / "model.gguf", "Q4_0")
+    ours = ModelConfig(backend="torch", device="cpu", threads=1).load(path)
+    expected = ModelConfig(backend="reference").load(path)
+    np.testing.assert_allclose(outputs(ours, 70), outputs(expected, 70), atol=1e-3)
+
+
+@pytest.mark.parametrize("name", [*(f"{f}Model" for f in encoders.FAMILIES), "EmbeddingGemma"])
+def test_every_encoder_equals_the_reference(name, device, tmp_path, monkeypatch):
+    monkeypatch.setattr("dunnock.backends.torch.model.choose", lambda config: device)
+    encoders.make(tmp_path, name)
+    texts = [[5, 6, 1, 7], [1, 9]]  # 1 is the padding id
+    chunks = [Chunk(i, 0, t, range(len(t)), logits=False) for i, t in enumerate(texts)]
+    got, wanted = (
+        new_context(ModelConfig(backend=backend).load(tmp_path)).sequences.forward(chunks)
+        for backend in ("torch", "reference")
+    )
+    np.testing.assert_allclose(np.concatenate(got), np.concatenate(wanted), atol=1e-3)
 
 
 @pytest.mark.parametrize(

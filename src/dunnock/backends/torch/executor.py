@@ -1,6 +1,7 @@
 """Runs steps on a device, and brings back as little of their results as it may."""
 
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -64,7 +65,7 @@ class TorchExecutor:
             if self._graphs is not None and self._graphs.takes(step):
                 hidden = self._graphs.run(step)
             else:
-                hidden = self._network.body(self._ops(inputs.upload(step, self._device.place)))
+                hidden = self._network.body(self._ops(self._upload(step)))
             logits = self._logits(hidden[: step.logits], step.top)
             return StepResult(self._device.download(hidden.float())[0], logits)
 
@@ -87,6 +88,13 @@ class TorchExecutor:
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         with self._working():
             self._memory.write_state(slot, length, layers)
+
+    def _upload(self, step: Step) -> inputs.Inputs:
+        given = inputs.upload(step, self._device.place)
+        if self._network.padding is None:
+            return given
+        ranks = self._network.ranks(step.tokens, step.offsets).astype(np.int32)
+        return replace(given, ranks=self._device.upload(ranks))
 
     def _working(self) -> AbstractContextManager[None]:
         return self._device.working(DecodeError, "computing a step", _SHRINK)

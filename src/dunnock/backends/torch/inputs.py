@@ -23,6 +23,7 @@ class Inputs:
     slots: torch.Tensor
     pages: torch.Tensor  # [pages, sequences]: last and transposed, so a short step is a prefix
     longest: int  # the most tokens that one sequence has in the step
+    ranks: torch.Tensor | None = None  # [tokens], for a network with `padding`
 
 
 def upload(step: Step, place: torch.device) -> Inputs:

@@ -96,7 +96,9 @@ class PlainOps(StepOps):
         x, split, vector = x.float(), 2 * rule.key_count * rule.key_size, self.weights.vector
         units = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
         units = units * (units.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
-        queries, keys = units.repeat_interleave(rule.count // rule.key_count, 2).unbind(1)
+        heads = torch.arange(rule.count, device=x.device)
+        sources = heads % rule.key_count if rule.tiled else heads // (rule.count // rule.key_count)
+        queries, keys = units[:, :, sources].unbind(1)
         queries = queries * rule.key_size**-0.5
         values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
         kept = vector(rule.rates) * functional.softplus(decays + vector(rule.decay_bias))

@@ -78,7 +78,7 @@ def _delta(
     source, stride, decays, decay_stride, strengths, strength_stride, rates, decay_bias,
     states, target, positions, offsets, slots, query_scale,
     COUNT: tl.constexpr, KEY_COUNT: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
-    KEYS: tl.constexpr, VALUES: tl.constexpr,
+    KEYS: tl.constexpr, VALUES: tl.constexpr, TILED: tl.constexpr,
 ):  # fmt: skip
     """VALUES columns of one head's state, which stay in registers."""
     start, count, slot, first = _part(positions, offsets, slots)
@@ -89,7 +89,7 @@ def _delta(
     place = states + ((slot * COUNT + head) * KEY_SIZE + key[:, None]) * VALUE_SIZE + value[None, :]
     state = tl.load(place, live & (tl.full((1, 1), first, tl.int32) > 0), 0.0)
     rate, shift = tl.load(rates + head), tl.load(decay_bias + head)
-    query = head // (COUNT // KEY_COUNT) * KEY_SIZE + key
+    query = (head % KEY_COUNT if TILED else head // (COUNT // KEY_COUNT)) * KEY_SIZE + key
     for token in range(count):
         row = start + token
         x = source + row * stride
@@ -121,6 +121,6 @@ def delta(
         *(weights.vector(rule.rates), weights.vector(rule.decay_bias), states, y),
         *(inputs.positions, inputs.offsets, inputs.slots, rule.key_size**-0.5),
         *(rule.count, rule.key_count, rule.key_size, rule.value_size),
-        *(triton.next_power_of_2(rule.key_size), _VALUES),
+        *(triton.next_power_of_2(rule.key_size), _VALUES, rule.tiled),
     )
     return y
