@@ -152,3 +152,13 @@ def test_damaged_output_reads_the_same_however_it_is_split():
         cuts = sorted(chance.choices(range(len(text) + 1), k=5))
         pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
         assert read(pieces, **reply) == read([text], **reply) == read(text, **reply), text
+
+
+@pytest.mark.parametrize(
+    ("form", "call"), [(MISTRAL, "now[ARGS]{}"), (OLDER_MISTRAL, '[{"name": "now"}]')]
+)
+def test_mistrals_templates_get_the_ids_that_they_insist_on(form, call):
+    reader = ReplyReader(Reply(calls=form, tools=read_tools(TOOLS)))
+    reader.push(f"[TOOL_CALLS]{call}" * 2, last=True)
+    first, second = (each.id for each in reader.calls)
+    assert first != second and len(first) == 9 and first.isalnum()

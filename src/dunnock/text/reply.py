@@ -1,7 +1,6 @@
 """Telling an answer's reasoning, text and tool calls apart, as it arrives."""
 
 import json
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -167,7 +166,7 @@ class ReplyReader:
         for name, arguments in found[: 1 if reply.one_call else None]:
             # An escape in the answer can make half of a surrogate pair, which must stay one.
             arguments = arguments.encode(errors="backslashreplace").decode()
-            label = f"call_{secrets.token_hex(12)}"
+            label = reply.calls.new_id()
             self.calls.append(
                 ToolCall(index=len(self.calls), id=label, name=name, arguments=arguments)
             )

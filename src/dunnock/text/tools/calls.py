@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -50,6 +51,10 @@ class CallFormat:
     brackets: tuple[str, str] | None = None  # around a turn's calls, where one block holds all
     markers: tuple[str, ...] = ()  # within a body; they may be special tokens
     stop: tuple[str, ...] = ()  # what the model writes to hand over to the tools
+    short_ids: bool = False  # its templates refuse any id but nine letters or digits
+
+    def new_id(self) -> str:
+        return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"
 
 
 def read_tools(tools: object) -> dict[str, Tool]:

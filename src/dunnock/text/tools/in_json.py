@@ -68,6 +68,7 @@ MISTRAL = _format(
     closer="",
     parse=_name_then_object,
     markers=("[ARGS]", "[CALL_ID]"),
+    short_ids=True,
 )
 OLDER_MISTRAL = _format(
     '{"name": "NAME", "arguments": ',
@@ -76,4 +77,5 @@ OLDER_MISTRAL = _format(
     closer="",
     between=", ",
     brackets=("[", "]"),
+    short_ids=True,
 )
