@@ -8,7 +8,7 @@ from dunnock.checks import shown, token_ids
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.chat import ChatTemplate
-from dunnock.text.framing import Frame, encode_turns, read_frame
+from dunnock.text.framing import Frame, read_frame
 from dunnock.text.tokenizer import Tokenizer
 
 MAX_CHARACTERS = 1 << 22  # in one text: tokenizing takes many times its size in memory
@@ -108,7 +108,7 @@ class Inputs:
 
     def _templated(self, template: str, turns: dict[str, str]) -> list[Piece]:
         options = self._recipe.template_options
-        encode = partial(encode_turns, self._chat, template, options=options)
+        encode = partial(self._chat.encode_turns, template, options=options)
         turns = {"system": self._prompt, **turns} if self._prompt else turns
         tokens = encode(turns)
         if len(tokens) <= min(self._lengths.piece, self._lengths.kept or len(tokens)):

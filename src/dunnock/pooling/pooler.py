@@ -134,11 +134,8 @@ class Pooler:
         return Lengths(piece, accepted, count("truncate_prompt_tokens", truncate, 1, accepted))
 
     def _prompt(self, options: Options) -> str | None:
-        name, prompt, prompts = (
-            options.get("prompt_name"),
-            options.get("prompt"),
-            self.recipe.prompts,
-        )
+        name, prompt = options.get("prompt_name"), options.get("prompt")
+        prompts = self.recipe.prompts
         if name is None:
             if prompt is not None and not isinstance(prompt, str):
                 raise InvalidRequest(

@@ -112,10 +112,8 @@ def score(
         items = [Item(task, pair, "pair", index) for index, pair in enumerate(pairs)]
         return Work(items, lambda rows: np.array(rows, np.float32).reshape(-1))
     name = compared_task(pooler, similarity)
-    if options.get("use_activation") is None:
-        options["use_activation"] = (
-            True  # a cosine, even if the model's vectors are left as they are
-        )
+    if options.get("use_activation") is None:  # a cosine, even of vectors that are not normalized
+        options["use_activation"] = True
     items = _items(pooler.task(name, **options), queries, "query")
     options["prompt"] = options["prompt_name"] = None
     items += _items(pooler.task(name, **options), texts)

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from dunnock.errors import SamplingError, StringToTokenError
 from dunnock.sampling.filters import Mask
 from dunnock.sampling.grammars import Grammar, refusal
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import Tokenizer, encode_within, special_tokens
 
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -92,7 +92,7 @@ def _compiler(tokenizer: Tokenizer, size: int) -> Callable[[Grammar], Guide]:
 
 def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
     ends = sorted(tokenizer.end_tokens)
-    special = tokenizer._special | tokenizer.end_tokens
+    special = special_tokens(tokenizer)
     spellings = [tokenizer.token_to_bytes(token, special=True) for token in range(size)]
     table = {data: token for token, data in enumerate(spellings) if token not in special}
     longest = max(map(len, table), default=0)
@@ -102,7 +102,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
         """Tokens that spell exactly `text`: the tokenizer's own, unless it changes the text."""
         data = text.encode()
         try:
-            ids = tokenizer._encoder.encode_between(["", text])[1]
+            ids = encode_within(tokenizer, text)
         except StringToTokenError:
             ids = []
         if special.isdisjoint(ids) and b"".join(spellings[token] for token in ids) == data:

@@ -71,15 +71,29 @@ class ChatTemplate:
     ) -> list[int]:
         """The prompt as tokens. Only the template's own special tokens become special tokens."""
         source, given = self._read(messages, tools, chat_template_kwargs)
-        # A wedge goes into each special token that the caller's strings spell out. It is random so
-        # that no input holds it, and made of caseless letters so that filters leave it alone.
-        wedge = "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
+        wedge = _new_wedge()
         given = map_strings(given, lambda text: self._wedged(text, wedge))
         for message in given["messages"] if self._quotable else ():
             if message["role"] not in ("assistant", "system", "developer"):
                 message["content"] = map_strings(
                     message["content"], lambda text: self._parted(text, wedge)
                 )
+        ids = self._tokens(source, given, add_generation_prompt, wedge)
+        before = self.tokenizer._before
+        return ids if ids[: len(before)] == before else before + ids
+
+    def encode_turns(
+        self, source: str, turns: Mapping[str, str], options: Mapping[str, Any]
+    ) -> list[int]:
+        """The template `source` over a text for each role, which may be any. Texts stay text."""
+        wedge = _new_wedge()
+        messages = [{"role": r, "content": self._wedged(text, wedge)} for r, text in turns.items()]
+        given = {"tools": None, **options, "messages": messages}
+        return self._tokens(source, given, bool(options.get("add_generation_prompt")), wedge)
+
+    def _tokens(
+        self, source: str, given: Json, add_generation_prompt: bool, wedge: str
+    ) -> list[int]:
         text = self._render_wedged(source, given, add_generation_prompt, wedge)
         # A template that deletes text can join a special token that no string spelled out. A wedge
         # after every sign that starts one prevents that, but also hides tags such as </think>
@@ -89,9 +103,7 @@ class ChatTemplate:
             safe = self._render_wedged(source, guarded, add_generation_prompt, wedge)
             find = self.tokenizer._marker_pattern.findall
             text = text if find(text) == find(safe) else safe
-        ids = self._encode(text, wedge)
-        before = self.tokenizer._before
-        return ids if ids[: len(before)] == before else before + ids
+        return self._encode(text, wedge)
 
     def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
         """The template for this request, and the variables that come from the caller."""
@@ -191,6 +203,13 @@ class ChatTemplate:
             ids += chain.from_iterable(islice(encoded, len(stretch)))
             ids += [closing["id"]] if closing else []
         return ids
+
+
+def _new_wedge() -> str:
+    """It goes into each special token that the caller's strings spell out. It is random so that
+    no input holds it, and made of caseless letters so that filters leave it alone.
+    """
+    return "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
 
 
 def read_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:

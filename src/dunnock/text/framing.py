@@ -2,13 +2,10 @@
 
 import json
 import re
-import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from dunnock.errors import UnsupportedModel
-from dunnock.text.chat import ChatTemplate
 from dunnock.text.tokenizer import Tokenizer
 
 
@@ -71,17 +68,3 @@ def pair_template(prompt: str, instruction: str) -> str:
 
 def _literal(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)
-
-
-def encode_turns(
-    chat: ChatTemplate, source: str, turns: Mapping[str, str], options: Mapping[str, Any]
-) -> list[int]:
-    """The template `source` over a text for each role, which may be any. The texts stay text."""
-    wedge = "".join(chr(0x20000 + code) for code in secrets.token_bytes(10))
-    messages = [
-        {"role": role, "content": chat._wedged(text, wedge)} for role, text in turns.items()
-    ]
-    opens_turn = bool(options.get("add_generation_prompt"))
-    return chat._encode(
-        chat._render(source, {"tools": None, **options, "messages": messages}, opens_turn), wedge
-    )

@@ -149,6 +149,16 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
     return ids[len(before) :] if ids[: 2 * len(before)] == 2 * before else ids
 
 
+def encode_within(tokenizer: Tokenizer, text: str) -> list[int]:
+    """The ids of `text` where it goes on from other text, so with nothing added before it."""
+    return tokenizer._encoder.encode_between(["", text])[1]
+
+
+def special_tokens(tokenizer: Tokenizer) -> frozenset[int]:
+    """The tokens that are no part of an answer's text."""
+    return tokenizer.end_tokens | tokenizer._special
+
+
 def read_tokenizer(checkpoint: Checkpoint, size: int | None = None) -> Tokenizer:
     """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text."""
     with reading_vocabulary(checkpoint) as vocabulary:
