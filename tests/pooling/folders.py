@@ -7,7 +7,7 @@ from safetensors.numpy import save_file
 
 from dunnock import LLM, PoolerConfig
 from dunnock.core.sequences import Chunk
-from tests import tiny
+from tests.tiny import tiny_model
 
 OPEN, CLOSE = 1, 0
 TEXTS = [
@@ -23,12 +23,6 @@ PAIR_PROMPT = (
     "answer the query\n<Query>: {}\n<Document>: {}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
-
-
-def tiny_model(folder, family, **config):
-    return tiny.tiny_model(
-        folder, family, **({"num_key_value_heads": 4} if family == "bert" else {}), **config
-    )
 
 
 def write(folder, name, content):

@@ -5,7 +5,8 @@ import json
 import pytest
 
 from dunnock import LLM, PoolerConfig
-from tests.pooling.folders import PAIR_PROMPT, TEXTS, close, tiny_model, with_yes_and_no
+from tests.pooling.folders import PAIR_PROMPT, TEXTS, close, with_yes_and_no
+from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.heavy
 

@@ -138,6 +138,15 @@ def test_qwen3_reranker(tmp_path):
             llm.score("x" * 600, TEXT, truncate_prompt_tokens=-1)
 
 
+def test_qwen3_reranker_is_known_by_its_folder_or_by_a_link_to_it(tmp_path, monkeypatch):
+    copy = with_yes_and_no(tiny_model(tmp_path / "copy", "qwen3"))
+    (tmp_path / "my-reranker").symlink_to(copy)
+    monkeypatch.chdir(with_yes_and_no(tiny_model(tmp_path / "Qwen3-Reranker", "qwen3")))
+    for source, task in ((copy, "generate"), (tmp_path / "my-reranker", "score"), (".", "score")):
+        with opened(source) as llm:
+            assert llm.tasks[0] == task
+
+
 def test_gguf_metadata_alone_gives_a_recipe(tmp_path):
     with opened(tiny_model(tmp_path)) as llm:
         tokenizer = llm.tokenizer

@@ -18,10 +18,10 @@ from tests.pooling.folders import (
     embedder,
     opened,
     rows_of,
-    tiny_model,
     unit,
     write,
 )
+from tests.tiny import tiny_model
 
 METHODS = {
     "CLS": lambda rows: rows[0],

@@ -65,7 +65,8 @@ def _from_folder(checkpoint: FolderCheckpoint, tokenizer: Tokenizer, recipe: Rec
 
     modules = checkpoint.text("modules.json")
     if modules is None and recipe.generates:
-        is_reranker = config.get("model_type") == "qwen3" and _is_reranker(checkpoint.name)
+        names = checkpoint.name, str(checkpoint.folder.resolve())
+        is_reranker = config.get("model_type") == "qwen3" and any(map(_is_reranker, names))
         return _qwen3_reranker(checkpoint, tokenizer, recipe) if is_reranker else recipe
     recipe = _with_tokenizer_settings(values_of(checkpoint, "tokenizer_config.json"), recipe)
     if modules is None:
