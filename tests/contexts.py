@@ -39,7 +39,7 @@ _KINDS = {
         "max_position_embeddings": 4096,
     },
     "hybrid": {"family": "qwen35", "max_position_embeddings": 4096},
-    "encoder": {"family": "bert", "num_key_value_heads": 4},
+    "encoder": {"family": "bert"},
 }
 
 

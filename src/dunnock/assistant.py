@@ -9,10 +9,9 @@ from itertools import groupby
 from typing import Any, Self, TypeVar, overload
 
 from dunnock.checks import shown
-from dunnock.engine.request import Priority
 from dunnock.errors import InferenceError, InvalidRequest
 from dunnock.llm.base import chat_prompt, one_answer
-from dunnock.llm.blocking import LLM
+from dunnock.llm.blocking import LLM, interleaved
 from dunnock.sampling.params import CONSTRAINTS, SamplingParams
 
 T = TypeVar("T")
@@ -110,10 +109,10 @@ class Assistant:
         params = self._params if params is None else one_answer(params)
         on_token = self.on_token if on_token is None else on_token
         prompts = [self._prompt(_checked(text), params) for text in texts]
-        call = self._llm._call([p[0] for p in prompts], [p[1] for p in prompts], Priority.NORMAL)
+        call, deltas = interleaved(self._llm, [p[0] for p in prompts], [p[1] for p in prompts])
         pieces: list[list[str]] = [[] for _ in prompts]
         stopped: set[int] = set()
-        with closing(self._llm._deltas(call)) as deltas:
+        with closing(deltas):
             for delta in deltas:
                 if delta.text and delta.index not in stopped:
                     pieces[delta.index].append(delta.text)

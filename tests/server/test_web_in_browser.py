@@ -56,8 +56,8 @@ def folders(tmp_path_factory):
     return {
         "talker": talker(root / "talker", FUSSY),
         "<i>second</i>": tiny_model(root / "second"),
-        "encoder": tiny_model(root / "encoder", "bert", num_key_value_heads=4),
-        "ranker": tiny_model(root / "ranker", "bert", num_key_value_heads=4, **head),
+        "encoder": tiny_model(root / "encoder", "bert"),
+        "ranker": tiny_model(root / "ranker", "bert", **head),
     }
 
 

@@ -109,3 +109,11 @@ class LLM(PoolingCalls):
             for _ in ends if len(call) < _LONG_LIST else track(ends, "Generating", len(call)):
                 pass
         return call.completions()
+
+
+def interleaved(
+    llm: LLM, prompts: Sequence[Prompt], params: Params
+) -> tuple[Call, Generator[Delta, None, None]]:
+    """One batch, and the deltas of all of its answers as they come."""
+    call = llm._call(prompts, params, Priority.NORMAL)
+    return call, llm._deltas(call)

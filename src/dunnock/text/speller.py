@@ -9,7 +9,8 @@ BYTE_PIECE = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # GPT-2 spells a printable byte as itself, and the others as the characters from 256 up.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_TO_BYTE = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+FROM_BYTE = {byte: 256 + index for index, byte in enumerate(_UNPRINTABLE)}
+_TO_BYTE = {code: byte for byte, code in FROM_BYTE.items()}
 _ATTACHED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 

@@ -13,6 +13,7 @@ from dunnock.formats.checkpoint import GgufCheckpoint
 from dunnock.text import specs
 from dunnock.text.encoder import Encoder
 from dunnock.text.from_gguf import read_templates
+from dunnock.text.speller import FROM_BYTE
 from dunnock.text.splitters import SPLITTERS
 from dunnock.text.tokenizer import Tokenizer, read_tokenizer
 from dunnock.text.vocabulary import Vocabulary, added_token
@@ -22,9 +23,6 @@ _MOST_BYTES = 1 << 30  # llama.cpp counts them in 32 bits
 _LONGEST_WORD = 4096
 _PUNCTUATION = r"!-/:-@\[-`{-~、。，！？"
 _WORDS = (re.compile(rf"\s+|\d+|[^\s\d{_PUNCTUATION}]+"), re.compile(r"(?:[^\s\w]|_)+"))
-_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_HIDDEN = sorted(set(range(256)).difference(_VISIBLE))
-_SPELLING = {byte: 256 + index for index, byte in enumerate(_HIDDEN)}  # GPT-2's, of raw bytes
 
 
 def read_any_tokenizer(checkpoint: GgufCheckpoint, weights: Weights) -> Tokenizer:
@@ -98,7 +96,7 @@ def _vocabulary(checkpoint: GgufCheckpoint, weights: Weights) -> Vocabulary:
             pieces.append(data.decode(errors="replace"))
             added.append(added_token(token, pieces[-1], {"special": kind & special}))
         else:
-            pieces.append(data.decode("latin-1").translate(_SPELLING))
+            pieces.append(data.decode("latin-1").translate(FROM_BYTE))
     spec = specs.byte_level({e["content"]: e["id"] for e in added}, [], SPLITTERS["default"])
     named = {"bos": lib.llama_vocab_bos, "eos": lib.llama_vocab_eos, "sep": lib.llama_vocab_sep}
     roles = {role: token for role, of in named.items() if 0 <= (token := of(vocab)) < len(pieces)}
