@@ -11,6 +11,7 @@ from dunnock import LLM, ModelConfig, SamplingParams, Tokenizer, errors
 from tests import gguf_files, logits, mock_hub
 from tests.backends.llamacpp.files import contents, foreign_gguf, tiny_gguf
 from tests.contexts import feed, new_context, tiny_folder
+from tests.export.test_pooling import embedding_gemma
 
 pytestmark = pytest.mark.heavy
 CONFIG = ModelConfig(backend="llamacpp", threads=1)
@@ -82,12 +83,9 @@ def test_the_server(foreign, llm):
         assert reply.choices[0].message.content == expected.text
 
 
-_BERT = {"family": "bert", "num_key_value_heads": 4}
-
-
-@pytest.mark.parametrize("options", [{"family": "qwen3"}, _BERT], ids=["decoder", "encoder"])
-def test_pooling_equals_the_reference(options, tmp_path):
-    path, found = tiny_gguf(tmp_path, **options), []
+@pytest.mark.parametrize("family", ["qwen3", "bert"])
+def test_pooling_equals_the_reference(family, tmp_path):
+    path, found = tiny_gguf(tmp_path, family=family), []
     texts = ["Hello world", "Once upon a time " * 60, *"abcdefghij" * 7]
     for backend in ("llamacpp", "reference"):
         with LLM(path, backend=backend, threads=1, kv_type="f32") as llm:
@@ -95,9 +93,17 @@ def test_pooling_equals_the_reference(options, tmp_path):
     np.testing.assert_allclose(*map(np.concatenate, found), atol=2e-3)
 
 
+def test_dense_modules_apply_once(tmp_path):
+    (path, _), found = embedding_gemma(tmp_path), []
+    for backend in ("llamacpp", "reference"):
+        with LLM(path, backend=backend, threads=1) as llm:
+            found.append(llm.embed(["Hello world", "the bird sings"]))
+    np.testing.assert_allclose(*found, atol=2e-3)
+
+
 def classifier(folder, labels, token_types):
     options = {"architectures": ["BertForSequenceClassification"], "type_vocab_size": token_types}
-    return tiny_gguf(folder, **_BERT, **options, id2label=dict(enumerate(labels)))
+    return tiny_gguf(folder, family="bert", **options, id2label=dict(enumerate(labels)))
 
 
 @pytest.mark.parametrize("labels", [["relevant"], ["bad", "fair", "good"]])
