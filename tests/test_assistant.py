@@ -1,6 +1,6 @@
 import enum
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
 
 import pytest
 from pydantic import BaseModel, Field, field_validator
@@ -102,6 +102,8 @@ def test_json_ask_returns_a_value_of_the_type(llm):
     assert isinstance(assistant.json_ask("A bird?", Bird).mood, Mood)
     assert assistant.json_ask("A nest?", Nest).tree in ("oak", "ash")
     assert assistant.json_ask("Which?", {"enum": [[1], [2]]}) in ([1], [2])
+    [nest] = assistant.json_ask("Nests?", Annotated[list[Nest], Field(min_length=1, max_length=1)])
+    assert isinstance(nest, Nest)
 
 
 def test_json_ask_never_returns_a_bad_value(llm):

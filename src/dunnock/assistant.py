@@ -12,7 +12,7 @@ from dunnock.checks import shown
 from dunnock.errors import InferenceError, InvalidRequest
 from dunnock.llm.base import chat_prompt, one_answer
 from dunnock.llm.blocking import LLM, interleaved
-from dunnock.sampling.params import CONSTRAINTS, SamplingParams
+from dunnock.sampling.params import CONSTRAINTS, SamplingParams, is_type
 
 T = TypeVar("T")
 OnToken = Callable[[str], object]
@@ -155,14 +155,14 @@ class Assistant:
         answer = self._whole(
             f"{_checked(text)}\n\nAnswer in JSON with this schema: {wanted}", params
         )
-        if not isinstance(schema, type):
+        if not is_type(schema):
             return json.loads(answer)
         from pydantic import TypeAdapter, ValidationError  # slow to import
 
         try:
             return TypeAdapter(schema).validate_json(answer)
         except ValidationError as error:  # a validator can ask for more than the schema says
-            raise InferenceError(f"the answer is not a valid {schema.__name__}: {error}") from error
+            raise InferenceError(f"the answer is not a valid {error.title}: {error}") from error
 
     def _append(self, role: str, text: str) -> Self:
         self._messages += ((role, _checked(text)),)

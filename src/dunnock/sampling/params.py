@@ -8,7 +8,7 @@ import secrets
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, get_origin
 
 import numpy as np
 
@@ -255,11 +255,16 @@ def _source(name: str, value: Any) -> str:
         raise _invalid(name, "valid Unicode", value) from None
 
 
+def is_type(schema: object) -> bool:
+    """Whether a schema is given as a Python type, such as a class or `list[Class]`."""
+    return isinstance(schema, type) or get_origin(schema) is not None
+
+
 def _schema(value: Any) -> dict[str, Any]:
     """A copy, so that the caller's later changes do not reach a request."""
     name = "json_schema"
     try:
-        if isinstance(value, type):
+        if is_type(value):
             from pydantic import TypeAdapter  # slow to import
 
             value = TypeAdapter(value).json_schema()
