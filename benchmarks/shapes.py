@@ -25,7 +25,19 @@ Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
 
 VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct"
+QWEN3: Config = {
+    "model_type": "qwen3",
+    "vocab_size": 151_936,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 32_768,
+    "rope_theta": 1e6,
+}
 CONFIGS: dict[str, Config] = {
+    "qwen3-0.6b": QWEN3 | {"hidden_size": 1024, "intermediate_size": 3072},
+    "qwen3-1.7b": QWEN3 | {"hidden_size": 2048, "intermediate_size": 6144},
     "qwen35": {  # Qwen3.5-0.8B
         "model_type": "qwen3_5_text",
         "vocab_size": 248_320,
@@ -90,7 +102,7 @@ def layer_shapes(name: str, config: Config, index: int) -> Shapes:
     ]
     shapes = {f"{norm}_layernorm": (width,) for norm in norms} | {"mlp.down_proj": (width, inner)}
     shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
-    if name == "gemma3" or index % 4 == 3:
+    if name != "qwen35" or index % 4 == 3:
         return shapes | attention
     count = config["linear_num_value_heads"]  # and as many key heads, all of 128
     rows = {"qkv": 3 * count * 128, "z": count * 128, "a": count, "b": count}
@@ -112,7 +124,7 @@ def tensors(name: str, config: Config) -> Iterator[Tensor]:
         if len(shape) > 1:
             yield random_matrix(key, shape, noise)
         else:  # Gemma and Qwen3.5 store most norms less one
-            is_one = name == "lfm2" or stem.endswith("linear_attn.norm")
+            is_one = name not in ("gemma3", "qwen35") or stem.endswith("linear_attn.norm")
             yield Tensor.of(key, np.full(shape, is_one, np.float32))
 
 
