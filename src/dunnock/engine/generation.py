@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from itertools import pairwise
 
 from dunnock.checks import shown, token_ids, whole
 from dunnock.core.model import Model
@@ -113,8 +114,8 @@ class Generation(Job):
         self._reader = ReplyReader(reply)
         self._is_cut = False  # the guide has moved past forced tokens that there is no room for
         self._last_token_at = 0.0
-        self._tokens_delivered = 0
-        self._parts_delivered = (0, 0, 0)  # of the reader's text, reasoning and calls
+        self._delivered = self._mark()
+        self._marks: list[tuple[int, ...]] = []  # from before each token that is not yet delivered
 
     @property
     def is_decoding(self) -> bool:
@@ -166,9 +167,8 @@ class Generation(Job):
         super().finish(ending, error)
 
     def deliver(self) -> None:
-        request, start = self.request, self._tokens_delivered
-        ending, reader = request.finish_reason, self._reader
-        if self._listener is None or (ending is None and start == len(request.generated_tokens)):
+        request, reader, ending = self.request, self._reader, self.request.finish_reason
+        if self._listener is None or (ending is None and not self._marks):
             return
         if ending == "error":
             self._listener(Failure(self._index, request.error or ""))
@@ -184,20 +184,28 @@ class Generation(Job):
             reasoning="".join(reader.reasoning) or None,
             tool_calls=reader.calls,
         )
-        texts, thoughts, calls = self._parts_delivered
-        delta = Delta(
-            index=self._index,
-            text="".join(reader.text[texts:]),
-            reasoning="".join(reader.reasoning[thoughts:]),
-            tool_calls=tuple(reader.calls[calls:]),
-            token_ids=request.generated_tokens[start:],
-            logprobs=None if request.logprobs is None else request.logprobs[start:],
-            prompt_logprobs=None if start else request.prompt_logprobs,
-            completion=completion,
-        )
-        self._tokens_delivered = len(request.generated_tokens)
-        self._parts_delivered = len(reader.text), len(reader.reasoning), len(reader.calls)
-        self._listener(delta)
+        # One delta a token, however many the step added: drafts must not change a stream's shape.
+        marks, self._marks = [self._delivered, *self._marks[1:], self._mark()], []
+        self._delivered = marks[-1]
+        for before, after in pairwise(marks):
+            tokens, texts, thoughts, calls = map(slice, before, after)
+            delta = Delta(
+                index=self._index,
+                text="".join(reader.text[texts]),
+                reasoning="".join(reader.reasoning[thoughts]),
+                tool_calls=tuple(reader.calls[calls]),
+                token_ids=request.generated_tokens[tokens],
+                logprobs=None if request.logprobs is None else request.logprobs[tokens],
+                prompt_logprobs=None if tokens.start else request.prompt_logprobs,
+                completion=completion if after is marks[-1] else None,
+            )
+            self._listener(delta)
+
+    def _mark(self) -> tuple[int, ...]:
+        """How far the answer has got, in tokens, and in parts of text, reasoning and calls."""
+        reader = self._reader
+        parts = self.request.generated_tokens, reader.text, reader.reasoning, reader.calls
+        return tuple(map(len, parts))
 
     def _extend(self, logits: Floats, report: StepReport) -> Ending | None:
         """Sample a token, and add it with those that it forces."""
@@ -225,6 +233,8 @@ class Generation(Job):
     def _add(self, token: int, logits: Floats, report: StepReport) -> Ending | None:
         """Move the next of `tokens` into the answer. Only its logprob reads `logits`."""
         request = self.request
+        if self._listener is not None:
+            self._marks.append(self._mark())
         if request.logprobs is not None:
             request.logprobs.append(logprob_of(logits, token, self._params.logprobs or 0))
         self._sampler.accept(token)
