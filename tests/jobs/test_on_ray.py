@@ -211,7 +211,8 @@ def test_replicas_serve_as_one_server_does(cluster):
                 replica.kill()
             *_, last, done = filter(None, lines)
         assert (json.loads(last[6:])["error"]["code"], done) == ("engine_stopped", "data: [DONE]")
-        eventually(lambda: http.post(CHAT, json=chat).status_code == 200)
+        # A request waits while Ray notices the deaths and starts new replicas.
+        eventually(lambda: http.post(CHAT, json=chat, timeout=240).status_code == 200)
 
         process.send_signal(signal.SIGTERM)
         code, told = finish(process)

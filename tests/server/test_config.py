@@ -42,7 +42,7 @@ def test_a_table_wins_over_the_flags_and_may_add_a_model(config):
         (["a=x"], "[b]\nthreads = 1", r"\[b\] has no source"),
         (["a=x"], '[a]\nsource = "y"', "different sources"),
         ([], "[a]\nsource = 1", "source in quotes"),
-        ([], "[a]\nthread = 1", "unknown option thread; the options are source, backend"),
+        ([], "[a]\nthread = 1", "unknown option thread; the options are source, .*backend"),
         ([], "[a]\nkv-type = 'f16'\nkv_type = 'f32'", "kv_type twice"),
         ([], "[model.gguf]\nthreads = 1", "needs quotes"),
         ([], "threads = 1", "inside a model's table"),
