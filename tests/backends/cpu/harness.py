@@ -16,6 +16,9 @@ from dunnock.formats.tensor import Tensor
 from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 
+# Between them, these types use every arithmetic and every size of unit.
+ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0")
+
 
 @dataclass(frozen=True)
 class StandIn(Isa):
@@ -55,8 +58,9 @@ def isas(quick=("avx2", "generic")):
             marks=() if isa.name in quick or isa == supported()[0] else pytest.mark.heavy,
         )
         for isa in ISAS.values()
-        # NEON runs under emulation, and avx512 is avx512-bf16 with one arithmetic fewer.
-        if isa in supported() or isa.name not in ("neon", "avx512")
+        # NEON runs under emulation, avx512 is avx512-bf16 with one arithmetic fewer, and avx2-vnni
+        # differs from avx2 in products alone, which have a test of their own.
+        if isa in supported() or isa.name not in ("neon", "avx512", "avx2-vnni")
     ]
 
 

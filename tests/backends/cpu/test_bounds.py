@@ -34,7 +34,15 @@ from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.formats import quants
 from dunnock.models.ops import Linear, Norm
 from tests.backends.cpu import harness
-from tests.backends.cpu.harness import attention_network, cpu, network, normal, random_tensor, run
+from tests.backends.cpu.harness import (
+    ONE_OF_EACH,
+    attention_network,
+    cpu,
+    network,
+    normal,
+    random_tensor,
+    run,
+)
 from tests.backends.cpu.test_attention import BIDIRECTIONAL, CAUSAL, heads
 from tests.backends.cpu.test_recurrent import NETWORKS as RECURRENT
 from tests.contexts import feed, new_context, random_tokens
@@ -153,7 +161,7 @@ def fed(program, *feeds, kv_type="f16"):
 
 def products(kind, isa, exact=False):
     random, block, results = np.random.default_rng(0), quants.block_size(kind)[0], []
-    for rows, columns in ((1, block), (65, 3 * block + 32 * (block == 1)), (64, 1024 + block)):
+    for rows, columns in ((1, block), (65, 3 * block + 32 * (block == 1)), (128, 1024 + block)):
         weight, x = random_tensor(random, kind, rows, columns), normal(random, 8, columns)
 
         def body(ops, x, linear):
@@ -226,8 +234,9 @@ def whole_model(folder, precision):
 
 
 def cases(isa, folder):
-    found = {f"product {kind}": partial(products, kind, isa) for kind in LAYOUTS}
-    found |= {f"exact {kind}": partial(products, kind, isa, True) for kind in ("F32", "Q4_K")}
+    kinds = LAYOUTS if isa == supported()[0] else ONE_OF_EACH
+    found = {f"product {kind}": partial(products, kind, isa) for kind in kinds}
+    found |= {f"exact {kind}": partial(products, kind, isa, True) for kind in ("F32", "Q5_1")}
     found |= {f"rows {width}": partial(rows, width, isa) for width in (1, 33, 64, 127)}
     found |= {f"causal {name}": partial(attention, x, isa) for name, x in CAUSAL.items()}
     found |= {
@@ -291,7 +300,7 @@ def test_every_kernel_stays_in_bounds_and_reads_nothing_stale(isa, tmp_path):
 @pytest.mark.parametrize(
     ("case", "side", "argument"),
     [
-        ("rows 64", "end", "out"),
+        ("rows 127", "end", "out"),
         ("product Q8_0", "end", "bias"),
         ("product Q8_0", "start", "weights"),
         ("product Q8_0", "start", "scratch"),

@@ -38,7 +38,7 @@ OWN_INSTRUCTIONS = {
 @pytest.mark.heavy
 @pytest.mark.parametrize(("isa", "triple"), TARGETS, ids=lambda x: getattr(x, "name", x))
 def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):
-    kernels = [Replay(isa), Work(isa), Convolve(isa, 4, "silu"), Delta(isa, 128, 128, False)]
+    kernels = [Replay(isa), Work(isa), Convolve(isa, 4, "silu"), Delta(isa, 128, 128, False, True)]
     for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
         arithmetic = arithmetic_for(isa, layout, exact=False)
         kernels += [Product(arithmetic, layout), MapRows(arithmetic, "layer_norm")]

@@ -1,12 +1,13 @@
 import numpy as np
 import pytest
 
-from dunnock.backends.cpu.jit.isa import supported
+from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Quantized
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.ops import Linear
 from tests.backends.cpu.harness import (
+    ONE_OF_EACH,
     cpu,
     isas,
     network,
@@ -14,6 +15,7 @@ from tests.backends.cpu.harness import (
     product_network,
     random_tensor,
     run,
+    runnable,
     whole_numbers,
 )
 
@@ -115,3 +117,10 @@ def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
     [result] = run(cpu(product_network(x, weight), isa), [np.arange(20)])
     expected = x @ weight.floats().T
     assert (result - expected).std() < error * expected.std()
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", ONE_OF_EACH)
+def test_products_on_avx2_vnni(kind):
+    isa = runnable(ISAS["avx2-vnni"])
+    test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)
