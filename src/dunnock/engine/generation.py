@@ -203,9 +203,8 @@ class Generation(Job):
 
     def _mark(self) -> tuple[int, ...]:
         """How far the answer has got, in tokens, and in parts of text, reasoning and calls."""
-        reader = self._reader
-        parts = self.request.generated_tokens, reader.text, reader.reasoning, reader.calls
-        return tuple(map(len, parts))
+        tokens, reader = self.request.generated_tokens, self._reader
+        return len(tokens), len(reader.text), len(reader.reasoning), len(reader.calls)
 
     def _extend(self, logits: Floats, report: StepReport) -> Ending | None:
         """Sample a token, and add it with those that it forces."""
