@@ -14,6 +14,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from subprocess import CalledProcessError
 
 import chart
 from peers import DUNNOCK, Figures, Peer, Work, bench, output, serving
@@ -71,8 +72,8 @@ def best_peers(peers: list[Peer], model: Path, work: Work) -> dict[str, Peer]:
     for peer in peers:
         try:
             trials[peer] = peer.bench(model, short)
-        except Exception as error:  # ik_llama.cpp does not load every type
-            print(f"{peer} does not run {model.name}: {type(error).__name__}", file=sys.stderr)
+        except CalledProcessError:  # ik_llama.cpp does not load every type
+            print(f"{peer} does not run {model.name}", file=sys.stderr)
     phases = next(iter(trials.values()))
     return {phase: max(trials, key=lambda peer: trials[peer][phase]) for phase in phases}
 

@@ -44,7 +44,8 @@ class Peer:
         if work.batch > 1:
             flags = ["-rtr"] * self.repack if self.is_ik else ["--no-repack"] * (not self.repack)
             shape = ["-c", 4096, "-npp", 1, "-ntg", work.generate, "-npl", work.batch]
-            table = output(self.tools / "llama-batched-bench", *common, *flags, *shape)
+            tool = self.tools / "llama-batched-bench"
+            table = output(tool, *common, *flags, *shape, logs=self.is_ik)  # which logs its table
             last_row = [line for line in table.splitlines() if line.startswith("|")][-1]
             return {"decode": float(last_row.split("|")[8])}
         flags = ["-rtr" if self.is_ik else "--repack", int(self.repack), "-r", 1, "-o", "json"]
@@ -58,9 +59,10 @@ class Peer:
         return {"decode" if run["n_gen"] else "prefill": run["avg_ts"] for run in runs}
 
 
-def output(*command: object) -> str:
+def output(*command: object, logs: bool = False) -> str:
     words = [str(word) for word in command]
-    return subprocess.run(words, check=True, capture_output=True, text=True).stdout
+    done = subprocess.run(words, check=True, capture_output=True, text=True, errors="replace")
+    return done.stderr if logs else done.stdout
 
 
 def bench(model: Path, work: Work) -> Figures:
