@@ -153,17 +153,15 @@ class AsyncLLM(AsyncPoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> Completion:
         """The next turn of a conversation."""
-        prepare = partial(
-            self._chat_call,
+        answers = await self.submit_chat(
             messages,
             one_answer(params),
-            priority,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
+            priority=priority,
         )
-        answers = await self._start(prepare)
         return (await answers.completions())[0]
 
     async def submit_chat(
