@@ -1,8 +1,10 @@
 """What this process may use of the machine. Each answer has a portable default."""
 
+import ctypes
 import math
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -33,6 +35,15 @@ def usable_cores() -> int:
         if len(quota) == 2 and quota[0].isdigit():
             cores = min(cores, math.ceil(int(quota[0]) / int(quota[1])))
     return cores
+
+
+def offer_core() -> int:
+    """The address of a C function that lets any waiting thread have the caller's core."""
+    if sys.platform == "win32":
+        function = ctypes.windll.kernel32.SwitchToThread
+    else:
+        function = ctypes.CDLL(None).sched_yield
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def available_memory() -> int:

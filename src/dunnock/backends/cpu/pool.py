@@ -35,6 +35,7 @@ class Pool:
 
         self._board[Board.WAIT] = _address_of("PyThread_acquire_lock_timed")
         self._board[Board.WAKE] = _address_of("PyThread_release_lock")
+        self._board[Board.OFFER] = machine.offer_core()
         for seat in self._board[Board.SEATS :].reshape(size, Seat.SIZE):
             seat[Seat.LOCK] = lock = _new_lock()
             _take_lock(lock, 1)

@@ -3,7 +3,8 @@
 They meet on a board. For each stage of the plan the caller gives every thread a contiguous range
 of items, so each streams its own part of the weights. A thread that runs out takes items from the
 others' ranges. The caller waits for the items to be done, never for a thread to show up, so one
-that is asleep or displaced only costs its share of the speed.
+that is asleep only costs its share of the speed. One that is displaced in the middle of an item
+would stop everyone, so workers often offer their core to other programs between two items.
 
 The stage on the board changes only once all its items are done. Whoever has claimed an item can
 therefore read it safely, and no other agreement is needed.
@@ -36,6 +37,7 @@ STAGE_CALLS = 4  # at most
 _WORKER_TURNS = 30_000  # covers the Python between two steps
 _CALLER_TURNS = 10_000
 _NAP_MICROSECONDS = 50
+_TICKS_BETWEEN_OFFERS = 1 << 18  # about 0.1 ms on x86
 
 
 class Call(NamedTuple, Generic[Number]):
@@ -59,6 +61,7 @@ class Board(IntEnum):
     DONE = 16
     WAIT = 32  # PyThread_acquire_lock_timed, which is portable and needs no GIL
     WAKE = 33  # PyThread_release_lock
+    OFFER = 34  # `machine.offer_core`
     SEATS = 48
 
 
@@ -90,7 +93,7 @@ class Replay:
     ) -> None:
         for stage in loop(item, stop):
             with when(ticks.is_set):
-                ticks.store(intrinsic("readcyclecounter", I64), stage)
+                ticks.store(_now(), stage)
             first, items = stages.integer(stage), Variable(0)
             board.store(calls + first * (8 * len(Call._fields)), Board.CALLS)
             for index in loop(0, stages.integer(stage + 1) - first):
@@ -103,7 +106,7 @@ class Replay:
             with when(items.value > 1):
                 self._share(board, items.value, threads)
             with when(ticks.is_set):
-                ticks.store(intrinsic("readcyclecounter", I64) - ticks.load(I64, stage), stage)
+                ticks.store(_now() - ticks.load(I64, stage), stage)
 
     def _share(self, board: Address, items: Value, threads: Value) -> None:
         done = board + 8 * Board.DONE
@@ -131,18 +134,22 @@ class Work:
     isa: Isa
 
     def run(self, item: Value, board: Address) -> None:
-        seat, turns = _seat(board, item), Variable(_WORKER_TURNS)
+        seat, turns, offered = _seat(board, item), Variable(_WORKER_TURNS), Variable(0)
         with repeat(lambda: item > 0):
             self.isa.pause()
             turns.value += 1
             with when(_has_items(seat.acquire())):
-                _drain(board, item)
+                _drain(board, item, offered)
                 turns.value = constant(I64, 0)
             with when(turns.value > _WORKER_TURNS):
                 # A stage that starts just now misses this thread, and the next one wakes it.
                 (seat + 8 * Seat.ASLEEP).release(1)
                 _wait(board, item, -1)
                 turns.value = constant(I64, 0)
+
+
+def _now() -> Value:
+    return intrinsic("readcyclecounter", I64)
 
 
 def _seat(board: Address, thread: Value) -> Address:
@@ -158,8 +165,9 @@ def _wait(board: Address, thread: Value, microseconds: int) -> None:
     call(board.follow(Board.WAIT), I32, lock, constant(I64, microseconds), constant(I32, 0))
 
 
-def _drain(board: Address, thread: Value) -> None:
-    threads = (board + 8 * Board.THREADS).acquire()
+def _drain(board: Address, thread: Value, offered: Variable | None = None) -> None:
+    """Run items until none is left. A worker gives the time when it last `offered` its core."""
+    threads, done = (board + 8 * Board.THREADS).acquire(), board + 8 * Board.DONE
     for turn in loop(0, threads):
         seat, finished = _seat(board, (thread + turn) % threads), Variable(0)
         with repeat(lambda seat=seat: _has_items(seat.acquire())):  # type: ignore[misc]
@@ -167,8 +175,13 @@ def _drain(board: Address, thread: Value) -> None:
             with when(_has_items(claim)):
                 _run(board, claim & 0xFFFFFFFF, thread)
                 finished.value += 1
+            if offered:
+                with when((_now() - offered.value) // _TICKS_BETWEEN_OFFERS > 0):
+                    done.update("add", finished.value)
+                    call(board.follow(Board.OFFER), I32)
+                    finished.value, offered.value = constant(I64, 0), _now()
         with when(finished.value > 0):
-            (board + 8 * Board.DONE).update("add", finished.value)
+            done.update("add", finished.value)
 
 
 def _run(board: Address, item: Value, thread: Value) -> None:
