@@ -71,7 +71,7 @@ def guarded(size, side):
 
 
 @contextmanager
-def guards(side, short=None):
+def guards(side, short=None, threads=2):
     """Guard every plan made inside. Yields the types of the kernels that had work to do.
 
     The kernel argument named `short` lacks two cache lines at that side.
@@ -144,7 +144,7 @@ def guards(side, short=None):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "allocate", allocate)
-        patch.setattr(machine, "usable_cores", lambda: 2)
+        patch.setattr(machine, "usable_cores", lambda: threads)
         patch.setattr(executor, "StepInputs", GuardedInputs)
         patch.setattr(executor, "Plan", GuardedPlan)
         patch.setattr(Pool, "_prepare", prepare)
@@ -275,7 +275,8 @@ def run_all(isa_name, folder):
 
 
 def run_short(name, side, argument):
-    with guards(side, short=argument):
+    # If two threads fault at once, the second ends the process before the first says where.
+    with guards(side, short=argument, threads=1):
         cases(supported()[0], None)[name]()
 
 
