@@ -7,7 +7,8 @@ import argparse
 import statistics
 import time
 
-from dunnock import Model, ModelConfig, SamplingParams, Scheduler
+from dunnock import Model, ModelConfig, SamplingParams
+from dunnock.engine.hosted import HostedScheduler as Scheduler
 from dunnock.llm.drafting import build_drafter
 from dunnock.llm.sizing import build_context
 

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from dunnock import Priority, Scheduler, errors
+from dunnock import Priority, errors
 from dunnock.core.sequences import Chunk
+from dunnock.engine.hosted import HostedScheduler
 from dunnock.engine.job import Job
 from dunnock.engine.request import BatchRequest
 from dunnock.llm.sizing import build_context
@@ -47,8 +48,7 @@ def hidden(model, tokens, types=None):
 
 
 def test_steps_are_packed_with_whole_texts_in_order(model):
-    scheduler, steps = Scheduler(build_context(model, 16, None, "auto")), []
-    scheduler._policy.budget.record = lambda tokens, seconds: None  # whatever the machine's load
+    scheduler, steps = HostedScheduler(build_context(model, 16, None, "auto")), []
     before_each_pass(scheduler.context, steps.append)
     lengths = [5] * 400 + [model.max_model_len, 1, 90] * 3
     jobs = [Hidden(random_tokens(length, seed)) for seed, length in enumerate(lengths)]

@@ -4,9 +4,10 @@ from collections import Counter
 
 import pytest
 
-from dunnock import LLM, SamplingParams, Scheduler, errors
+from dunnock import LLM, SamplingParams, errors
 from dunnock.engine.draft_model import ModelDrafter
 from dunnock.engine.drafts import NgramDrafter
+from dunnock.engine.hosted import HostedScheduler
 from dunnock.engine.speculation import MOST_STREAMS, Costs
 from tests.contexts import alone, before_each_pass, load, new_context, random_tokens, tiny_folder
 from tests.tiny import tiny_model
@@ -38,7 +39,7 @@ class Oracle:
 
 
 def run(drafter, prompts, params, **limits):
-    scheduler = Scheduler(new_context(load("cpu"), **limits))
+    scheduler = HostedScheduler(new_context(load("cpu"), **limits))
     scheduler.draft_with(drafter)
     requests = [scheduler.submit(prompt, params) for prompt in prompts]
     scheduler.run_to_completion()
@@ -90,8 +91,8 @@ class Text:
 )
 def test_ngrams_guess_what_followed_before(tokens, guess):
     drafter, job = NgramDrafter(), Text(tokens)
-    assert bool(drafter.chances(job)) == bool(guess)
-    assert drafter.draft({job: 3})[job] == guess
+    count = min(3, len(list(drafter.chances(job))))
+    assert drafter.draft({job: count})[job] == guess
 
 
 def test_ngram_drafts_follow_a_loop_and_give_up_on_noise():
@@ -146,7 +147,7 @@ def test_a_fault_in_drafting_or_in_a_draft_fails_no_request(caplog):
 def test_the_cache_serves_an_answer_that_had_wrong_drafts():
     prompt, params = random_tokens(30), SamplingParams(**LONG, seed=1, logprobs=0)
     first, steps = alone(load("cpu"), prompt, params), Counter()
-    scheduler = Scheduler(new_context(load("cpu")))
+    scheduler = HostedScheduler(new_context(load("cpu")))
     scheduler.draft_with(Oracle(first))
     scheduler.submit(prompt, params)
     scheduler.run_to_completion()

@@ -3,7 +3,7 @@ from itertools import count, islice
 import numpy as np
 import pytest
 
-from dunnock.jobs.embedding import Embedded, embed_rows
+from dunnock.jobs.embedding import Embedded, embed_rows, embed_task
 from dunnock.jobs.lines import Row
 from dunnock.jobs.vectors import write_vectors
 from tests.pooling.folders import embedder, opened
@@ -12,7 +12,7 @@ from tests.pooling.folders import embedder, opened
 def test_an_endless_input_is_read_only_a_little_ahead(tmp_path):
     numbers = count(1)
     with opened(embedder(tmp_path)) as llm:
-        rows = embed_rows(llm, llm.pooler.task("embed"), (Row(line, "x") for line in numbers))
+        rows = embed_rows(llm, embed_task(llm, False, {}), (Row(line, "x") for line in numbers))
         assert [row.line for row in islice(rows, 300)] == list(range(1, 301))
         rows.close()
     assert next(numbers) < 3000

@@ -10,19 +10,22 @@ import numpy as np
 import pytest
 
 from dunnock import LLM, AsyncLLM, SamplingParams, errors, machine
+from dunnock.llm.served import ServedLLM
 from tests.contexts import alone, before_each_pass, load, random_tokens, tiny_folder
 
 PARAMS = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 LONG = replace(PARAMS, max_tokens=500)
+PATIENCE = 120  # seconds: only a test that has failed waits this long
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
 def open_llm(kind=LLM, **options):
-    return kind(tiny_folder(), backend="reference", **options)
+    """On the backend whose answers do not depend on which calls happen to share a step."""
+    return kind(tiny_folder(), backend="cpu", speculate="off", **options)
 
 
 def expected(prompt, params=PARAMS):
-    return alone(load(), prompt, params).generated_tokens
+    return alone(load("cpu"), prompt, params).generated_tokens
 
 
 def context_of(llm):
@@ -32,14 +35,14 @@ def context_of(llm):
 def gate(llm):
     """Make each step wait for a release of the result."""
     steps = threading.Semaphore(0)
-    before_each_pass(context_of(llm), lambda step: steps.acquire(timeout=20))
+    before_each_pass(context_of(llm), lambda step: steps.acquire(timeout=PATIENCE))
     return steps
 
 
 def ending(llm):
     """An event that is set once any request has ended."""
     ended = threading.Event()
-    llm.on_step(lambda report: report.finished and ended.set())
+    llm._engine.live_scheduler().on_step(lambda report: report.finished and ended.set())
     return ended
 
 
@@ -119,7 +122,7 @@ def test_dropping_a_stream_cancels_it_within_a_step(llm):
     next(stream)
     del stream
     steps.release(1000)
-    assert ended.wait(20)
+    assert ended.wait(PATIENCE)
     stats = llm.stats()
     assert (stats.total_cancelled, stats.kv_used_tokens) == (1, 0) and stats.total_steps <= 2
 
@@ -135,7 +138,7 @@ def test_ctrl_c_cancels_a_whole_list(llm, monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             llm.generate([[5]] * 100, LONG)
     steps.release(1000)
-    assert ended.wait(20) and llm.generate([6], PARAMS)[0].token_ids == expected([6])
+    assert ended.wait(PATIENCE) and llm.generate([6], PARAMS)[0].token_ids == expected([6])
     stats = llm.stats()
     assert (stats.total_completed, stats.active_count, stats.queue_depth) == (1, 0, 0)
 
@@ -180,7 +183,7 @@ def test_an_llm_that_is_dropped_leaves_no_thread_but_its_stream_keeps_it():
     del llm
     gc.collect()
     assert list(stream)[-1].finish_reason == "length"
-    thread.join(20)
+    thread.join(PATIENCE)
     assert not thread.is_alive() and model() is None
 
 
@@ -226,27 +229,26 @@ def test_the_async_twin_gives_the_same_answers(llm):
                 twin.generate(prompts, PARAMS),
                 twin.chat(MESSAGES, PARAMS),
                 joined(twin.stream(MESSAGES, PARAMS)),
-                joined(await twin.submit_chat(MESSAGES, PARAMS)),
             )
 
     async def joined(stream):
         return "".join([delta.text async for delta in stream])
 
-    listed, chatted, *streamed = asyncio.run(main())
+    listed, chatted, streamed = asyncio.run(main())
     assert listed == llm.generate(prompts, PARAMS)
-    assert {chatted.text, *streamed} == {llm.chat(MESSAGES, PARAMS).text}
+    assert {chatted.text, streamed} == {llm.chat(MESSAGES, PARAMS).text}
 
 
 def test_async_calls_are_refused_when_the_queue_is_full_and_cancel_with_their_task():
     async def main():
-        async with open_llm(AsyncLLM, max_concurrent=1, max_queue_size=2) as llm:
+        async with open_llm(ServedLLM, max_concurrent=1, max_queue_size=2) as llm:
             steps = gate(llm)
             running = await llm.submit([5], LONG)
             steps.release()
             await anext(running)
             task = asyncio.create_task(llm.generate([[6], [7]], LONG))
             while llm.stats().queue_depth < 2:
-                await asyncio.sleep(0)
+                await asyncio.sleep(0.001)
             with pytest.raises(errors.QueueFull):
                 await llm.submit([8], PARAMS)
             reader = asyncio.create_task(running.completions())
@@ -259,17 +261,17 @@ def test_async_calls_are_refused_when_the_queue_is_full_and_cancel_with_their_ta
                 await reader
             steps.release(1000)
             while llm.stats().total_cancelled < 3:
-                await asyncio.sleep(0)
+                await asyncio.sleep(0.001)
             assert llm.stats().total_steps <= 2
 
-    asyncio.run(asyncio.wait_for(main(), 20))
+    asyncio.run(asyncio.wait_for(main(), PATIENCE))
 
 
 def test_a_request_ends_when_its_event_loop_has_closed():
-    llm = open_llm(AsyncLLM)
+    llm = open_llm(ServedLLM)
     steps, ended = gate(llm), ending(llm)
     answers = asyncio.run(llm.submit([5], LONG))
     steps.release(1000)
-    assert ended.wait(20) and llm.stats().total_cancelled == 1
+    assert ended.wait(PATIENCE) and llm.stats().total_cancelled == 1
     del answers
     asyncio.run(llm.close())

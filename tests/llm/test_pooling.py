@@ -46,7 +46,7 @@ def test_a_preempted_mean_counts_each_row_once(tmp_path):
                 preempted.add(job)
                 policy.preempt(job)
 
-        llm.on_step(preempt)
+        llm._engine.live_scheduler().on_step(preempt)
         assert llm.embed(INPUTS).tobytes() == expected.tobytes()
         assert preempted
 

@@ -4,7 +4,7 @@ import re
 import time
 
 from dunnock import Priority, RequestState
-from dunnock.engine.request import BatchRequest
+from dunnock.engine.request import BatchRequest, enter
 from dunnock.engine.stats import StepReport
 from dunnock.errors import InferenceError
 from dunnock.server.activity import MOST_REQUESTS, SECONDS, Activity
@@ -102,7 +102,7 @@ def test_a_preempted_request_is_seen_to_wait_again(folder):
 def request(*changes):
     made = BatchRequest(priority=Priority.NORMAL, prompt_tokens=[1])
     for state in changes:
-        made.enter(state)
+        enter(made, state)
     return made
 
 

@@ -1,6 +1,6 @@
 """Guesses at a job's next tokens. A wrong guess costs time, and changes nothing."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -9,9 +9,14 @@ from dunnock.engine.job import Job
 MOST_DRAFTS = 15  # for one job in one step
 
 _CODE_POINTS = 0x110000
-_MATCH_LENGTHS = (12, 6, 4, 3, 2)  # a guess is as trusted as others from a match of its class
-_FIRST_CHANCES = {12: 0.85, 6: 0.7, 4: 0.5, 3: 0.4, 2: 0.3}
+# By the length of a match. A guess is as trusted as others from a match of its class.
+_FIRST_CHANCES = {2: 0.3, 3: 0.4, 4: 0.5, 6: 0.7, 12: 0.85}
 _LEARNING_RATE = 0.1
+# By a match's length, the class of each token of its guess: each that is right lengthens it.
+_CLASSES: dict[int, list[int]] = {0: []} | {
+    length: [max(each for each in _FIRST_CHANCES if each <= length + i) for i in range(MOST_DRAFTS)]
+    for length in _FIRST_CHANCES
+}
 
 
 class Drafter(Protocol):
@@ -19,7 +24,7 @@ class Drafter(Protocol):
 
     seconds: float  # that it takes to draft one more token for each job
 
-    def chances(self, job: Job) -> list[float]:
+    def chances(self, job: Job) -> Iterable[float]:
         """For each token that it could draft, the chance that it is right if those before are."""
 
     def draft(self, counts: Mapping[Job, int]) -> Mapping[Job, Sequence[int]]:
@@ -31,38 +36,31 @@ class _Text:
 
     def __init__(self) -> None:
         self.text = ""
-        self.guess: list[int] = []  # to follow `text`
-        self.classes: list[int] = []  # of each token of the guess
+        self.source = self.length = 0  # the guess is what follows there; the length of the match
         self.chances = dict(_FIRST_CHANCES)
 
     def follow(self, tokens: list[int]) -> None:
         new = tokens[len(self.text) :]
         # Every guess is marked, drafted or not, so learning that drafts would hit costs nothing.
-        for token, guessed, length in zip(new, self.guess, self.classes, strict=False):
-            self.chances[length] += _LEARNING_RATE * ((token == guessed) - self.chances[length])
-            if token != guessed:
+        for index, length in enumerate(_CLASSES[self.length][: len(new)]):
+            is_right = new[index] == tokens[self.source + index]
+            self.chances[length] += _LEARNING_RATE * (is_right - self.chances[length])
+            if not is_right:
                 break
         self.text += "".join([chr(token % _CODE_POINTS) for token in new])
-        start, length = self._match()
-        source = tokens[start : start + MOST_DRAFTS] if length else []
-        self.guess = (source * MOST_DRAFTS)[:MOST_DRAFTS]  # a short source is a loop
-        self.classes = [_class_of(length + i) for i in range(len(self.guess))]
+        self.source, self.length = self._match()
 
     def _match(self) -> tuple[int, int]:
         """Where the latest of the longest earlier copies of the text's end stops; its length."""
         text, found = self.text, (0, 0)
         end = len(text) - 1
-        for length in reversed(_MATCH_LENGTHS):
+        for length in _FIRST_CHANCES:
             start = text.rfind(text[-length:], 0, end)
             if start < 0:
                 break
             end = start + length  # a longer copy ends in a shorter one, so no later than this
             found = end, length
         return found
-
-
-def _class_of(length: int) -> int:
-    return next(each for each in _MATCH_LENGTHS if each <= length)
 
 
 class NgramDrafter:
@@ -73,10 +71,14 @@ class NgramDrafter:
     def __init__(self) -> None:
         self._texts: WeakKeyDictionary[Job, _Text] = WeakKeyDictionary()
 
-    def chances(self, job: Job) -> list[float]:
+    def chances(self, job: Job) -> Iterable[float]:
         text = self._texts.get(job) or self._texts.setdefault(job, _Text())
         text.follow(job.tokens)
-        return [text.chances[length] for length in text.classes]
+        return map(text.chances.__getitem__, _CLASSES[text.length])
 
     def draft(self, counts: Mapping[Job, int]) -> Mapping[Job, Sequence[int]]:
-        return {job: self._texts[job].guess[:count] for job, count in counts.items()}
+        return {job: self._guess(job, count) for job, count in counts.items()}
+
+    def _guess(self, job: Job, count: int) -> list[int]:
+        source = self._texts[job].source
+        return (job.tokens[source : source + count] * count)[:count]  # a short source is a loop

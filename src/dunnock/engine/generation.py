@@ -9,7 +9,7 @@ from dunnock.checks import shown, token_ids, whole
 from dunnock.core.model import Model
 from dunnock.core.sequences import Chunk
 from dunnock.engine.job import Job
-from dunnock.engine.request import BatchRequest, Ending, Priority, RequestState
+from dunnock.engine.request import BatchRequest, Ending, Priority, RequestState, age, enter
 from dunnock.engine.results import Completion, Delta, Failure
 from dunnock.engine.stats import StepReport
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
@@ -119,7 +119,7 @@ class Generation(Job):
 
     @property
     def is_decoding(self) -> bool:
-        return super().is_decoding and (self._guide is None or self.gap <= 1)
+        return self.request.state is RequestState.DECODING and self.gap <= 1
 
     @property
     def room(self) -> int:
@@ -211,7 +211,7 @@ class Generation(Job):
         token = self._sample(logits)
         forced = [] if self._guide is None else self._guide.accept(token)
         self.tokens.append(token)
-        room = (self._params.max_tokens or 0) - len(self.request.generated_tokens) - 1
+        room = self.room - 1
         self.tokens += forced[:room]
         self._is_cut = len(forced) > room
         ending = self._add(token, logits, report)
@@ -238,11 +238,11 @@ class Generation(Job):
             request.logprobs.append(logprob_of(logits, token, self._params.logprobs or 0))
         self._sampler.accept(token)
         request.generated_tokens.append(token)
-        request.enter(RequestState.DECODING)
+        enter(request, RequestState.DECODING)
 
         now = time.perf_counter()
         if request.time_to_first_token is None:
-            request.time_to_first_token = now - request.submitted_at
+            request.time_to_first_token = age(request)
             report.first_token_waits.append(request.time_to_first_token)
         else:
             report.token_gaps.append(now - self._last_token_at)

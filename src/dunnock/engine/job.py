@@ -1,10 +1,9 @@
 """A request as the scheduler sees it: tokens, some of them computed, and a use for the results."""
 
-import time
 from abc import ABC, abstractmethod
 
 from dunnock.core.sequences import Chunk
-from dunnock.engine.request import BatchRequest, Ending, RequestState
+from dunnock.engine.request import BatchRequest, Ending, RequestState, age, enter
 from dunnock.engine.stats import StepReport
 from dunnock.formats.tensor import Floats
 
@@ -57,8 +56,8 @@ class Job(ABC):
     def finish(self, ending: Ending, error: str | None = None) -> None:
         request = self.request
         request.finish_reason, request.error = ending, error
-        request.total_latency = time.perf_counter() - request.submitted_at
-        request.enter(RequestState.COMPLETED if error is None else RequestState.FAILED)
+        request.total_latency = age(request)
+        enter(request, RequestState.COMPLETED if error is None else RequestState.FAILED)
 
 
 Plan = list[tuple[Job, Chunk]]

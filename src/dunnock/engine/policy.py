@@ -10,15 +10,15 @@ from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
 from dunnock.engine.budget import Budget
 from dunnock.engine.job import Job, Plan
-from dunnock.engine.request import RequestState
-from dunnock.engine.speculation import Speculation
+from dunnock.engine.request import RequestState, enter
+from dunnock.engine.speculation import MOST_STREAMS, Speculation
 from dunnock.engine.stops import Stops
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
 _MOST_ROWS = 64  # of logits for prompts in one step: each is as wide as the vocabulary
 
-_rank = attrgetter("rank")
+_rank, _gap = attrgetter("rank"), attrgetter("gap")
 
 
 class Policy:
@@ -30,8 +30,9 @@ class Policy:
     def __init__(self, context: Context, max_concurrent: int, totals: Counter[str]) -> None:
         self.waiting: list[Job] = []
         self.running: list[Job] = []
-        self.budget = Budget()
         self.speculation: Speculation | None = None
+        self._budget = Budget()
+        self._may_draft = False  # in the latest plan
         self._context = context
         self._sequences = context.sequences
         self._max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
@@ -50,7 +51,7 @@ class Policy:
 
     def plan(self) -> Plan:
         """The next step."""
-        self._make_room()
+        room = self._make_room()
         if not self.running:
             self._blocked = None
         plan: Plan = []
@@ -60,14 +61,15 @@ class Policy:
                 plan.append((job, self._chunk(job, 1, 1)))
             else:
                 prefilling.append(job)
-        if not prefilling and not self.waiting:
-            if plan and self.speculation:
-                room = min(self._room(), self._context.max_batch_len - len(plan))
-                return self.speculation.extend(plan, room)
+        most = self._context.max_batch_len - len(plan)
+        only_decodes = not prefilling and not self.waiting
+        self._may_draft = only_decodes and 0 < len(plan) <= MOST_STREAMS
+        if self._may_draft and self.speculation:
+            return self.speculation.extend(plan, min(room, most))
+        if only_decodes:
             return plan
 
-        most = self._context.max_batch_len - len(plan)
-        tokens, rows = self.budget.prompt_tokens(most, streams=bool(plan)), _MOST_ROWS
+        tokens, rows = self._budget.prompt_tokens(most, streams=bool(plan)), _MOST_ROWS
         for job in (*prefilling, *self.waiting[: self._max_running - len(self.running)]):
             if tokens <= 0 or rows <= 0 or job is self._blocked:
                 break
@@ -80,6 +82,12 @@ class Policy:
             tokens -= len(chunk.tokens)
             rows -= len(chunk.outputs) * chunk.logits
         return plan
+
+    def record(self, jobs: int, tokens: int, seconds: float) -> None:
+        """Learn from the forward pass of the latest plan."""
+        self._budget.record(tokens, seconds)
+        if self._may_draft and self.speculation:
+            self.speculation.costs.record(jobs, tokens - jobs, seconds)
 
     def stuck(self) -> Job | None:
         """The job that the last plan found no room for, if no other will ever make some."""
@@ -94,7 +102,7 @@ class Policy:
 
     def preempt(self, job: Job) -> None:
         """Take a running job's pages. It resumes from whatever the prefix cache still has."""
-        job.request.enter(RequestState.WAITING)
+        enter(job.request, RequestState.WAITING)
         self._wait([job])
         self._release(job)
         self._totals["preemptions"] += 1
@@ -114,11 +122,13 @@ class Policy:
 
     def _room(self) -> int:
         """Tokens still free once every running job has computed all that it has."""
-        return self._context.n_ctx - self._sequences.used() - sum(job.gap for job in self.running)
+        return self._context.n_ctx - self._sequences.used() - sum(map(_gap, self.running))
 
-    def _make_room(self) -> None:
-        while self.running and self._room() < 0:
+    def _make_room(self) -> int:
+        """Preempt until the running jobs fit. Returns the room that is left."""
+        while (room := self._room()) < 0 and self.running:
             self.preempt(self.running[-1])
+        return room
 
     def _admit(self, job: Job) -> bool:
         seq_id = next(self._free_sequences(), None)
@@ -153,7 +163,7 @@ class Policy:
 
     def _start(self, job: Job, seq_id: int, found: int) -> None:
         job.seq_id, job.computed = seq_id, found
-        job.request.enter(RequestState.PREFILLING)
+        enter(job.request, RequestState.PREFILLING)
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
         if self._stops:
@@ -188,8 +198,8 @@ class PackingPolicy(Policy):
     """
 
     def plan(self) -> Plan:
-        tokens = self.budget.prompt_tokens(self._context.max_batch_len, streams=False)
-        tokens -= sum(job.gap for job in self.running)  # left by an interrupted step
+        tokens = self._budget.prompt_tokens(self._context.max_batch_len, streams=False)
+        tokens -= sum(map(_gap, self.running))  # left by an interrupted step
         for seq_id in self._free_sequences():
             if not self.waiting:
                 break

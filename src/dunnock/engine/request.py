@@ -47,18 +47,30 @@ class BatchRequest:
     prompt_logprobs: list[Logprob | None] | None = field(default=None, repr=False)
     cached_tokens: int = 0  # of the prompt, found in the prefix cache
     other_choices: tuple["BatchRequest", ...] = field(default=(), repr=False)  # on the first of n
-    submitted_at: float = field(default_factory=time.perf_counter, repr=False)
     time_to_first_token: float | None = None  # seconds from submission, as is the next
     total_latency: float | None = None
-    # Each later state, with its time on the clock of `submitted_at`. Provisional.
-    changes: list[tuple[RequestState, float]] = field(default_factory=list, repr=False)
-
-    def enter(self, state: RequestState) -> None:
-        """For the scheduler."""
-        if state is not self.state:
-            self.changes.append((state, time.perf_counter()))
-            self.state = state
+    _history: list[tuple[RequestState, float]] = field(
+        default_factory=lambda: [(RequestState.WAITING, time.perf_counter())],
+        init=False,
+        repr=False,
+    )
 
     @property
     def is_finished(self) -> bool:
         return self.state is RequestState.COMPLETED or self.state is RequestState.FAILED
+
+
+def enter(request: BatchRequest, state: RequestState) -> None:
+    if state is not request.state:
+        request._history.append((state, time.perf_counter()))
+        request.state = state
+
+
+def history(request: BatchRequest) -> list[tuple[RequestState, float]]:
+    """Each state that it has entered since its submission, and when, by `time.perf_counter`."""
+    return request._history.copy()
+
+
+def age(request: BatchRequest) -> float:
+    """Seconds since its submission."""
+    return time.perf_counter() - request._history[0][1]

@@ -34,7 +34,7 @@ class Completion:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Delta:
-    """What one step added to an answer. `text` is empty while it is held back."""
+    """What one token added to an answer. `text` is empty while it is held back."""
 
     index: int  # the answer's place among those of its call
     text: str

@@ -4,19 +4,17 @@ import logging
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 
 from dunnock.checks import shown, whole
 from dunnock.core import sequences
 from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
-from dunnock.engine.drafts import Drafter
 from dunnock.engine.generation import Generation, checked, checked_priority
 from dunnock.engine.job import Job, Plan
 from dunnock.engine.policy import PackingPolicy, Policy
 from dunnock.engine.request import BatchRequest, Ending, Priority
-from dunnock.engine.speculation import Speculation, verify, without_drafts
+from dunnock.engine.speculation import verify, without_drafts
 from dunnock.engine.stats import SchedulerStats, StepReport
 from dunnock.errors import DunnockError, InvalidRequest, QueueFull, RequestNotFound, SchedulerError
 from dunnock.formats.tensor import Floats
@@ -27,14 +25,14 @@ _TOTALS = {"cancelled": "total_cancelled", "error": "total_failed"}
 
 
 class Scheduler:
-    """Runs requests in the empty sequences of a context. Any thread may call any method.
-
-    `enqueue`, `draft_with`, `close` and `on_step` are for the engine, and are provisional.
-    """
+    """Runs requests in the empty sequences of a context. Any thread may call any method."""
 
     def __init__(
         self, context: Context, *, max_concurrent: int = 16, max_queue_size: int = 1024
     ) -> None:
+        if not isinstance(context, Context):
+            why = f"a Scheduler needs a Context, not {shown(context)}"
+            raise InvalidRequest(why, param="context")
         if context.sequences.version != sequences.VERSION:
             raise SchedulerError(
                 f"the backend speaks version {context.sequences.version} of the scheduler's "
@@ -46,7 +44,7 @@ class Scheduler:
         self.max_model_len = min(context.model.max_model_len, context.n_ctx)
         if not context.model.is_causal:
             self.max_model_len = min(self.max_model_len, context.max_batch_len)
-        self.on_step: Callable[[StepReport], None] | None = None
+        self._on_step: Callable[[StepReport], None] | None = None
         self._totals: Counter[str] = Counter()
         policy = Policy if context.model.is_causal else PackingPolicy
         self._policy = policy(context, self.max_concurrent, self._totals)
@@ -72,38 +70,22 @@ class Scheduler:
         prompt, params = checked(model, self.max_model_len, tokens, params)
         jobs = [Generation(model, prompt, params, priority, choice=i) for i in range(params.n)]
         jobs[0].request.other_choices = tuple(job.request for job in jobs[1:])
-        self.enqueue(jobs)
+        self._enqueue(jobs, bounded=True)
         return jobs[0].request
-
-    def enqueue(self, jobs: Sequence[Job], *, bounded: bool = True) -> None:
-        """Queue all of the jobs or none."""
-        with self._books:
-            if self._closed is not None:
-                raise SchedulerError(self._closed)
-            depth = len(self._policy.waiting)
-            if bounded and depth + len(jobs) > self.max_queue_size:
-                raise QueueFull(
-                    f"the queue takes {self.max_queue_size} requests, and {depth} are waiting: "
-                    f"there is no room for {len(jobs)} more"
-                )
-            self._policy.enqueue(jobs)
-            self._jobs.update((job.request.id, job) for job in jobs)
-            self._totals["total_requests"] += len(jobs)
-
-    def draft_with(self, drafter: Drafter | None) -> None:
-        """Speculate from the next step on, or stop."""
-        self._policy.speculation = None if drafter is None else Speculation(drafter)
 
     def step(self) -> list[BatchRequest]:
         """One forward pass for everything that runs. Returns the requests that ended in it."""
-        with self._turn, self._working() as report:
-            self._sweep()
-            if plan := self._policy.plan():
-                self._totals["total_steps"] += 1
-                self._run(plan)
-            elif job := self._policy.stuck():
-                why = "other sequences of the context leave no room for this request"
-                self._finish(job, "error", why)
+        with self._turn:
+            report = self._report
+            with self.context.lock:
+                self._sweep()
+                if plan := self._policy.plan():
+                    self._totals["total_steps"] += 1
+                    self._run(plan)
+                elif job := self._policy.stuck():
+                    why = "other sequences of the context leave no room for this request"
+                    self._finish(job, "error", why)
+            self._settle()
         return report.finished
 
     def run_to_completion(self) -> list[BatchRequest]:
@@ -123,8 +105,7 @@ class Scheduler:
         self._cancelled.extend(ids)
         if self._turn.acquire(blocking=False):
             try:
-                with self._working():
-                    pass
+                self._settle()
             finally:
                 self._turn.release()
         return bool(ids)
@@ -144,11 +125,6 @@ class Scheduler:
     def is_idle(self) -> bool:
         return not self._jobs
 
-    def unfinished(self) -> list[BatchRequest]:
-        """The requests that wait or run, in order of arrival. Provisional."""
-        with self._books:
-            return [job.request for job in self._jobs.values()]
-
     def stats(self) -> SchedulerStats:
         running = list(self._policy.running)
         return SchedulerStats(
@@ -161,18 +137,19 @@ class Scheduler:
             kv_capacity_tokens=self.context.n_ctx,
         )
 
-    def close(self, ending: Ending, why: str) -> None:
-        """End every request and refuse new ones, without relying on the context."""
-        with self._turn:
-            with self._books:
-                self._closed = why
-                jobs = list(self._jobs.values())
-            self._policy.waiting.clear()
-            self._policy.running.clear()
-            for job in jobs:
-                self._record_end(job, ending, why)
-            self._kv_used = self._kv_cached = 0
-            self._publish()
+    def _enqueue(self, jobs: Sequence[Job], *, bounded: bool) -> None:
+        with self._books:
+            if self._closed is not None:
+                raise SchedulerError(self._closed)
+            depth = len(self._policy.waiting)
+            if bounded and depth + len(jobs) > self.max_queue_size:
+                raise QueueFull(
+                    f"the queue takes {self.max_queue_size} requests, and {depth} are waiting: "
+                    f"there is no room for {len(jobs)} more"
+                )
+            self._policy.enqueue(jobs)
+            self._jobs.update((job.request.id, job) for job in jobs)
+            self._totals["total_requests"] += len(jobs)
 
     def _request(self, request_id: int) -> BatchRequest:
         with self._books:
@@ -183,11 +160,9 @@ class Scheduler:
                     return request
         raise RequestNotFound(f"there is no request with the id {shown(request_id)}")
 
-    @contextmanager
-    def _working(self) -> Iterator[StepReport]:
-        """Hold the context, then apply cancellations and tell everyone what has changed."""
+    def _settle(self) -> None:
+        """Apply cancellations, and tell everyone what has changed."""
         with self.context.lock:
-            yield self._report
             self._sweep()
             self._kv_used = self.context.sequences.used()
             self._kv_cached = self.context.sequences.cached()
@@ -213,13 +188,11 @@ class Scheduler:
                 for part in parts:
                     self._run([part])
             return
-        seconds, tokens = time.perf_counter() - started, sum(len(c.tokens) for _, c in plan)
-        self._policy.budget.record(tokens, seconds)
-        if self._policy.speculation and all(job.is_decoding for job, _ in plan):
-            self._policy.speculation.costs.record(len(plan), tokens - len(plan), seconds)
-        report.seconds += seconds
-        report.tokens += tokens
         try:
+            seconds, tokens = time.perf_counter() - started, sum([len(c.tokens) for _, c in plan])
+            self._policy.record(len(plan), tokens, seconds)
+            report.seconds += seconds
+            report.tokens += tokens
             for (job, chunk), rows in zip(plan, results, strict=True):
                 self._changed[job] = None
                 try:
@@ -269,9 +242,9 @@ class Scheduler:
         changed, self._changed = self._changed, {}
         generated = len(report.first_token_waits) + len(report.token_gaps)
         self._totals["total_tokens_generated"] += generated
-        if changed and self.on_step is not None:
+        if changed and self._on_step is not None:
             try:
-                self.on_step(report)
+                self._on_step(report)
             except Exception:
                 _log.exception("the step hook failed")
         for job in changed:

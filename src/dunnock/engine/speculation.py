@@ -8,8 +8,7 @@ import logging
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
-from operator import itemgetter, mul
+from operator import itemgetter
 
 from dunnock.core.sequences import Chunk
 from dunnock.engine.drafts import Drafter
@@ -20,6 +19,7 @@ from dunnock.formats.tensor import Floats
 
 MOST_STREAMS = 8  # with more, a step is bound by arithmetic and drafts gain too little
 _LEAST_GAIN = 1.05  # the chances and the costs are both estimates
+_LEAST_CHANCE = 0.05  # a draft that is less likely to stay is not weighed
 _FIXED_TOKENS = 5  # until it is measured, reading the weights costs as much as this many tokens
 _LEARNING_RATE = 0.2
 _MOST_SURPRISE = 0.25  # as a logarithm: one step that lost its core must not count for much
@@ -57,35 +57,40 @@ class Speculation:
 
     def extend(self, plan: Plan, room: int) -> Plan:
         """A plan in which every job decodes, with up to `room` drafted tokens if they would pay."""
-        if self._drafter is None or len(plan) > MOST_STREAMS:
+        if self._drafter is None:
             return plan
         try:
-            counts = self._counts(self._drafter, [job for job, _ in plan], room)
-            drafts = self._drafter.draft(counts) if counts else {}
+            if not (counts := self._counts(self._drafter, plan, room)):
+                return plan
+            drafts = self._drafter.draft(counts)
         except Exception:  # no request needs it
             logging.getLogger(__name__).exception("drafting failed, and is turned off")
             self._drafter = None
             return plan
         return [(job, _with_drafts(chunk, drafts.get(job, ()))) for job, chunk in plan]
 
-    def _counts(self, drafter: Drafter, jobs: Sequence[Job], room: int) -> Mapping[Job, int]:
+    def _counts(self, drafter: Drafter, plan: Plan, room: int) -> Mapping[Job, int]:
         """The drafts that promise the most tokens a second: the likeliest, up to some number."""
-        candidates = [
-            (chance, depth, job)
-            for job in jobs
-            for depth, chance in enumerate(accumulate(drafter.chances(job), mul), 1)
-            if depth < job.room
-        ]
+        candidates = []
+        for job, _ in plan:
+            chance = 1.0
+            for depth, link in enumerate(drafter.chances(job), 1):
+                chance *= link
+                if chance < _LEAST_CHANCE or depth >= job.room:
+                    break
+                candidates.append((chance, depth, job))
+        if not candidates:
+            return {}
         candidates.sort(key=itemgetter(0), reverse=True)
         round_cost = drafter.seconds / self.costs.plain_seconds
-        best, best_rate = 0, _LEAST_GAIN * len(jobs)
-        tokens, rounds = float(len(jobs)), 0
+        best, best_rate = 0, _LEAST_GAIN * len(plan)
+        tokens, rounds = float(len(plan)), 0
         for count, (chance, depth, _) in enumerate(candidates[: max(room, 0)], 1):
             tokens, rounds = tokens + chance, max(rounds, depth)
-            rate = tokens / (self.costs.ratio(len(jobs), count) + rounds * round_cost)
+            rate = tokens / (self.costs.ratio(len(plan), count) + rounds * round_cost)
             if rate > best_rate:
                 best, best_rate = count, rate
-        return Counter(job for _, _, job in candidates[:best])
+        return Counter(job for _, _, job in candidates[:best]) if best else {}
 
 
 def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:

@@ -8,8 +8,8 @@ from contextlib import suppress
 from queue import SimpleQueue
 
 from dunnock.core.stopping import Stopped, is_stopping
+from dunnock.engine.hosted import HostedScheduler
 from dunnock.engine.job import Job
-from dunnock.engine.scheduler import Scheduler
 from dunnock.errors import RequestNotFound, SchedulerError
 
 _log = logging.getLogger(__name__)
@@ -22,8 +22,8 @@ class Engine:
     `cancel` and `stop` take no lock, so a finalizer may call them wherever the collector runs it.
     """
 
-    def __init__(self, scheduler: Scheduler) -> None:
-        self._scheduler: Scheduler | None = scheduler  # None once the thread has let go of it
+    def __init__(self, scheduler: HostedScheduler) -> None:
+        self._scheduler: HostedScheduler | None = scheduler  # None once the thread has let go
         self._pid = os.getpid()
         self.failure: str | None = None  # why the thread died, if it did
         self._is_stopping = False
@@ -31,7 +31,7 @@ class Engine:
         self._thread = threading.Thread(target=self._main, name="dunnock-engine", daemon=True)
         self._thread.start()
 
-    def live_scheduler(self) -> Scheduler:
+    def live_scheduler(self) -> HostedScheduler:
         scheduler = self._scheduler
         if scheduler is None:
             raise SchedulerError(_CLOSED)
@@ -72,7 +72,7 @@ class Engine:
             scheduler.close("cancelled", _CLOSED)
             self._scheduler = None  # the weights and the cache go, whoever still holds the engine
 
-    def _read_inbox(self, scheduler: Scheduler) -> bool:
+    def _read_inbox(self, scheduler: HostedScheduler) -> bool:
         """Sleep until there is something to step. False if it is time to stop."""
         while scheduler.is_idle or not self._inbox.empty():
             request_ids = self._inbox.get()

@@ -72,7 +72,7 @@ class _Mailbox:
 
 
 class Answers:
-    """The deltas of a queued call, its answers interleaved. Provisional.
+    """The deltas of a queued call, its answers interleaved.
 
     Leaving `with`, calling `cancel` or dropping the object cancels what is unfinished.
     """
@@ -129,17 +129,8 @@ class AsyncLLM(AsyncPoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> list[Completion]:
         """`n` answers for each prompt, in order. `params` may have one entry for each prompt."""
-        return await (await self.submit(prompts, params, priority=priority)).completions()
-
-    async def submit(
-        self,
-        prompts: Prompt | Sequence[Prompt],
-        params: Params = None,
-        *,
-        priority: Priority | int = Priority.NORMAL,
-    ) -> Answers:
-        """`generate`, streamed. Whatever refuses the call is raised here. Provisional."""
-        return await self._start(partial(self._call, prompts, params, priority))
+        answers = await self._start(partial(self._call, prompts, params, priority))
+        return await answers.completions()
 
     async def chat(
         self,
@@ -153,40 +144,17 @@ class AsyncLLM(AsyncPoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> Completion:
         """The next turn of a conversation."""
-        answers = await self.submit_chat(
-            messages,
-            one_answer(params),
-            tools=tools,
-            tool_choice=tool_choice,
-            parallel_tool_calls=parallel_tool_calls,
-            chat_template_kwargs=chat_template_kwargs,
-            priority=priority,
-        )
-        return (await answers.completions())[0]
-
-    async def submit_chat(
-        self,
-        messages: Messages,
-        params: SamplingParams | None = None,
-        *,
-        tools: Tools = None,
-        tool_choice: ToolChoice = None,
-        parallel_tool_calls: bool | None = None,
-        chat_template_kwargs: TemplateOptions = None,
-        priority: Priority | int = Priority.NORMAL,
-    ) -> Answers:
-        """`submit` for a conversation, with any `n`. Provisional."""
         prepare = partial(
             self._chat_call,
             messages,
-            params,
+            one_answer(params),
             priority,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return await self._start(prepare)
+        return (await (await self._start(prepare)).completions())[0]
 
     async def stream(
         self,

@@ -3,7 +3,7 @@
 import atexit
 import sys
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,8 @@ from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
 from dunnock.engine.generation import checked, checked_params, checked_priority
-from dunnock.engine.request import BatchRequest
-from dunnock.engine.scheduler import Scheduler
-from dunnock.engine.stats import SchedulerStats, StepReport
+from dunnock.engine.hosted import HostedScheduler
+from dunnock.engine.stats import SchedulerStats
 from dunnock.engine.thread import Engine
 from dunnock.errors import InvalidRequest
 from dunnock.llm.call import Call
@@ -86,10 +85,10 @@ class BaseLLM:
         pooler_config = read_config(pooler_config)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
-        scheduler = Scheduler(context, max_concurrent=max_concurrent, max_queue_size=queue)
+        scheduler = HostedScheduler(context, max_concurrent=max_concurrent, max_queue_size=queue)
         scheduler.draft_with(build_drafter(context, speculate, draft_model))
-        self.max_model_len = scheduler.max_model_len
-        self.pooler = pooler_of(context.model, pooler_config, self.max_model_len)  # provisional
+        self._max_model_len = scheduler.max_model_len
+        self._pooler = self._new_pooler(context.model, pooler_config)
         self._engine = Engine(scheduler)
         _engines.add(self._engine)
         weakref.finalize(self, self._engine.stop)
@@ -103,14 +102,19 @@ class BaseLLM:
         return self.model.tokenizer
 
     @property
+    def max_model_len(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._max_model_len
+
+    @property
     def tasks(self) -> tuple[str, ...]:
         """What the model can do, its main task first."""
-        return self.pooler.recipe.tasks
+        return self._pooler.recipe.tasks
 
     @property
     def pooler_config(self) -> PoolerConfig:
         """The config that was given, with the model's defaults filled in."""
-        return self.pooler.config
+        return self._pooler.config
 
     @property
     def failure(self) -> str | None:
@@ -120,13 +124,15 @@ class BaseLLM:
     def stats(self) -> SchedulerStats:
         return self._engine.live_scheduler().stats()
 
-    def unfinished(self) -> list[BatchRequest]:
-        """The requests that wait or run, in order of arrival. Provisional."""
-        return self._engine.live_scheduler().unfinished()
-
-    def on_step(self, hook: Callable[[StepReport], None] | None) -> None:
-        """Have the engine's thread call `hook` after each step. Provisional."""
-        self._engine.live_scheduler().on_step = hook
+    def _new_pooler(self, model: Model, config: PoolerConfig) -> Pooler:
+        return Pooler(
+            model.recipe,
+            config,
+            name=model.name,
+            tokenizer=model.tokenizer,
+            chat=model.chat_template,
+            max_length=self._max_model_len,
+        )
 
     def _close(self) -> None:
         self._engine.stop()
@@ -134,7 +140,7 @@ class BaseLLM:
 
     def _call(self, prompts: Prompt | Sequence[Prompt], params: Params, priority: int) -> Call:
         """Tokenize and check every prompt, before any work starts."""
-        self.pooler.recipe.require(GENERATE, self.pooler.name)
+        self._pooler.recipe.require(GENERATE, self._pooler.name)
         listed = _listed(prompts)
         each = params if isinstance(params, list | tuple) else [params] * len(listed)
         if len(each) != len(listed):
@@ -166,17 +172,6 @@ class BaseLLM:
                 f"{given[0]} would need messages, not a raw prompt", param=given[0]
             )
         return self._call([prompt], params, priority)
-
-
-def pooler_of(model: Model, config: PoolerConfig, max_length: int) -> Pooler:
-    return Pooler(
-        model.recipe,
-        config,
-        name=model.name,
-        tokenizer=model.tokenizer,
-        chat=model.chat_template,
-        max_length=max_length,
-    )
 
 
 def chat_prompt(

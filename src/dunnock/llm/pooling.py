@@ -1,18 +1,19 @@
 """The pooling calls of `LLM` and `AsyncLLM`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar, Unpack, cast
 
 from dunnock.engine.generation import checked_priority
 from dunnock.engine.request import Priority
+from dunnock.engine.thread import Engine
 from dunnock.formats.tensor import Floats
 from dunnock.llm.base import BaseLLM
 from dunnock.llm.pooling_run import Outcome, Run
 from dunnock.pooling import work
-from dunnock.pooling.pooler import Options
+from dunnock.pooling.pooler import Options, Pooler
 from dunnock.pooling.work import Classification, Ranked, Text, Texts, Work
 from dunnock.progress import track
 
@@ -70,13 +71,9 @@ class PoolingCalls(BaseLLM):
         """An array for each text. `task` is by default the model's first that takes one text."""
         return self._pool(work.encode, texts, task, **options)
 
-    def pool_each(self, items: Iterable[work.Item]) -> Iterable[Outcome]:
-        """Each item's result or error, in order, reading only a little ahead. Provisional."""
-        yield from Run(self._engine, items, Priority.NORMAL, keep_going=True)
-
     def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
         priority = checked_priority(options.pop("priority", Priority.NORMAL))
-        planned = plan(self.pooler, *arguments, **options)
+        planned = plan(self._pooler, *arguments, **options)
         with closing(Run(self._engine, planned.items, priority)) as run:
             total = len(planned.items)
             results = list(run if total < _LONG_LIST else track(run, "Reading", total))
@@ -121,33 +118,40 @@ class AsyncPoolingCalls(BaseLLM):
     ) -> list[Floats]:
         return await self._pool(work.encode, texts, task, **options)
 
-    async def pool(
-        self,
-        planned: Work[T],
-        priority: object,
-        compute: Compute = asyncio.to_thread,
-        most_values: int | None = None,
-    ) -> tuple[T, int]:
-        """The result, and the tokens read. Provisional.
-
-        `compute` takes work off the event loop. Results may hold `most_values` numbers in all.
-        """
-        results: list[Any] = []
-
-        def advance(run: Run) -> Any:
-            waiting = run.advance()
-            results.extend(run.outcomes)
-            run.outcomes.clear()
-            return (waiting, None) if waiting else (None, planned.conclude(results))
-
-        run = Run(self._engine, planned.items, checked_priority(priority), most_values=most_values)
-        with closing(run):
-            while True:
-                waiting, result = await compute(partial(advance, run))
-                if waiting is None:
-                    return result, run.tokens
-                await asyncio.wrap_future(waiting)
-
     async def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
         priority = options.pop("priority", Priority.NORMAL)
-        return (await self.pool(plan(self.pooler, *arguments, **options), priority))[0]
+        planned = plan(self._pooler, *arguments, **options)
+        return (await pool(self._engine, planned, priority, asyncio.to_thread, None))[0]
+
+
+def pooler_of(llm: BaseLLM) -> Pooler:
+    return llm._pooler
+
+
+def pool_each(llm: BaseLLM, items: Iterable[work.Item]) -> Iterator[Outcome]:
+    """Each item's result or error, in order, reading only a little ahead."""
+    yield from Run(llm._engine, items, Priority.NORMAL, keep_going=True)
+
+
+async def pool(
+    engine: Engine, planned: Work[T], priority: object, compute: Compute, most_values: int | None
+) -> tuple[T, int]:
+    """The result, and the tokens read.
+
+    `compute` takes work off the event loop. Results may hold `most_values` numbers in all.
+    """
+    results: list[Any] = []
+
+    def advance(run: Run) -> Any:
+        waiting = run.advance()
+        results.extend(run.outcomes)
+        run.outcomes.clear()
+        return (waiting, None) if waiting else (None, planned.conclude(results))
+
+    run = Run(engine, planned.items, checked_priority(priority), most_values=most_values)
+    with closing(run):
+        while True:
+            waiting, result = await compute(partial(advance, run))
+            if waiting is None:
+                return result, run.tokens
+            await asyncio.wrap_future(waiting)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.engine.request import BatchRequest, Ending, RequestState
+from dunnock.engine.request import BatchRequest, Ending, RequestState, history
 from dunnock.engine.stats import StepReport
 
 SECONDS = 60
@@ -82,9 +82,10 @@ class Activity:
 
 
 def _trace(request: BatchRequest) -> _Trace:
+    first, *changes = history(request)
     return _Trace(
         request.id,
-        [(RequestState.WAITING, request.submitted_at), *request.changes[-_MOST_CHANGES:]],
+        [first, *changes[-_MOST_CHANGES:]],
         len(request.prompt_tokens),
         request.cached_tokens,
         len(request.generated_tokens),

@@ -8,8 +8,7 @@ from typing import Any
 
 from dunnock.checks import shown
 from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
-from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.llm.base import pooler_of
+from dunnock.llm.served import ServedLLM
 from dunnock.pooling.config import PoolerConfig, flag
 from dunnock.pooling.recipe import GENERATE as GENERATE
 from dunnock.sampling.params import SamplingParams
@@ -32,7 +31,7 @@ class ModelEntry:
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    llm: AsyncLLM
+    llm: ServedLLM
     tasks: tuple[str, ...]  # its main task first
     created: int
     activity: Activity = field(default_factory=Activity, kw_only=True)
@@ -99,7 +98,7 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
         options = {"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options}
         with _naming(entry):
             truncates = flag("truncate", options.pop("truncate", False))
-            llm = AsyncLLM(entry.source, **options)
+            llm = ServedLLM(entry.source, **options)
         created = int(time.time())
         served.append(ServedModel(entry.name, llm, llm.tasks, created, truncates=truncates))
     # Language models count as pooling models only where there are no others.
@@ -108,7 +107,7 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
         config, llm = entry.shared_pooler_config, model.llm
         if config is not None and model in pooling and "pooler_config" not in entry.options:
             with _naming(entry):
-                llm.pooler = pooler_of(llm.model, config, llm.max_model_len)
+                llm.use_pooler_config(config)
     return Models(served)
 
 
