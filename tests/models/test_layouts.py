@@ -74,6 +74,7 @@ def test_qwen35_with_joined_matrices_and_a_layer_that_predicts_further(tmp_path)
     def change(keys, tensors):
         keys |= {"qwen35.block_count": 5, "qwen35.nextn_predict_layers": 1}
         tensors["blk.4.nextn.enorm.weight"] = np.ones(64, "f4")
+        tensors["blk.4.ids"] = 26, (8,), bytes(32)
         for joined, parts in {
             "attn_qkv_gate": ("attn_qkv", "attn_gate"),
             "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
@@ -86,6 +87,42 @@ def test_qwen35_with_joined_matrices_and_a_layer_that_predicts_further(tmp_path)
     write_gguf(path, tmp_path / "again.gguf", "Q8_0")
     kinds = {name: t.kind for name, t in open_checkpoint(tmp_path / "again.gguf").tensors.items()}
     assert kinds["blk.4.nextn.enorm.weight"] == kinds["blk.0.ssm_conv1d.weight"] == "F32"
+    assert kinds["blk.4.ids"] == "I32"
+
+
+def granite_named_hybrid(folder, **changes):
+    """A dense Granite with the keys that llama.cpp's converter writes for the hybrids."""
+    ssm = {"conv_kernel": 4, "state_size": 8, "group_count": 1, "time_step_rank": 2}
+    own = {f"ssm.{key}": value for key, value in (ssm | {"inner_size": 128}).items()}
+    own |= {"attention.head_count_kv": [2, 2], "rope.scaling.finetuned": True, "expert_count": 0}
+    own |= {"expert_used_count": 0, "expert_shared_feed_forward_length": 96}
+
+    def change(keys, tensors):
+        for key in [key for key in keys if key.startswith("granite.")]:
+            keys[key.replace("granite", "granitehybrid")] = keys.pop(key)
+        keys["general.architecture"] = "granitehybrid"
+        keys |= {f"granitehybrid.{key}": value for key, value in (own | changes).items()}
+
+    return edit_gguf(tiny_model(folder, "granite"), change)
+
+
+def test_a_dense_granite_under_the_name_of_the_hybrids(tmp_path):
+    write_gguf(path := granite_named_hybrid(tmp_path), again := tmp_path / "again.gguf", "F32")
+    for source in (path, again):
+        np.testing.assert_allclose(hidden(source), hidden(tmp_path), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("attention.head_count_kv", [0, 2], "Mamba"),
+        ("expert_count", 8, "expert_count"),
+        ("rope.scaling.finetuned", False, "finetuned"),
+    ],
+)
+def test_a_granite_that_is_not_dense_is_refused(tmp_path, key, value, cause):
+    with pytest.raises(UnsupportedModel, match=cause):
+        build(granite_named_hybrid(tmp_path, **{key: value}))
 
 
 def test_gemma4_passes_over_the_keys_and_values_of_layers_that_share(tmp_path):

@@ -101,6 +101,8 @@ def _choose_kinds(
     for name, tensor in tensors.items():
         is_exact = name in exact or len(tensor.shape) == 1
         choices = ["F32"] if is_exact else [wanted, "Q4_0", tensor.kind]
+        if tensor.kind not in quants.DECODABLE:  # one that the network passes over
+            choices = [tensor.kind]
         kinds[name] = next(k for k in choices if tensor.columns % quants.block_size(k)[0] == 0)
         if kinds[name] != choices[0]:
             odd.append(kinds[name])

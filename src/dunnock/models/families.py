@@ -45,6 +45,7 @@ FAMILIES = (
     phi3.PHI3,
     granite.GRANITE,
     granite.GRANITE4,
+    granite.GRANITE_HYBRID,
     smollm3.SMOLLM3,
     ministral3.MINISTRAL3,
     gpt2.GPT2,

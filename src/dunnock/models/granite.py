@@ -1,6 +1,7 @@
 """Granite 3, and Granite 4 with no Mamba layers or experts: Llama with four multipliers."""
 
 from dataclasses import replace
+from functools import partial
 
 from dunnock.models.family import Family
 from dunnock.models.llama import llama_variant
@@ -14,12 +15,16 @@ from dunnock.models.weights import Weights
 _UNUSED = ("conv_kernel", "state_size", "group_count", "inner_size", "time_step_rank")
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
+def _build(settings: Settings, weights: Weights, family: str = "granite") -> Network:
     stored = settings.stored
     variant = replace(
         llama_variant(settings), residual_scale=settings.number("residual_scale", 1.0)
     )
     if settings.from_gguf:
+        kv_counts = stored.get("attention.head_count_kv")
+        if isinstance(kv_counts, list) and 0 in kv_counts:
+            raise stored.unsupported("attention.head_count_kv", ": a 0 is a Mamba layer")
+        settings.expect(expert_count=0)
         settings.pass_over("expert_shared_feed_forward_length", *(f"ssm.{key}" for key in _UNUSED))
         if not stored.flag("rope.scaling.finetuned", True):  # llama.cpp's switch for RoPE here
             raise stored.unsupported("rope.scaling.finetuned")
@@ -37,7 +42,7 @@ def _build(settings: Settings, weights: Weights) -> Network:
             weights.exported[f"blk.{index}.ffn_up.weight"] = mlp.up.weight
         layers.append(reader.layer(index, reader.attention(index, heads), mlp))
     embedding = reader.embedding(settings.number("embedding_scale", 1.0))
-    network = reader.network("granite", layers, embedding)
+    network = reader.network(family, layers, embedding)
     return replace(network, logit_scale=1 / settings.number("logit_scale", 1.0))
 
 
@@ -59,4 +64,8 @@ GRANITE4 = Family(
         )
     ),
     _build,
+)
+# Some GGUF files of a dense Granite 4 bear the name of the hybrids.
+GRANITE_HYBRID = Family(
+    "granitehybrid", {}, _SETTINGS, DECODER_NAMES, partial(_build, family="granitehybrid")
 )
