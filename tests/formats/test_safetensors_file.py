@@ -1,12 +1,13 @@
 import json
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from dunnock.errors import BadModel, InvalidPath, UnsupportedModel
+from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
 from tests.gguf_files import assert_survives_fuzzing
 
@@ -104,6 +105,15 @@ def test_a_folder_without_safetensors(tmp_path):
     (tmp_path / "pytorch_model.bin").touch()
     with pytest.raises(UnsupportedModel, match="pickle"):
         open_checkpoint(tmp_path)
+
+
+def test_a_folder_that_may_not_be_searched(sharded, monkeypatch):
+    def denied(path):
+        raise PermissionError(13, "Permission denied", str(path))
+
+    with monkeypatch.context() as patch, pytest.raises(ModelLoaderError, match="denied"):
+        patch.setattr(Path, "exists", denied)  # chmod would not stop root
+        open_checkpoint(sharded)
 
 
 def test_text_files_as_editors_save_them(sharded):

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from dunnock.errors import BadModel, InvalidPath
+from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
 from dunnock.formats import gguf_file, hub, safetensors_file
 from dunnock.formats.files import parse_json, read_text
 from dunnock.formats.gguf_header import Header
@@ -63,10 +63,14 @@ Checkpoint = GgufCheckpoint | FolderCheckpoint
 def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
     """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
     name = os.fspath(source)
-    path = locate(name, weights=weights)
-    if path.is_dir():
-        return FolderCheckpoint(name, safetensors_file.read_folder(path) if weights else {}, path)
-    headers = tuple(gguf_file.read_headers(path, first_only=not weights))
+    try:
+        path = locate(name, weights=weights)
+        if path.is_dir():
+            tensors = safetensors_file.read_folder(path) if weights else {}
+            return FolderCheckpoint(name, tensors, path)
+        headers = tuple(gguf_file.read_headers(path, first_only=not weights))
+    except OSError as error:  # merely looking for a file fails in a folder that is closed to us
+        raise ModelLoaderError(f"cannot read {name}: {error}") from error
     return GgufCheckpoint(name, gguf_file.read_tensors(headers) if weights else {}, headers)
 
 

@@ -5,12 +5,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from dunnock.formats import quants
 
-Bytes = NDArray[np.uint8]
-Floats = NDArray[np.float32]
+Bytes = quants.Bytes
+Floats = quants.Floats
 
 _PIECE_VALUES = 1 << 20
 
