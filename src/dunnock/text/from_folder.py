@@ -1,5 +1,7 @@
 """A vocabulary from a Hugging Face folder, read as transformers reads it."""
 
+from typing import Any
+
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.text import specs
@@ -13,32 +15,34 @@ _BERT_ROLES = {
 }
 _END_OF_TEXT = "<|endoftext|>"
 _WORDPIECE_FAMILIES = ("bert", "distilbert", "electra")
+_PREFIX_FAMILIES = ("gpt2", "roberta", "qwen2")
 
 
 def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
     """The vocabulary in tokenizer.json, or else in the older vocab.txt or vocab.json."""
     config = checkpoint.json("config.json") or {}
     settings = checkpoint.json("tokenizer_config.json") or {}
-    if "added_tokens_decoder" not in settings:  # only then does transformers read the older file
+    older_ids: Json = {}
+    if "added_tokens_decoder" not in settings:  # only then does transformers read the older files
         settings = settings | (checkpoint.json("special_tokens_map.json") or {})
+        older_ids = checkpoint.json("added_tokens.json") or {}
     family = settings.get("tokenizer_class") or config.get("model_type") or ""
     family = family.lower().removesuffix("fast").removesuffix("tokenizer")
     roles = _roles(family, settings)
-    document = checkpoint.json("tokenizer.json")
-    if is_older := document is None:
-        document = _older_spec(checkpoint, family, settings, roles)
-    assert document is not None
+    newer = checkpoint.json("tokenizer.json")
+    document = _older_spec(checkpoint, family, settings, roles) if newer is None else newer
     model = dict(document["model"])
     scored = isinstance(model["vocab"], list)  # Unigram lists (piece, score) in the order of ids
     table: Json = (
         {row[0]: i for i, row in enumerate(model["vocab"])} if scored else dict(model["vocab"])
     )
 
-    entries: Json = {entry["content"]: entry for entry in document.get("added_tokens") or ()}
+    special = _special(settings, roles)
+    entries: Json = {t: {"id": i, "normalized": t not in special} for t, i in older_ids.items()}
+    entries |= {entry["content"]: entry for entry in document.get("added_tokens") or ()}
     for token, entry in (settings.get("added_tokens_decoder") or {}).items():
         entries[entry["content"]] = entries.get(entry["content"], {"id": int(token)}) | entry
-    extras = settings.get("additional_special_tokens") or ()
-    for content in (*roles.values(), *map(_content, extras)):
+    for content in special:
         if content in entries or content in table:
             entries[content] = entries.get(content, {}) | {"special": True}
     table |= {content: entry["id"] for content, entry in entries.items() if content not in table}
@@ -49,6 +53,7 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
         raise UnsupportedModel("BPE dropout is not supported: it splits a text at random")
     spec = {stage: document.get(stage) for stage in STAGES}
     spec |= {"model": model, "added_tokens": sorted(added, key=lambda entry: entry["id"])}
+    _override_steps(spec, family, settings)
     if (checkpoint.json("sentence_bert_config.json") or {}).get("do_lower_case"):
         normalizers = [{"type": "Lowercase"}, *steps(spec["normalizer"])]
         spec["normalizer"] = {"type": "Sequence", "normalizers": normalizers}
@@ -58,20 +63,48 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
     pieces: list[str | None] = [None] * (max(table.values()) + 1)
     for piece, token in table.items():
         pieces[token] = piece
-    if is_older and family in _WORDPIECE_FAMILIES:
+    if newer is None and family in _WORDPIECE_FAMILIES:
         cls, sep = table[roles["cls_token"]], table[roles["sep_token"]]
         spec["post_processor"] = specs.framing(pieces, [cls], [sep], [], 1)
 
     ends = {table[roles["eos_token"]]} if roles.get("eos_token") in table else set()
     generation = checkpoint.json("generation_config.json") or {}
     for source in (config, config.get("text_config") or {}, generation):
-        named = source.get("eos_token_id")
-        for token in () if named is None else named if isinstance(named, list) else [named]:
-            if type(token) not in (int, float) or token % 1:
-                raise BadModel(f"eos_token_id must be a token id or a list of them, not {token!r}")
-            ends.add(int(token))
+        ends |= _end_ids(source.get("eos_token_id"))
     roles = {role: content for role, content in roles.items() if content in table}
     return Vocabulary(spec, pieces, roles, frozenset(ends), _templates(checkpoint, settings))
+
+
+def _end_ids(named: Any) -> set[int]:
+    tokens = [] if named is None else named if isinstance(named, list) else [named]
+    for token in tokens:
+        if type(token) not in (int, float) or token % 1:
+            raise BadModel(f"eos_token_id must be a token id or a list of them, not {token!r}")
+    return set(map(int, tokens))
+
+
+def _override_steps(spec: Json, family: str, settings: Json) -> None:
+    """For these classes, transformers lets tokenizer_config.json win over tokenizer.json."""
+
+    def flag(key: str, default: bool | None) -> bool | None:
+        if not isinstance(value := settings.get(key), bool | None):
+            raise BadModel(f"{key} in tokenizer_config.json must be true or false, not {value!r}")
+        return default if value is None else value
+
+    for step in (*steps(spec["normalizer"]), *steps(spec["pre_tokenizer"])):
+        if step["type"] == "BertNormalizer" and family in (*_WORDPIECE_FAMILIES, "mpnet"):
+            step["lowercase"] = flag("do_lower_case", True)
+            step["strip_accents"] = flag("strip_accents", None)
+            step["handle_chinese_chars"] = flag("tokenize_chinese_chars", True)
+        elif step["type"] == "ByteLevel" and family in _PREFIX_FAMILIES:
+            step["add_prefix_space"] = flag("add_prefix_space", False)
+
+
+def _special(settings: Json, roles: dict[str, str]) -> list[Any]:
+    """The texts of the tokens that the settings call special. transformers 5 renamed the list."""
+    lists = map(settings.get, ("additional_special_tokens", "extra_special_tokens"))
+    others = (_content(token) for each in lists if isinstance(each, list) for token in each)
+    return [*roles.values(), *others]
 
 
 def _content(token: object) -> object:
@@ -94,34 +127,25 @@ def _roles(family: str, settings: Json) -> dict[str, str]:
 def _older_spec(
     checkpoint: FolderCheckpoint, family: str, settings: Json, roles: dict[str, str]
 ) -> Json:
-    spec = None
     if family in _WORDPIECE_FAMILIES and (words := checkpoint.text("vocab.txt")):
-        spec = specs.wordpiece(
-            {word: token for token, word in enumerate(_lines(words))},
-            roles["unk_token"],
-            settings.get("do_lower_case", True),
-            settings.get("strip_accents"),
-            settings.get("tokenize_chinese_chars", True),
-        )
+        ids = {word: token for token, word in enumerate(_lines(words))}
+        return specs.wordpiece(ids, roles["unk_token"], lowercase=True, strip_accents=None)
     name = {"gpt2": "gpt-2", "qwen2": "qwen2", "qwen3": "qwen2"}.get(family)
     plain = not any(map(settings.get, ("add_prefix_space", "add_bos_token", "add_eos_token")))
     table, merges = checkpoint.json("vocab.json"), checkpoint.text("merges.txt")
     if name and plain and table and merges:
         pairs = [line for line in _lines(merges) if line and not line.startswith("#version")]
-        spec = specs.byte_level(table, pairs, SPLITTERS[name])
-    if spec is None:
-        raise UnsupportedModel(
-            "there is no tokenizer.json, nor the vocab.txt of BERT or the vocab.json and "
-            "merges.txt of GPT-2 or Qwen. transformers writes one from other files, such as "
-            "tokenizer.model: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
-        )
-    added = checkpoint.json("added_tokens.json") or {}
-    return spec | {"added_tokens": [{"id": i, "content": text} for text, i in added.items()]}
+        return specs.byte_level(table, pairs, SPLITTERS[name])
+    raise UnsupportedModel(
+        "there is no tokenizer.json, nor the vocab.txt of BERT or the vocab.json and "
+        "merges.txt of GPT-2 or Qwen. transformers writes one from other files, such as "
+        "tokenizer.model: AutoTokenizer.from_pretrained(folder).save_pretrained(folder)"
+    )
 
 
 def _lines(text: str) -> list[str]:
     # Not splitlines(): a token may be one of Unicode's other line separators.
-    return text.replace("\r\n", "\n").rstrip("\n").split("\n")
+    return text.rstrip("\n").split("\n")
 
 
 def _templates(checkpoint: FolderCheckpoint, settings: Json) -> dict[str, str]:

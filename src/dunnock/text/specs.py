@@ -57,24 +57,23 @@ def metaspace(scheme: str, split: bool) -> Json:
 
 def merges_by_score(table: Table, scores: Sequence[float]) -> list[tuple[str, str]]:
     """SentencePiece joins whichever neighbours make the best-scored piece. This lists them so."""
+    known = set(table)  # a look-up here misses the CPU's cache less often than in the table
     return [
-        (piece[:cut], piece[cut:])
+        (left, right)
         for piece in sorted(table, key=lambda piece: -scores[table[piece]])
         # Of two ways to make one piece the leftmost wins, which has the longer left side.
         for cut in range(min(len(piece), 256) - 1, 0, -1)
-        if piece[:cut] in table and piece[cut:] in table
+        if (left := piece[:cut]) in known and (right := piece[cut:]) in known
     ]
 
 
-def wordpiece(
-    table: Table, unknown: str, lowercase: bool, strip_accents: bool | None, chinese: bool = True
-) -> Json:
+def wordpiece(table: Table, unknown: str, lowercase: bool, strip_accents: bool | None) -> Json:
     """BERT's tokenizer. `strip_accents` follows `lowercase` while it is None."""
     return {
         "normalizer": {
             "type": "BertNormalizer",
             "clean_text": True,
-            "handle_chinese_chars": chinese,
+            "handle_chinese_chars": True,
             "strip_accents": strip_accents,
             "lowercase": lowercase,
         },
