@@ -115,7 +115,8 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(tmp_path, shared_data, name):
     writer = gguf.GGUFWriter(path := tmp_path / "a.gguf", "llama")
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre(name)
-    writer.add_token_list(alphabet + [a + b for a, b in pairs])
+    unmerged = ["world"]  # only a splitter that takes whole words reaches it
+    writer.add_token_list(alphabet + [a + b for a, b in pairs] + unmerged)
     writer.add_token_merges([f"{a} {b}" for a, b in pairs])
     writer.add_add_bos_token(False)
     writer.write_header_to_file()
@@ -124,4 +125,5 @@ def test_each_pre_tokenizer_splits_as_in_llama_cpp(tmp_path, shared_data, name):
     writer.close()
     text = (shared_data / "vocab" / "gpt-2.gguf.inp").read_bytes().decode()
     texts = [*text.split("\n__ggml_vocab_test__\n"), "camelCase HTTPServer a/b.\n/c 1234567"]
+    texts += unmerged
     assert list(map(Tokenizer.load(path).encode, texts)) == llama_cpp_ids(path, texts)

@@ -49,7 +49,8 @@ _GROUPS = {
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 lfm2": Splitter(
         (_words(_THREE_DIGITS),), whole_words=True, bos=True
     ),
-    "dbrx smaug-bpe glm4 chatglm-bpe": Splitter((_words(_THREE_DIGITS),)),
+    "glm4": Splitter((_words(_THREE_DIGITS),), whole_words=True),
+    "dbrx smaug-bpe chatglm-bpe": Splitter((_words(_THREE_DIGITS),)),
     "qwen2 deepseek-r1-qwen": Splitter((_words(_DIGIT),), nfc=True),
     "stablelm2 hunyuan": Splitter((_words(_DIGIT),)),
     "qwen35": Splitter((_QWEN35,), nfc=True),
