@@ -1,9 +1,12 @@
 import copy
 import json
+from datetime import datetime
+from types import SimpleNamespace
 
 import pytest
 
 from dunnock.errors import BadModel, InvalidRequest
+from dunnock.text import sandbox
 from dunnock.text.turns import CHATML
 from tests.text.vocabularies import (
     MARKERS,
@@ -25,6 +28,15 @@ TOOL = {
         },
     },
 }
+
+
+CLOCK = SimpleNamespace(now=lambda: datetime(2026, 1, 2))
+
+
+@pytest.fixture(autouse=True)
+def one_date(monkeypatch):
+    """Some templates write today's date, which must not change between two renders."""
+    monkeypatch.setattr(sandbox, "datetime", CLOCK)
 
 
 def user(content):
@@ -66,10 +78,13 @@ CONVERSATIONS = [
 
 
 @pytest.mark.heavy
-def test_published_templates_render_and_encode_as_in_transformers(shared_data, tmp_path):
+def test_published_templates_render_and_encode_as_in_transformers(
+    shared_data, tmp_path, monkeypatch
+):
     import jinja2
     import transformers
 
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", CLOCK)
     paths = sorted((shared_data / "templates").glob("*.jinja"))
     assert len(paths) >= 10
     for path in paths:
@@ -191,7 +206,8 @@ def test_chatml_stands_in_for_a_missing_template(tmp_path):
 
 
 def test_every_place_that_a_template_can_live(tmp_path):
-    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": "tools"}]
+    for_tools = "{{ tools | length }}<tool_call>"
+    named = [{"name": "default", "template": "a"}, {"name": "tool_use", "template": for_tools}]
     for index, (files, template, wanted) in enumerate(
         [
             ({"chat_template.jinja": "\ufeffb\r\nc\r\n"}, "a", "b\nc"),
@@ -203,7 +219,15 @@ def test_every_place_that_a_template_can_live(tmp_path):
             write_folder(tmp_path / str(index), byte_level(), files, chat_template=template)
         )
         assert chat.render([user("")]) == wanted
-    assert chat.render([user("")], tools=[TOOL]) == "tools"
+    assert chat.render([user("")], tools=[TOOL]) == "1<tool_call>"
+
+
+@pytest.mark.parametrize("call", ["Action:", "<tool_call>f<arg_key>", "<function=f>"])
+def test_tools_are_explained_if_the_templates_own_format_is_unknown(tmp_path, call):
+    for_tools = "{% for tool in tools %}{{ tool }}{% endfor %}" + call
+    named = [{"name": "default", "template": CHATML}, {"name": "tool_use", "template": for_tools}]
+    text = chat_with(tmp_path, named)[1].render([user("Hi")], tools=[TOOL])
+    assert text.startswith('<|im_start|>user\nYou can call these functions:\n{"name": "weather"')
 
 
 def test_arguments_reach_the_template_as_a_mapping(tmp_path):

@@ -47,7 +47,9 @@ class ChatTemplate:
 
     def source(self, *, has_tools: bool) -> str:
         templates = self.tokenizer._templates
-        return templates["tool_use" if has_tools and "tool_use" in templates else "default"]
+        # In a format that we cannot read back, tools are written into the messages instead.
+        is_usable = has_tools and dialect_of(templates.get("tool_use", "")).takes_tools
+        return templates["tool_use" if is_usable else "default"]
 
     def render(
         self,

@@ -57,8 +57,10 @@ class Dialect:
 def dialect_of(source: str) -> Dialect:
     thinking = next((each for each in _THINKING if each.closer in source), None)
     calls = next((each for words, each in _FORMATS if words in source), None)
+    # GLM, Seed and Functionary use some of those words for formats of their own.
+    is_other = "<arg_key>" in source or (calls is QWEN_XML and QWEN_XML.opener not in source)
     takes_calls = "tool_calls" in source
-    if calls is None or not _READS_TOOLS.search(source):
+    if calls is None or is_other or not _READS_TOOLS.search(source):
         return Dialect(thinking, HERMES, False, takes_calls, bool(_READS_RESULTS.search(source)))
     return Dialect(thinking, calls, True, takes_calls, True)
 
