@@ -1,6 +1,6 @@
+import random
+
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from dunnock.text.stream import TextStream
 from dunnock.text.tokenizer import Tokenizer
@@ -26,19 +26,25 @@ def test_a_prompt_and_its_continuation_join_to_the_text_wherever_it_is_cut(token
             )
 
 
-@settings(derandomize=True, deadline=None)
-@given(ids=st.lists(st.integers(0, 266), max_size=30))
-def test_any_tokens_stream_to_what_they_decode_to(tokenizer, ids):
-    assert "".join(pieces(TextStream(tokenizer), ids)) == tokenizer.decode(ids)
+def test_any_tokens_stream_to_what_they_decode_to(tokenizer):
+    chance = random.Random(0)
+    for _ in range(500):
+        ids = chance.choices(range(len(tokenizer)), k=chance.randint(0, 30))
+        assert "".join(pieces(TextStream(tokenizer), ids)) == tokenizer.decode(ids)
 
 
-@settings(derandomize=True, deadline=None, max_examples=200)
-@given(
-    text=st.text("the🦩 ", max_size=30),
-    stops=st.lists(st.text("the🦩 ", min_size=1, max_size=3), max_size=3),
-    min_tokens=st.integers(0, 4),
-)
-def test_stop_strings_agree_with_searching_the_whole_text(tokenizer, text, stops, min_tokens):
+def test_stop_strings_agree_with_searching_the_whole_text(tokenizer):
+    chance = random.Random(0)
+
+    def words(least, most):
+        return "".join(chance.choices("the🦩 ", k=chance.randint(least, most)))
+
+    for _ in range(300):
+        stops = [words(1, 3) for _ in range(chance.randint(0, 3))]
+        assert_stops_as_a_search(tokenizer, words(0, 30), stops, chance.randint(0, 4))
+
+
+def assert_stops_as_a_search(tokenizer, text, stops, min_tokens):
     ids = tokenizer.encode(text)
     wanted, stopped = text, False
     free = len(tokenizer.decode(ids[:min_tokens]).rstrip("\ufffd"))
