@@ -1,3 +1,4 @@
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +12,7 @@ from dunnock.errors import (
     UnsupportedModel,
 )
 from dunnock.formats.checkpoint import open_checkpoint
-from dunnock.text.tokenizer import Tokenizer, encode_prompt, read_tokenizer
+from dunnock.text.tokenizer import Tokenizer, encode_prompt, finish_tokenizer, read_tokenizer
 from tests.text.vocabularies import (
     MARKERS,
     TEXTS,
@@ -162,6 +163,7 @@ def test_vocab_json_with_merges(tmp_path):
         ({}, BadModel, "model"),
         (byte_level() | {"model": {"vocab": {"a": 2**40}}}, BadModel, "ids"),
         (byte_level() | {"normalizer": {"type": "Nonsense"}}, BadModel, "cannot be built"),
+        (byte_level([*MARKERS, "\ud800"]), BadModel, "cannot be built"),
         (byte_level() | {"added_tokens": [1]}, BadModel, "damaged"),
         (
             byte_level() | {"decoder": {"type": "BPEDecoder", "suffix": "w"}},
@@ -173,6 +175,19 @@ def test_vocab_json_with_merges(tmp_path):
 def test_a_bad_folder_is_refused(tmp_path, document, error, cause):
     with pytest.raises(error, match=cause):
         Tokenizer.load(write_folder(tmp_path, document))
+
+
+def test_a_tokenizer_that_is_built_meanwhile_works_or_is_refused_at_the_end(tmp_path):
+    checkpoint = open_checkpoint(write_folder(tmp_path, byte_level()), weights=False)
+    before = set(threading.enumerate())
+    tokenizer = read_tokenizer(checkpoint, wait=False)
+    assert tokenizer.encode("</s>") == [1, 2]
+    finish_tokenizer(checkpoint, tokenizer)
+    assert not [t for t in set(threading.enumerate()) - before if "tokenizer" in t.name]
+    write_folder(tmp_path, byte_level() | {"normalizer": {"type": "Nonsense"}})
+    tokenizer = read_tokenizer(checkpoint, wait=False)
+    with pytest.raises(BadModel, match=f"{tmp_path.name}: the tokenizer cannot be built"):
+        finish_tokenizer(checkpoint, tokenizer)
 
 
 def from_keys(**changes):

@@ -23,7 +23,7 @@ from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat import read_chat_template
-from dunnock.text.tokenizer import read_tokenizer
+from dunnock.text.tokenizer import finish_tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -56,7 +56,7 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
         network = build_network(
             checkpoint, precision=config.precision, max_model_len=config.max_model_len
         )
-        tokenizer = read_tokenizer(checkpoint, network.vocabulary)
+        tokenizer = read_tokenizer(checkpoint, network.vocabulary, wait=False)
     except UnsupportedModel as error:
         if not isinstance(checkpoint, GgufCheckpoint):
             raise
@@ -74,7 +74,7 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
     recipe = read_recipe(checkpoint, tokenizer, bare)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
-    return PagedModel(
+    model = PagedModel(
         name=checkpoint.name,
         config=config,
         tokenizer=tokenizer,
@@ -90,6 +90,8 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
         network=network,
         program=compile(network),
     )
+    finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
+    return model
 
 
 def _identity(checkpoint: Checkpoint, network: Network, precision: str) -> bytes:

@@ -4,6 +4,7 @@ import json
 import secrets
 import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import tokenizers
@@ -11,9 +12,14 @@ import tokenizers
 from dunnock.errors import BadModel, StringToTokenError
 from dunnock.text.vocabulary import Json, added_token
 
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # from 1.0 on
+
 
 class Encoder:
-    """Text to ids, with no truncation or padding. Threads may share it, and it releases the GIL."""
+    """Text to ids, with no truncation or padding. Threads may share it, and it releases the GIL.
+
+    The library builds its tables on a thread, which takes seconds for a large vocabulary.
+    """
 
     def __init__(self, spec: Json, count: int) -> None:
         # A token that no text holds. Put first, it makes the library treat what follows as coming
@@ -26,31 +32,32 @@ class Encoder:
             # Left to choose its id, the library counts the table, which may have gaps.
             document["model"] = spec["model"] | {"vocab": table | {self._anchor: count}}
         self._lock = threading.Lock()
-        try:
-            library: Any = tokenizers.Tokenizer.from_str(json.dumps(document, check_circular=False))
-            self._is_compiled = hasattr(library, "compile")
-            self._library = library.compile() if self._is_compiled else library
-        except BaseException as error:
-            if not _is_library_fault(error):
-                raise
-            raise BadModel(f"the tokenizer cannot be built: {error}") from None
+        text = json.dumps(document, ensure_ascii=False, check_circular=False)
+        self._builder = ThreadPoolExecutor(1, "dunnock-tokenizer")
+        self._built = self._builder.submit(_build, text)
+
+    def wait(self) -> None:
+        """Until the tables are built and their thread has ended. Raises what was wrong."""
+        self._builder.shutdown()
+        self._built.result()
 
     def encode_batch(
         self, inputs: Sequence[str | tuple[str, str]], add_special: bool, parse_special: bool
     ) -> list[Any]:
         """One encoding, with `ids` and `type_ids`, for each text or pair of texts."""
+        library = self._built.result()
         try:
-            if self._is_compiled:
+            if _COMPILES:
                 return list(
-                    self._library.encode_batch(
+                    library.encode_batch(
                         inputs,
                         add_special_tokens=add_special,
                         encode_special_tokens=not parse_special,
                     )
                 )
             with self._lock:  # before 1.0, this option is state
-                self._library.encode_special_tokens = not parse_special
-                return list(self._library.encode_batch_fast(inputs, add_special_tokens=add_special))
+                library.encode_special_tokens = not parse_special
+                return list(library.encode_batch_fast(inputs, add_special_tokens=add_special))
         except BaseException as error:
             if not _is_library_fault(error):
                 raise
@@ -72,8 +79,18 @@ class Encoder:
 
     def token_of(self, piece: str) -> int | None:
         """The id of the token that is spelled so, if there is one."""
-        token: int | None = self._library.token_to_id(piece)
+        token: int | None = self._built.result().token_to_id(piece)
         return token
+
+
+def _build(text: str) -> Any:
+    try:
+        library: Any = tokenizers.Tokenizer.from_str(text)
+        return library.compile() if _COMPILES else library
+    except BaseException as error:
+        if not _is_library_fault(error):
+            raise
+        raise BadModel(f"the tokenizer cannot be built: {error}") from None
 
 
 def _is_library_fault(error: BaseException) -> bool:

@@ -31,7 +31,9 @@ class Tokenizer:
 
     # Names with an underscore are for the rest of `dunnock.text`, and are not public.
 
-    def __init__(self, vocabulary: Vocabulary, size: int | None = None) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, size: int | None = None, *, wait: bool = True
+    ) -> None:
         spec = vocabulary.spec
         self._pieces = vocabulary.pieces
         self._size = max(len(self._pieces), size or 0)
@@ -57,6 +59,8 @@ class Tokenizer:
         self._declared_ends = frozenset(
             token for token in map(operator.index, vocabulary.end_tokens) if 0 <= token < self._size
         )
+        if wait:
+            self._encoder.wait()
 
     @staticmethod
     def load(source: str | os.PathLike[str]) -> "Tokenizer":
@@ -159,20 +163,36 @@ def special_tokens(tokenizer: Tokenizer) -> frozenset[int]:
     return tokenizer.end_tokens | tokenizer._special
 
 
-def read_tokenizer(checkpoint: Checkpoint, size: int | None = None) -> Tokenizer:
-    """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text."""
+def read_tokenizer(
+    checkpoint: Checkpoint, size: int | None = None, *, wait: bool = True
+) -> Tokenizer:
+    """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text.
+
+    Without `wait` it works, but is still being built: do other work, then call `finish_tokenizer`.
+    """
     with reading_vocabulary(checkpoint) as vocabulary:
-        return Tokenizer(vocabulary, size)
+        return Tokenizer(vocabulary, size, wait=wait)
+
+
+def finish_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    with _faults_of(checkpoint):
+        tokenizer._encoder.wait()
 
 
 @contextmanager
 def reading_vocabulary(checkpoint: Checkpoint) -> Iterator[Vocabulary]:
     """The checkpoint's vocabulary. A fault in it, found here or in the block, is a loader error."""
-    try:
+    with _faults_of(checkpoint):
         if isinstance(checkpoint, GgufCheckpoint):
             yield read_gguf_vocabulary(checkpoint.metadata)
         else:
             yield read_folder_vocabulary(checkpoint)
+
+
+@contextmanager
+def _faults_of(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
     except ModelLoaderError as error:
         if checkpoint.name in str(error):
             raise
