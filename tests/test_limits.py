@@ -130,6 +130,9 @@ TRIALS = {
     "Rivals a token in `logprobs` or `prompt_logprobs`": lambda rig, n: rig.generate(logprobs=n),
     "Characters in a constraint": lambda rig, n: rig.generate(regex="x" * n),
     "Options in `choices`": lambda rig, n: rig.generate(choices=words(n)),
+    "`?` and `*` in a regex, a grammar or one `pattern`": lambda rig, n: rig.generate(
+        regex="a?" * n
+    ),
     "Rules in a GBNF grammar": lambda rig, n: rig.generate(
         grammar="\n".join(f'{name} ::= "a"' for name in ["root", *words(n - 1)])
     ),

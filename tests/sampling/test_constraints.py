@@ -65,6 +65,9 @@ PATTERNS = [
     ({"grammar": 'start: "(" N ("," N)~0..2 ")"\nN: /[1-9]/'}, r"\([1-9](,[1-9]){0,2}\)"),
     ({"grammar": '\ufeffroot ::= w "s\\u00e9" # c\r\nw ::= [q-t]{1,4}\r\n'}, "[q-t]{1,4}sé"),
     ({"grammar": 'root ::= "[" root "]" | "x" | "y" | "z"'}, r"\[*[xyz]\]*"),
+    ({"grammar": 'root ::= start A a\nstart ::= 1-a\n1-a ::= "w"\nA ::= "x"\na ::= "y"'}, "wxy"),
+    ({"grammar": 'root ::= "\\[\t\\xe9\\"#" [a&&b] [+--] [/\\]-]'}, r'\[\té"#[a&b][+,-][]/-]'),
+    ({"grammar": 'root ::= ("a"{ 1, 2 })? ( | "b")\n  | "c"{2} [^\\x00-~]'}, "a{,2}b?|cc[^\0-~]"),
 ]
 BAD = [
     (
@@ -91,7 +94,14 @@ BAD = [
     ({"json_schema": record(**dict.fromkeys(map(str, range(5001)), True))}, "5001 properties"),
     ({"regex": "(a"}, "unclosed group"),
     ({"grammar": "root ::= missing"}, "missing"),
-    ({"grammar": "root ::= " + "(" * 5000}, "recursion"),
+    ({"grammar": "root ::= " + "(" * 5000}, "deeply nested"),
+    ({"grammar": 'rule ::= "a"'}, "no rule named root"),
+    ({"grammar": 'root ::= a\na ::= "open'}, "line 2"),
+    ({"grammar": 'root ::= "\\ud800"'}, "no character"),
+    ({"grammar": 'root ::= "\\q"'}, "q stands for"),
+    ({"grammar": 'root ::= (("a"{1000}){1000}){1000}'}, "too complex"),
+    ({"grammar": "start: " + '"a"* ' * 5000}, "5000 times"),
+    ({"json_schema": {"pattern": "a?" * 6000}}, "6000 times"),
     ({"grammar": "start: missing"}, "missing"),
     ({"grammar": "start: a\na[temperature=2]: /x/"}, "temperature"),
 ]
@@ -136,6 +146,22 @@ def test_a_bad_constraint_is_refused_with_its_cause(llm, constraint, cause):
     with pytest.raises(InvalidRequest, match=cause) as caught:
         llm.generate("Hello", SamplingParams(**constraint))
     assert [caught.value.param] == list(constraint)
+
+
+def test_a_dot_in_gbnf_is_any_character(llm):
+    [newline] = llm.tokenizer.encode("\n")
+    [answer] = llm.generate("Hello", hot(grammar="root ::= .", logit_bias={newline: 100}))
+    assert answer.text == "\n"
+
+
+def test_a_long_chain_of_references_does_not_overflow_the_stack(llm):
+    rules = "".join(f"r{n}: r{n + 1}\n" for n in range(12_000))
+    links = {f"{n}": {"$ref": f"#/$defs/{n + 1}"} for n in range(6000)}
+    for constraint in (
+        {"grammar": f'start: r0\n{rules}r12000: "null"'},
+        {"json_schema": {"$ref": "#/$defs/0", "$defs": links | {"6000": {"type": "null"}}}},
+    ):
+        assert llm.generate("Hello", hot(**constraint))[0].text == "null"
 
 
 def test_two_constraints_are_refused():

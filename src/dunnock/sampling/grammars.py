@@ -5,24 +5,23 @@ import re
 from typing import NamedTuple
 
 from dunnock.errors import InvalidRequest
+from dunnock.sampling import gbnf
 from dunnock.sampling.params import SamplingParams
-from dunnock.sampling.schemas import for_llguidance
+from dunnock.sampling.schemas import check_pattern, for_llguidance
 from dunnock.text.lark import Rules, quoted
 from dunnock.text.reply import Reply
 from dunnock.text.tokenizer import Tokenizer
 from dunnock.text.vocabulary import Json
 
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
-MAX_GBNF_RULES = 1000
 MAX_CALLS = 32
 
 _ANY = {"type": "object"}
-_GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
-_GBNF_ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 _UNAPPLIED_OPTION = re.compile(r"^[ \t]*[\w-]+\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
 # In place of llguidance's words, where they speak of its own insides.
 _CAUSES = {
     "NoExtensionBias": "no text that this model can write matches it",
+    "lexer error: too many": "it is too complex",
     "oneOf constraints": "oneOf needs alternatives that plainly exclude each other; use anyOf",
 }
 
@@ -110,38 +109,15 @@ def _constraint(params: SamplingParams) -> Json:
 
     if params.json_schema is not None:
         return {"json_schema": for_llguidance(params.json_schema, "json_schema")}
+    check_pattern(params.regex or params.grammar or "")
     if params.regex is not None:
         return {"lark_grammar": f"start: /{regex_to_lark(params.regex)}/"}
     if params.choices is not None:
         return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, params.choices))}"}
     assert params.grammar is not None
     source = params.grammar.removeprefix("\ufeff")
-    if _GBNF_RULE.search(source):
-        return {"lark_grammar": _from_gbnf(source)}
+    if gbnf.is_gbnf(source):
+        return {"lark_grammar": gbnf.to_lark(source)}
     if option := _UNAPPLIED_OPTION.search(source):
         raise ValueError(f"the rule option {option[1]} is not supported")
     return {"lark_grammar": source}
-
-
-def _from_gbnf(source: str) -> str:
-    from llguidance import gbnf_to_lark as gbnf
-
-    def unescaped(match: re.Match[str]) -> str:
-        """The converter drops the leading zeros of these escapes, which spoils them."""
-        if not (digits := match[1] or match[2]):
-            return match[0]
-        return chr(code) if (code := int(digits, 16)) > 0x7F else f"\\x{code:02x}"
-
-    try:
-        rules = gbnf.GrammarParser().parse(_GBNF_ESCAPE.sub(unescaped, source))
-        if len(rules) > MAX_GBNF_RULES:
-            raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_GBNF_RULES}")
-        if root := rules.get("root"):
-            # Under another name, a root without recursion becomes one terminal. That is exact,
-            # where a row of terminals is matched greedily.
-            rules["whole-root"] = gbnf.RuleNode("whole-root", root.alternatives, "")
-            root.alternatives = gbnf.RuleRefNode("whole-root")
-        gbnf.resolve(rules)
-        return "\n".join(map(str, rules.values()))
-    except Exception as error:  # the converter raises bare Exceptions
-        raise ValueError(str(error)) from None

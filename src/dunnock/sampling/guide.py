@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any
@@ -20,6 +21,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 _compilers: WeakKeyDictionary[Tokenizer, Callable[[Grammar], "Guide"]] = WeakKeyDictionary()
 _compilers_lock = threading.Lock()
+_stack_size_lock = threading.Lock()
 
 
 class Guide:
@@ -77,17 +79,34 @@ def _compiler(tokenizer: Tokenizer, size: int) -> Callable[[Grammar], Guide]:
 
     @lru_cache(_CACHED_GRAMMARS)
     def compiled(grammar: Grammar) -> Guide:
-        try:
-            matcher = LLMatcher(vocabulary, grammar.text, log_level=0, limits=_LIMITS)
-        except ValueError as error:
-            raise refusal(grammar.param, str(error)) from None
-        warnings = matcher.get_grammar_warnings()
-        matcher.compute_bitmask()  # a grammar that is too complex or matches nothing fails here
-        if matcher.is_error() or warnings:
-            raise refusal(grammar.param, matcher.get_error() or warnings[0])
-        return Guide(matcher, size)
+        # llguidance follows references by recursion, so a long chain of them would overflow an
+        # ordinary stack and kill the process. Windows gives a thread less than 256 MiB.
+        mebibytes = min(8 + len(grammar.text) // 512, 255)
+        with ThreadPoolExecutor(1, "dunnock-grammar") as thread:
+            with _stack_size_lock:
+                usual = threading.stack_size(mebibytes << 20)
+                try:
+                    matcher = thread.submit(_matcher, grammar, vocabulary)
+                finally:
+                    threading.stack_size(usual)
+            return Guide(matcher.result(), size)
 
     return compiled
+
+
+def _matcher(grammar: Grammar, vocabulary: LLTokenizer) -> LLMatcher:
+    try:
+        matcher = LLMatcher(vocabulary, grammar.text, log_level=0, limits=_LIMITS)
+    except ValueError as error:
+        raise refusal(grammar.param, str(error)) from None
+    warnings = matcher.get_grammar_warnings()
+    # A grammar that is too complex or matches nothing fails here, and not in the engine.
+    matcher.compute_bitmask()
+    trial = matcher.deep_copy()
+    trial.consume_tokens(trial.compute_ff_tokens())
+    if trial.is_error() or warnings:
+        raise refusal(grammar.param, trial.get_error() or warnings[0])
+    return matcher
 
 
 def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:

@@ -3,15 +3,16 @@
 import json
 import logging
 import math
-import reprlib
 import secrets
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from numbers import Integral, Real
+from functools import partial
+from numbers import Real
 from typing import Any, get_origin
 
 import numpy as np
 
+from dunnock.checks import shown, whole
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 
@@ -184,16 +185,11 @@ def resolve(params: SamplingParams, defaults: SamplingParams, vocabulary: int) -
 
 
 def _invalid(name: str, wanted: str, value: object) -> InvalidRequest:
-    # Python refuses to print an integer of thousands of digits.
-    huge = isinstance(value, int) and value.bit_length() > 256
-    shown = "a number that large" if huge else reprlib.repr(value)
-    return InvalidRequest(f"{name} must be {wanted}, not {shown}", param=name)
+    return InvalidRequest(f"{name} must be {wanted}, not {shown(value)}", param=name)
 
 
 def _integer(name: str, value: Any, low: int, high: int) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        raise _invalid(name, f"a whole number from {low} to {high}", value)
-    return int(value)
+    return whole(name, value, low, high, partial(InvalidRequest, param=name))
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
