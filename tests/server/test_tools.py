@@ -149,6 +149,15 @@ def test_a_streamed_response_and_its_round_trip(talking, says):
     assert second.usage.input_tokens == tokens.json()["count"]
 
 
+@pytest.mark.parametrize("content", ["B", [{"type": "input_text", "text": "B"}]])
+def test_instructions_and_a_developers_message_are_one_system_message(talking, content):
+    body = {"instructions": "A", "input": [{"role": "developer", "content": content}, *HI]}
+    usage = talking.http.post(RESPONSES, json=body | {"max_output_tokens": 1}).json()["usage"]
+    messages = [{"role": "system", "content": "A\n\nB"}, *HI]
+    tokens = talking.http.post("/tokenize", json={"messages": messages}).json()
+    assert usage["input_tokens"] == tokens["count"]
+
+
 def test_a_response_that_fails_midway_says_so(folder, conforms):
     with serving(folder) as served, Steps(served.llm) as steps:
         steps.fault = RuntimeError("broken")
@@ -173,6 +182,9 @@ def test_a_response_that_fails_midway_says_so(folder, conforms):
         (RESPONSES, {"previous_response_id": "resp_1"}, "not supported"),
         (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
         (RESPONSES, {"input": []}, "list of items"),
+        (RESPONSES, {"input": ""}, "not empty"),
+        (RESPONSES, {"max_output_tokens": 2**63}, "whole number"),
+        (CHAT, {"max_completion_tokens": 2**63}, "whole number"),
         (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
         (RESPONSES, {"input": [{"type": "reasoning", "content": [1]}]}, "no text"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image"),

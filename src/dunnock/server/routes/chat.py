@@ -70,7 +70,10 @@ async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
     """Write the next turn of a conversation, as OpenAI's route does."""
     model = exchange.models.choose(request.model, GENERATE)
     tokenizer = model.llm.tokenizer
-    with generating.naming(request.own_names | {"prompt": "messages"}):
+    names = request.own_names | {"prompt": "messages"}
+    if request.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    with generating.naming(names):
         tokens, params = await exchange.compute(_prepare, request, model.llm)
         answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
     kind = "chat.completion.chunk" if request.stream else "chat.completion"

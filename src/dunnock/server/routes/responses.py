@@ -19,7 +19,12 @@ from dunnock.server.routes.generating import naming
 from dunnock.server.routes.response_events import Events
 from dunnock.text.tools.calls import read_tools
 
-_NAMES = {"prompt": "input", "messages": "input", "json_schema": "text"}
+_NAMES = {
+    "prompt": "input",
+    "messages": "input",
+    "json_schema": "text",
+    "max_tokens": "max_output_tokens",
+}
 
 
 class Text(Fields):
@@ -131,13 +136,11 @@ def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], Sampli
 
 def _messages(request: ResponseRequest) -> list[Json]:
     items: object = request.input
-    if isinstance(items, str):
+    if items and isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if not items or not isinstance(items, list) or not all(type(item) is dict for item in items):
-        raise InvalidRequest("input must be text or a list of items", param="input")
+        raise InvalidRequest("input must be text or a list of items, and not empty", param="input")
     messages: list[Json] = []
-    if request.instructions:
-        messages.append({"role": "system", "content": request.instructions})
 
     def answer(*later: str) -> Json:
         """One turn is several items. This is the message that the next of them belongs to."""
@@ -166,7 +169,18 @@ def _messages(request: ResponseRequest) -> list[Json]:
             case kind:
                 why = f"input[{index}] has the type {shown(kind)}, which is not supported"
                 raise InvalidRequest(why, param="input")
-    return messages
+    return _instructed(messages, request.instructions) if request.instructions else messages
+
+
+def _instructed(messages: list[Json], instructions: str) -> list[Json]:
+    """Some templates take only one system message, so the input's own joins the instructions."""
+    content: object = instructions
+    match messages:
+        case [{"role": "system" | "developer", "content": str(own)}, *rest]:
+            content, messages = f"{instructions}\n\n{own}", rest
+        case [{"role": "system" | "developer", "content": list(parts)}, *rest]:
+            content, messages = [f"{instructions}\n", *parts], rest
+    return [{"role": "system", "content": content}, *messages]
 
 
 def _thought(item: Json, index: int) -> str:
