@@ -13,7 +13,7 @@ from typer import Argument, Option
 
 from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
-from dunnock.cli.options import Flags, LlmFlags, ModelSource, PoolerJson, with_flags
+from dunnock.cli.options import EngineFlags, Flags, ModelSource, PoolerJson, with_flags
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def embed(
     pooler_config: PoolerJson = None,
     vectors: VectorFlags,
     cluster: RayFlags,
-    flags: LlmFlags,
+    flags: EngineFlags,
 ) -> None:
     """Write a vector for each row of a file. A bad row keeps its place, and is reported."""
     from dunnock.jobs import texts

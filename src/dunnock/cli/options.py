@@ -53,13 +53,17 @@ class ModelFlags(Flags):
 
 
 @dataclass(frozen=True)
-class LlmFlags(ModelFlags):
+class EngineFlags(ModelFlags):
     max_concurrent: Annotated[
         int | None, Option(help="The most requests that run at once; 16 by default.")
     ] = None
     kv_cache_tokens: Annotated[
         int | None, Option(help="The KV cache's capacity, over all requests.")
     ] = None
+
+
+@dataclass(frozen=True)
+class LlmFlags(EngineFlags):
     speculate: Annotated[
         str | None, Option(help="Draft tokens ahead: auto (the default), ngram or off.")
     ] = None

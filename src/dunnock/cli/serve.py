@@ -29,9 +29,7 @@ class ServerFlags(Flags):
         list[str] | None,
         Option("--cors-origin", metavar="URL", help="Let this site's pages call. Repeatable."),
     ] = None
-    max_body_bytes: Annotated[int | None, Option(help="The largest request; 4 MiB by default.")] = (
-        None
-    )
+    max_body_bytes: Annotated[int | None, Option(help="The largest body; 4 MiB by default.")] = None
     drain_seconds: Annotated[
         int | None, Option(help="The time that requests get to finish on SIGTERM; 30 by default.")
     ] = None

@@ -1,0 +1,85 @@
+"""The released commands, flags, routes and request fields. A release may only add to these."""
+
+import pytest
+from typer.main import get_command
+
+from dunnock.cli import app
+from tests.contexts import tiny_folder
+from tests.server.serving import serving
+
+MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
+ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
+LLM = f"{ENGINE} --speculate --draft-model"
+JOB = "--pooler-config --ray --replicas"
+ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
+    --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
+    --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
+    --no-think"""
+COMMANDS = {
+    "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
+    "chat MODEL": f"{LLM} {ANSWER}",
+    "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
+        --max-body-bytes --drain-seconds --max-queue-size --truncate""",
+    "embed MODEL FILE": f"""{ENGINE} {JOB} --output -o --format --column --separator --encoding
+        --truncate --truncate-prompt-tokens --prompt-name --prompt --dimensions --normalize
+        --no-normalize""",
+    "batch MODEL IN": f"{LLM} {JOB} --output -o",
+    "bench MODEL": f"{MODEL} --prompt --generate --depth --batch --json --profile",
+    "perplexity MODEL FILE": f"{MODEL} --base --chunk-size --chunks --json",
+    "info MODEL": "--json",
+    "pull MODEL": "",
+    "quantize MODEL OUT": "--type",
+}
+
+SAMPLING = "model temperature top_k top_p min_p seed priority stream stream_options user"
+GENERATING = f"""{SAMPLING} max_tokens min_tokens n stop stop_token_ids ignore_eos logit_bias
+    repetition_penalty presence_penalty frequency_penalty logprobs prompt_logprobs echo
+    response_format json_schema regex choices grammar truncate_prompt_tokens cache_prompt
+    skip_special_tokens use_beam_search"""
+TURN = """tools tool_choice parallel_tool_calls chat_template_kwargs metadata prompt_cache_key
+    prompt_cache_options prompt_cache_retention safety_identifier service_tier store"""
+POOLING = """model truncate_prompt_tokens prompt_name prompt use_activation normalize softmax
+    activation priority user add_special_tokens"""
+SCORE = f"{POOLING} similarity dimensions text_1 text_2"
+RERANK = f"{POOLING} similarity dimensions query documents top_n return_documents rank_fields"
+POSTS = {
+    "/v1/chat/completions": f"""{GENERATING} {TURN} messages max_completion_tokens top_logprobs
+        reasoning_effort prediction add_generation_prompt continue_final_message function_call
+        functions modalities verbosity""",
+    "/v1/completions": f"{GENERATING} prompt best_of add_special_tokens suffix",
+    "/v1/responses": f"""{SAMPLING} {TURN} input instructions max_output_tokens text reasoning
+        background conversation include previous_response_id top_logprobs truncation""",
+    "/v1/embeddings": f"{POOLING} input dimensions encoding_format",
+    "/pooling": f"{POOLING} input dimensions encoding_format task",
+    "/classify": f"{POOLING} input",
+    **dict.fromkeys(("/score", "/v1/score"), SCORE),
+    **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
+    "/tokenize": """model prompt messages add_special_tokens add_generation_prompt
+        chat_template_kwargs tools return_token_strs continue_final_message""",
+    "/detokenize": "model tokens",
+}
+# `/engine` is provisional.
+GETS = "/ /docs /openapi.json /health /metrics /tokenizer_info /v1/models /v1/models/tiny"
+
+
+@pytest.mark.parametrize("usage", COMMANDS)
+def test_a_command_keeps_its_arguments_and_flags(usage):
+    name, *arguments = usage.split()
+    parameters = get_command(app).commands[name].params
+    assert [each.metavar for each in parameters if each.param_type_name == "argument"] == arguments
+    flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
+    assert {flag for flag in flags if flag.startswith("-")} == set(COMMANDS[usage].split())
+
+
+def test_the_server_keeps_its_routes_and_their_fields():
+    with serving(tiny_folder()) as served:
+        for path in GETS.split():
+            assert served.http.get(path).status_code == 200, path
+        document = served.http.get("/openapi.json").json()
+    found = {}
+    for path, methods in document["paths"].items():
+        if "post" in methods:
+            body = methods["post"]["requestBody"]["content"]["application/json"]["schema"]
+            schema = document["components"]["schemas"][body["$ref"].rpartition("/")[2]]
+            found[path] = set(schema["properties"])
+    assert found == {path: set(fields.split()) for path, fields in POSTS.items()}
