@@ -1,14 +1,22 @@
-"""Tokens a second with speculation on and off, alternated, and a check that the tokens are equal.
+"""Tokens a second with speculation on and off, and a check that the tokens are equal.
 
-python benchmarks/speculation.py MODEL [--draft-model MODEL] [--rounds 5] [WORKLOAD...]
+python benchmarks/speculation.py MODEL [--draft-model MODEL] [--seconds 15] [WORKLOAD...]
+
+Both sides share one loaded model, and take turns step by step, so a drift in the machine's speed
+reaches both alike. From round to round they swap contexts, and which goes first. With --control
+neither side speculates, which shows the method's own error.
 """
 
 import argparse
+import math
+import random
 import statistics
 import time
+from collections.abc import Callable
+from itertools import count
 
 from dunnock import Model, ModelConfig, SamplingParams
-from dunnock.engine.hosted import HostedScheduler as Scheduler
+from dunnock.engine.hosted import HostedScheduler
 from dunnock.llm.drafting import build_drafter
 from dunnock.llm.sizing import build_context
 
@@ -32,32 +40,62 @@ QUESTIONS = [
     "Give me advice for a first job interview.",
     "What should I cook for six people on a cold evening?",
 ]
+LEAST_ROUNDS = 6
+
+Requests = list[tuple[list[int], SamplingParams]]
 
 
-def workloads(model: Model) -> dict[str, list[tuple[list[list[int]], list[SamplingParams]]]]:
-    """Each is a list of calls, made one after another."""
+def workloads(model: Model) -> dict[str, Callable[[int], Requests]]:
+    """Each gives the requests of a round, from its number."""
 
     def prompt(text: str) -> list[int]:
         return model.chat_template.encode([{"role": "user", "content": text}])
 
-    def sampled(seed: int, tokens: int) -> SamplingParams:
-        return SamplingParams(seed=seed, temperature=0.7, max_tokens=tokens)
+    def chats(streams: int, tokens: int) -> Callable[[int], Requests]:
+        return lambda number: [
+            (
+                prompt(QUESTIONS[seed % len(QUESTIONS)]),
+                SamplingParams(seed=seed, temperature=0.7, max_tokens=tokens),
+            )
+            for seed in range(number * streams, (number + 1) * streams)
+        ]
 
-    many = [prompt(question) for question in QUESTIONS * 4]
+    def misses(streams: int, tokens: int) -> Callable[[int], Requests]:
+        """Random letters after random letters: nearly every pair has come before, in vain."""
+        letters = model.tokenizer.encode(" b c d f g h j k l m n p q r s t", add_special=False)
+        text = random.Random(0).choices(letters, k=513)
+        # At this temperature the bias counts, and the model's own logits hardly do.
+        options = {"temperature": 20, "top_k": len(letters), "top_p": 1, "max_tokens": tokens}
+        bias = dict.fromkeys(letters, 100)
+        return lambda number: [
+            (text, SamplingParams(seed=seed, logit_bias=bias, **options))
+            for seed in range(number * streams, (number + 1) * streams)
+        ]
+
     return {
-        "copy": [([prompt(COPY)], [SamplingParams(temperature=0, max_tokens=160)])],
-        "chat": [([many[i]], [sampled(i, 100)]) for i in range(4)],
-        "4-streams": [(many[:4], [sampled(i, 100) for i in range(4)])],
-        "16-streams": [(many, [sampled(i, 48) for i in range(16)])],
+        "copy": lambda number: [(prompt(COPY), SamplingParams(temperature=0, max_tokens=160))],
+        "chat": chats(1, 64),
+        "misses": misses(1, 32),
+        "4-streams": chats(4, 32),
+        "4-misses": misses(4, 32),
+        "16-streams": chats(16, 16),
     }
 
 
-def answer(
-    scheduler: Scheduler, prompts: list[list[int]], params: list[SamplingParams]
-) -> list[list[int]]:
-    requests = [scheduler.submit(*pair) for pair in zip(prompts, params, strict=True)]
-    scheduler.run_to_completion()
-    return [request.generated_tokens for request in requests]
+def race(sides: list[HostedScheduler], requests: Requests) -> tuple[int, list[float]]:
+    """Always step the side that has fewer tokens. The tokens of one, and the seconds of each."""
+    running = [[side.submit(*request) for request in requests] for side in sides]
+    seconds, tokens, last = [0.0, 0.0], [0, 0], 1
+    while busy := [i for i in (1 - last, last) if not sides[i].is_idle]:
+        last = min(busy, key=tokens.__getitem__)
+        started = time.perf_counter()
+        sides[last].step()
+        seconds[last] += time.perf_counter() - started
+        tokens[last] = sum(len(request.generated_tokens) for request in running[last])
+    first, second = ([each.generated_tokens for each in side.drain_completed()] for side in sides)
+    if sorted(first) != sorted(second):
+        raise SystemExit("speculation changed the tokens")
+    return tokens[0], seconds
 
 
 def main() -> None:
@@ -65,38 +103,44 @@ def main() -> None:
     parser.add_argument("model")
     parser.add_argument("workloads", nargs="*")
     parser.add_argument("--draft-model")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=15, help="for each workload")
+    parser.add_argument("--control", action="store_true")
     arguments = parser.parse_intermixed_args()
-    # One context for both, so that where the weights lie in memory favours neither.
-    context = build_context(ModelConfig().load(arguments.model), 16, None, "auto")
-    off, on = Scheduler(context), Scheduler(context)
-    speculate = "auto" if arguments.draft_model else "ngram"
-    on.draft_with(build_drafter(context, speculate, arguments.draft_model))
+    model = ModelConfig().load(arguments.model)
+    known = workloads(model)
+    if unknown := set(arguments.workloads) - known.keys():
+        parser.error(f"there is no workload {min(unknown)}, only {', '.join(known)}")
+    contexts = [build_context(model, 16, 8192, "auto") for _ in range(2)]
+    drafter = build_drafter(contexts[0], "auto", arguments.draft_model)
+    off, on = ([HostedScheduler(context) for context in contexts] for _ in range(2))
+    for scheduler in () if arguments.control else on:
+        scheduler.draft_with(drafter)
 
-    print("workload      off      on  ratio: median (range)   drafts kept")
-    for name, calls in workloads(context.model).items():
-        if arguments.workloads and name not in arguments.workloads:
-            continue
-        rates: dict[Scheduler, list[float]] = {off: [], on: []}
-        before = on.stats()
-        for index in range(1 + arguments.rounds):  # the first warms up, and caches the prompts
-            seconds, answers = dict.fromkeys(rates, 0.0), {side: [] for side in rates}
-            for call in calls:
-                for side in (off, on) if index % 2 else (on, off):
-                    started = time.perf_counter()
-                    answers[side] += answer(side, *call)
-                    seconds[side] += time.perf_counter() - started
-            if answers[on] != answers[off]:
-                raise SystemExit(f"{name}: speculation changed the tokens")
-            for side in rates if index else ():
-                rates[side].append(sum(map(len, answers[side])) / seconds[side])
-        ratios = [fast / slow for fast, slow in zip(rates[on], rates[off], strict=True)]
-        after = on.stats()
+    def drafts() -> tuple[int, int]:
+        stats = [scheduler.stats() for scheduler in on]
+        return sum(s.accepted_draft_tokens for s in stats), sum(s.draft_tokens for s in stats)
+
+    print("workload       off      on  ratio (95% interval)    rounds  drafts kept")
+    for name in arguments.workloads or known:
+        for number in range(len(QUESTIONS)):  # caches the prompts
+            brief = SamplingParams(max_tokens=2, temperature=0)
+            race([off[0], on[1]], [(tokens, brief) for tokens, _ in known[name](number)])
+        rounds, before, end = [], drafts(), time.perf_counter() + arguments.seconds
+        for number in count():
+            if number >= LEAST_ROUNDS and time.perf_counter() > end:
+                break
+            swap, order = number % 2, 1 if number // 2 % 2 else -1
+            tokens, seconds = race([off[swap], on[1 - swap]][::order], known[name](number))
+            rounds.append((tokens, *seconds[::order]))
+        tokens, plain, drafted = map(sum, zip(*rounds, strict=True))
+        ratio = plain / drafted
+        spread = statistics.stdev(slow - ratio * fast for _, slow, fast in rounds)
+        error = 2 * spread * math.sqrt(len(rounds)) / drafted  # of a ratio of two sums
+        kept, made = (now - then for now, then in zip(drafts(), before, strict=True))
         print(
-            f"{name:<10} {statistics.median(rates[off]):6.1f}  {statistics.median(rates[on]):6.1f}"
-            f"  {statistics.median(ratios):.3f} ({min(ratios):.3f} to {max(ratios):.3f})  "
-            f"{after.accepted_draft_tokens - before.accepted_draft_tokens} of "
-            f"{after.draft_tokens - before.draft_tokens}"
+            f"{name:<10} {tokens / plain:7.1f} {tokens / drafted:7.1f}  {ratio:.3f} "
+            f"({ratio - error:.3f} to {ratio + error:.3f})  {len(rounds):6}  {kept} of {made}",
+            flush=True,
         )
 
 

@@ -97,6 +97,13 @@ def test_choose_returns_the_option_itself(llm):
     assert assistant.messages == []
 
 
+def test_no_stop_cuts_a_value_short(llm):
+    stops = {"stop": ["y", "["], "stop_token_ids": range(3, 320)}
+    assistant = Assistant(llm, SamplingParams(temperature=0, **stops))
+    assert assistant.choose("Well?", ["yes", "yet"]) in ("yes", "yet")
+    assert assistant.json_ask("Which?", {"enum": [[1], [2]]}) in ([1], [2])
+
+
 def test_json_ask_returns_a_value_of_the_type(llm):
     assistant = Assistant(llm, ROOMY)
     assert isinstance(assistant.json_ask("A bird?", Bird).mood, Mood)

@@ -19,7 +19,7 @@ OnToken = Callable[[str], object]
 _Message = tuple[str, str]  # a role and its text
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Answer:
     text: str
     reasoning: str | None
@@ -121,9 +121,9 @@ class Assistant:
                         call.stop(delta.index)
         return [
             Answer(
-                "".join(pieces[index]),
-                completion.reasoning,
-                completion.finish_reason == "stop" and index not in stopped,
+                text="".join(pieces[index]),
+                reasoning=completion.reasoning,
+                is_complete=completion.finish_reason == "stop" and index not in stopped,
             )
             for index, completion in enumerate(call.completions())
         ]
@@ -181,8 +181,8 @@ class Assistant:
             return prompt([(role, "\n\n".join(each for _, each in run)) for role, run in runs])
 
     def _constrained(self, params: SamplingParams | None, **constraint: Any) -> SamplingParams:
-        """A stop string would cut the value short, so those go."""
-        changes: dict[str, Any] = dict.fromkeys(CONSTRAINTS) | {"stop": ()} | constraint
+        """A stop string or token would cut the value short, so those go."""
+        changes = dict.fromkeys((*CONSTRAINTS, "stop", "stop_token_ids")) | constraint
         return replace(self._params if params is None else one_answer(params), **changes)
 
     def _whole(self, text: str, params: SamplingParams) -> str:

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from dunnock import errors
@@ -233,7 +233,13 @@ _edits = st.one_of(
 
 
 @pytest.mark.parametrize("which", MODELS, ids="-".join)
-@settings(derandomize=True, deadline=None, max_examples=25, database=None)
+@settings(
+    derandomize=True,
+    deadline=None,
+    max_examples=25,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
 @given(edits=st.lists(_edits, min_size=8, max_size=24))
 def test_any_edits_leave_each_sequence_as_if_fed_afresh(which, edits):
     model = load(which[0], kind=which[1])

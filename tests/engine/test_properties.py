@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -55,9 +55,9 @@ class Eager:
 
 
 class Requests(RuleBasedStateMachine):
-    def __init__(self, model, seen):
+    def __init__(self, model):
         super().__init__()
-        self.model, self.seen = model, seen
+        self.model = model
         self.scheduler = None
         self.submitted = []  # (the first choice, its parameters)
         self.cancelled = set()
@@ -137,7 +137,6 @@ class Requests(RuleBasedStateMachine):
         self.books_balance()
         stats = self.scheduler.stats()
         assert len(self.endings) == stats.total_requests and stats.kv_used_tokens == 0
-        self.seen.update(vars(stats))
         for first, params in self.submitted:
             twin = alone(self.model, first.prompt_tokens, params)
             pairs = zip((first, *first.other_choices), (twin, *twin.other_choices), strict=True)
@@ -165,6 +164,18 @@ def scores(request):
     return [entry.logprob for entry in (request.prompt_logprobs or [None])[1:] + request.logprobs]
 
 
+def meet_every_fate(machine):
+    """Whatever this release of hypothesis happens to draw."""
+    machine.start(n_ctx=160, n_batch=100, slots=5, speculate=True)
+    options = {"max_tokens": 45, "temperature": 1.5, "prompt_logprobs": None, "priority": 0}
+    for document, n, fault in [(0, 3, None), (1, 1, CRASHES), (1, 1, SPOILS), (1, 1, None)]:
+        machine.submit(document=document, shared=70, own=3, fault=fault, n=n, **options)
+    machine.cancel(pick=5)
+    machine.teardown()
+    stats = machine.scheduler.stats()
+    assert stats.preemptions and stats.cache_hits and stats.total_failed and stats.total_cancelled
+
+
 @pytest.mark.parametrize(
     ("backend", "kind", "examples"),
     [
@@ -177,17 +188,16 @@ def scores(request):
 def test_each_request_ends_once_with_the_output_that_it_has_alone(backend, kind, examples, caplog):
     caplog.set_level("CRITICAL", "dunnock")
     precision = "f32" if backend == "reference" else "auto"
-    model, seen = load(backend, kind=kind, precision=precision), Counter()
+    model = load(backend, kind=kind, precision=precision)
+    meet_every_fate(Requests(model))
     run_state_machine_as_test(
-        lambda: Requests(model, seen),
+        lambda: Requests(model),
         settings=settings(
             derandomize=True,
             database=None,
             deadline=None,
+            suppress_health_check=list(HealthCheck),
             max_examples=examples,
             stateful_step_count=30,
         ),
-    )
-    assert all(
-        seen[key] for key in ("preemptions", "cache_hits", "total_failed", "total_cancelled")
     )

@@ -1,4 +1,5 @@
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -145,6 +146,16 @@ def test_the_budget_follows_measured_time():
     assert budget.prompt_tokens(5, streams=True) == 5
 
 
+def test_slow_steps_shorten_a_prompts_chunks(steady_steps, monkeypatch):
+    scheduler, steps = watched()
+    clock = SimpleNamespace(perf_counter=lambda: computed(steps) / 64)  # tokens a second
+    monkeypatch.setattr("dunnock.engine.scheduler.time", clock)
+    monkeypatch.setattr("dunnock.engine.policy.Policy.record", steady_steps)  # the real one
+    scheduler.submit(random_tokens(300), greedy(1))
+    scheduler.run_to_completion()
+    assert [len(step.tokens) for step in steps] == [128, 64, 64, 44]
+
+
 def test_a_prefix_is_computed_once_even_by_requests_that_arrive_together(model):
     scheduler, steps = watched(model, n_ctx=260)
     prompts = [random_tokens(200) + random_tokens(5, seed) for seed in (1, 2, 3, 4)]
@@ -258,7 +269,7 @@ def test_another_thread_may_submit_and_cancel_during_a_step():
     assert scheduler.stats().queue_depth == 1
 
 
-@pytest.mark.parametrize("target", ["forward", "sample"])
+@pytest.mark.parametrize("target", ["forward", "record", "sample"])
 def test_stepping_goes_on_after_ctrl_c(model, monkeypatch, target):
     scheduler, _ = watched(model)
     params = greedy(6, logprobs=0)
@@ -271,6 +282,8 @@ def test_stepping_goes_on_after_ctrl_c(model, monkeypatch, target):
     with monkeypatch.context() as patch:
         if target == "forward":
             patch.setattr(scheduler.context.sequences._executor, "forward", interrupt)
+        elif target == "record":
+            patch.setattr("dunnock.engine.policy.Policy.record", interrupt)
         else:
             patch.setattr("dunnock.sampling.sampler.Sampler.sample", interrupt)
         with pytest.raises(KeyboardInterrupt):
@@ -279,6 +292,11 @@ def test_stepping_goes_on_after_ctrl_c(model, monkeypatch, target):
     for request in requests:
         expected = alone(model, request.prompt_tokens, params).logprobs
         assert_same(model, [e.logprob for e in request.logprobs], [e.logprob for e in expected])
+
+
+def test_a_model_is_no_context():
+    with pytest.raises(errors.InvalidRequest, match="needs a Context"):
+        Scheduler(load())
 
 
 def test_a_backend_of_another_protocol_version_is_refused():

@@ -1,6 +1,7 @@
 """Drafts change how many steps an answer takes, and nothing else."""
 
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,10 +17,8 @@ LONG = {"max_tokens": 80, "ignore_eos": True}
 
 
 @pytest.fixture(autouse=True)
-def no_clock(monkeypatch):
-    """Steps keep their assumed costs, and drafting is free."""
-    monkeypatch.setattr("dunnock.engine.speculation._LEARNING_RATE", 0)
-    monkeypatch.setattr("dunnock.engine.draft_model.statistics.median_low", lambda timings: 0)
+def free_drafting(monkeypatch):
+    monkeypatch.setattr("dunnock.engine.draft_model.time", SimpleNamespace(perf_counter=float))
 
 
 class Oracle:
@@ -100,12 +99,25 @@ def test_ngram_drafts_follow_a_loop_and_give_up_on_noise():
     assert run(NgramDrafter(), [[1]], loop).total_steps < 20
     few = dict.fromkeys(range(5, 21), 100)
     noise = SamplingParams(max_tokens=400, seed=1, temperature=100, top_k=16, logit_bias=few)
-    assert run(NgramDrafter(), [[1]], noise).draft_tokens < 50
+    assert run(NgramDrafter(), [[1]], noise).draft_tokens < 10
 
 
-def test_a_busy_batch_gets_no_drafts():
+def test_short_answers_in_which_ngrams_miss_get_hardly_any_drafts():
+    """Each starts with nothing learned. A draft costs about a sixth of a step."""
+    few = dict.fromkeys(range(5, 21), 100)
+    prompt, drafts = [5 + token % 16 for token in random_tokens(400)], 0
+    for seed in range(8):
+        noise = SamplingParams(max_tokens=32, seed=seed, temperature=20, top_k=16, logit_bias=few)
+        drafts += run(NgramDrafter(), [prompt], noise).draft_tokens
+    assert drafts / 6 < 0.02 * 8 * 32
+
+
+def test_a_busy_batch_does_no_work_for_speculation(monkeypatch):
+    for name in ("Speculation.extend", "Costs.record"):
+        monkeypatch.setattr(f"dunnock.engine.speculation.{name}", None)
     prompts, loop = [[1]] * (MOST_STREAMS + 1), SamplingParams(**LONG, logit_bias={5: 100})
-    assert run(NgramDrafter(), prompts, loop, n_ctx=1024, n_seq_max=16).draft_tokens == 0
+    stats = run(NgramDrafter(), prompts, loop, n_ctx=1024, n_seq_max=16)
+    assert (stats.draft_tokens, stats.total_completed) == (0, len(prompts))
 
 
 @pytest.mark.parametrize("limits", [{"n_ctx": 100}, {"n_batch": 3}])
@@ -114,8 +126,7 @@ def test_drafts_keep_within_the_context(limits):
     assert run(NgramDrafter(), [[1], [3]], loop, **limits).accepted_draft_tokens
 
 
-def test_costs_are_learned_through_drift_and_outliers(monkeypatch):
-    monkeypatch.setattr("dunnock.engine.speculation._LEARNING_RATE", 0.2)
+def test_costs_are_learned_through_drift_and_outliers():
     costs = Costs()
     for step in range(300):
         drafts, ratio = [(0, 1), (1, 1.02), (0, 1), (7, 4)][step % 4]

@@ -188,7 +188,7 @@ def test_the_templates_stop_string_is_not_counted_as_the_users(tmp_path):
 def test_the_asyncio_twin(tmp_path):
     async def main():
         async with AsyncLLM(talker(tmp_path), backend="reference") as llm:
-            options = {"tools": TOOLS, "tool_choice": "now", **OFF}
+            options = {"params": hot(), "tools": TOOLS, "tool_choice": "now", **OFF}
             streamed = [call async for d in llm.stream(HI, **options) for call in d.tool_calls]
             return streamed + (await llm.chat(HI, **options)).tool_calls
 

@@ -18,7 +18,7 @@ from dunnock.text.tokenizer import Tokenizer
 class Model(ABC):
     """Weights and tokenizer. It is immutable, and any number of contexts share it.
 
-    A backend subclasses it. The abstract methods are provisional, like `Sequences`.
+    A backend subclasses it. What only backends and the engine use is provisional, like `Sequences`.
     """
 
     name: str  # the source, as it was given

@@ -10,8 +10,15 @@ from dunnock.core import layout
 from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, Program, StepResult
 from dunnock.core.pages import NO_PAGE, PagePool
 from dunnock.core.sequences import VERSION, Chunk, Limits
-from dunnock.core.steps import build_step, check_chunks, check_length, split_result
-from dunnock.errors import DecodeError, InvalidRequest, NoKvCacheSlot
+from dunnock.core.steps import (
+    build_step,
+    check_chunks,
+    check_length,
+    check_room,
+    check_starts,
+    split_result,
+)
+from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
@@ -128,7 +135,7 @@ class PagedSequences:
         layers, states = layout.stored_views(self._network, self._limits.kv_type, length, state)
         if not all(map(layout.is_finite, layers + states)):
             raise InvalidRequest("the dump holds keys or values that are not finite")
-        self._check_room(length, self._used_without(seq_id))
+        check_room(length, self._used_without(seq_id), self._limits)
         self.truncate(seq_id, 0)
         if not tokens:
             return
@@ -156,20 +163,9 @@ class PagedSequences:
 
     def _check(self, chunks: Sequence[Chunk]) -> None:
         count = check_chunks(chunks, self._network, self._limits)
-        for chunk in chunks:
-            if chunk.start != len(self.tokens(chunk.seq_id)):
-                raise DecodeError(
-                    f"position {chunk.start} does not continue sequence {chunk.seq_id}"
-                )
-        self._check_room(count, self.used())
+        check_starts(chunks, self.tokens)
+        check_room(count, self.used(), self._limits)
         check_length(chunks, self._longest)
-
-    def _check_room(self, count: int, used: int) -> None:
-        if used + count > self._limits.n_ctx:
-            raise NoKvCacheSlot(
-                f"the KV cache is full: {count} tokens do not fit beside the {used} that it "
-                f"holds, with n_ctx at {self._limits.n_ctx}"
-            )
 
     def _used_without(self, seq_id: int) -> int:
         others = [each for other, each in self._live.items() if other != seq_id]

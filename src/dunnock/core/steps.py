@@ -1,13 +1,13 @@
 """From chunks to an executor's step, and from its result back to each chunk's rows."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Callable, Sequence, Sized
 from typing import Protocol
 
 import numpy as np
 
 from dunnock.core.executor import Ints, Step, StepResult
 from dunnock.core.sequences import Chunk, Limits
-from dunnock.errors import DecodeError, NTokensZero, NtokTooLarge
+from dunnock.errors import DecodeError, NoKvCacheSlot, NTokensZero, NtokTooLarge
 from dunnock.formats.tensor import Floats
 
 
@@ -53,9 +53,24 @@ def check_chunks(chunks: Sequence[Chunk], network: Bounds, limits: Limits) -> in
     return count
 
 
+def check_starts(chunks: Sequence[Chunk], tokens: Callable[[int], Sized]) -> None:
+    for chunk in chunks:
+        if chunk.start != len(tokens(chunk.seq_id)):
+            raise DecodeError(f"position {chunk.start} does not continue sequence {chunk.seq_id}")
+
+
+def check_room(count: int, used: int, limits: Limits) -> None:
+    if used + count > limits.n_ctx:
+        raise NoKvCacheSlot(
+            f"the KV cache is full: {count} tokens do not fit beside the {used} that it holds, "
+            f"with n_ctx at {limits.n_ctx}"
+        )
+
+
 def check_length(chunks: Sequence[Chunk], longest: int) -> None:
-    if any(chunk.start + len(chunk.tokens) > longest for chunk in chunks):
-        raise DecodeError(f"the model takes at most {longest} tokens in a sequence")
+    for chunk in chunks:
+        if chunk.start + len(chunk.tokens) > longest:
+            raise DecodeError(f"the model takes at most {longest} tokens in a sequence")
 
 
 def build_step(chunks: Sequence[Chunk], pages: Ints) -> Step:

@@ -9,8 +9,9 @@ from dunnock.engine.job import Job
 MOST_DRAFTS = 15  # for one job in one step
 
 _CODE_POINTS = 0x110000
-# By the length of a match. A guess is as trusted as others from a match of its class.
-_FIRST_CHANCES = {2: 0.3, 3: 0.4, 4: 0.5, 6: 0.7, 12: 0.85}
+# By the length of a match. A guess is as trusted as others from a match of its class. Short matches
+# start below what pays, so a text in which they miss loses nothing while that is learned.
+_FIRST_CHANCES = {2: 0.1, 3: 0.15, 4: 0.3, 6: 0.6, 12: 0.85}
 _LEARNING_RATE = 0.1
 # By a match's length, the class of each token of its guess: each that is right lengthens it.
 _CLASSES: dict[int, list[int]] = {0: []} | {

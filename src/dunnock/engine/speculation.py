@@ -19,7 +19,7 @@ from dunnock.formats.tensor import Floats
 
 MOST_STREAMS = 8  # with more, a step is bound by arithmetic and drafts gain too little
 _LEAST_GAIN = 1.05  # the chances and the costs are both estimates
-_LEAST_CHANCE = 0.05  # a draft that is less likely to stay is not weighed
+_LEAST_CHANCE = 0.15  # a draft that is less likely to stay hardly pays for being weighed
 _FIXED_TOKENS = 5  # until it is measured, reading the weights costs as much as this many tokens
 _LEARNING_RATE = 0.2
 _MOST_SURPRISE = 0.25  # as a logarithm: one step that lost its core must not count for much

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING
 from dunnock.backends.llamacpp.checks import check_stateless, count_checked
 from dunnock.backends.llamacpp.native import Executor, Settings
 from dunnock.core.sequences import VERSION, Chunk, Limits
-from dunnock.core.steps import check_length
-from dunnock.errors import DecodeError, NoKvCacheSlot
+from dunnock.core.steps import check_length, check_room, check_starts
 from dunnock.formats.tensor import Floats
 
 if TYPE_CHECKING:
@@ -61,12 +60,8 @@ class DecoderSequences:
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
         added = count_checked(chunks, self._model, self._limits)
-        for chunk in chunks:
-            if chunk.start != len(self.tokens(chunk.seq_id)):
-                raise DecodeError(
-                    f"position {chunk.start} does not continue sequence {chunk.seq_id}"
-                )
-        self._check_room(added, self.used())
+        check_starts(chunks, self.tokens)
+        check_room(added, self.used(), self._limits)
         check_length(chunks, self._model.max_model_len)
         while self._finished and self.used() + self.cached() + added > self._cells:
             self._forget(next(iter(self._finished)))
@@ -135,7 +130,7 @@ class DecoderSequences:
     def restore(self, seq_id: int, tokens: list[int], state: memoryview) -> None:
         check_stateless(state)
         others = [each.cells for other, each in self._live.items() if other != seq_id]
-        self._check_room(len(tokens), _distinct(others))
+        check_room(len(tokens), _distinct(others), self._limits)
         self.truncate(seq_id, 0)
         self._live[seq_id] = _Sequence(tokens, list(islice(self._new_cells, len(tokens))))
 
@@ -147,13 +142,6 @@ class DecoderSequences:
             assert len(sequence.cells) == len(sequence.tokens)
             assert self._executor.length(seq_id) == len(sequence.tokens) * sequence.is_held
         assert self.used() == len({cell for each in self._live.values() for cell in each.cells})
-
-    def _check_room(self, added: int, used: int) -> None:
-        if used + added > self._limits.n_ctx:
-            raise NoKvCacheSlot(
-                f"the KV cache is full: {added} tokens do not fit beside the {used} in use, "
-                f"with n_ctx at {self._limits.n_ctx}"
-            )
 
     def _cut(self, seq_id: int, sequence: _Sequence, length: int, *, was_held: bool) -> None:
         sequence.is_held = False
