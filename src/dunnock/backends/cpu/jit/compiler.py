@@ -87,8 +87,9 @@ def optimized(kernel: Kernel, machine: llvm.TargetMachine) -> llvm.ModuleRef:
         kernel.run(item, scratch, **values)
 
     # Kernels are vectorized and unrolled as written, and must call no library.
+    # Without a frame pointer LLVM does not align the vectors that it spills.
     width = 32 * kernel.isa.lanes
-    attributes = f'"no-builtins" "prefer-vector-width"="{width}"'
+    attributes = f'"no-builtins" "frame-pointer"="all" "prefer-vector-width"="{width}"'
     module = llvm.parse_assembly(trace(_name(kernel), body, attributes))
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()

@@ -5,14 +5,13 @@ that is the same for every tile.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
-    I8,
     I16,
     I32,
     Address,
@@ -21,11 +20,20 @@ from dunnock.backends.cpu.jit.trace import (
     constant,
     select,
 )
-from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Int16, Layout, Quantized
-from dunnock.backends.cpu.kernels.math import fold, outer_sum, quantize
+from dunnock.backends.cpu.kernels.layouts import SLICE, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.math import outer_sum, quantize
 
 Operands = Callable[[int], Value]  # one vector of rows: an operand by its number, asked in order
 Tile = Sequence[Sequence[Variable]]  # [tokens][vectors]
+Slices = Iterator[tuple[list[Operands], list[Address]]]  # a loop: each one's weights and inputs
+
+
+class Block(NamedTuple):
+    """One block of a panel, beside the inputs of a tile's tokens."""
+
+    slices: Slices  # the pass that must be made, since it also fetches what follows
+    again: Slices
+    scale: Callable[[int], Value]  # `d`, for a vector of rows
 
 
 @dataclass(frozen=True)
@@ -70,6 +78,10 @@ class Arithmetic(ABC):
     @abstractmethod
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
         """Add each vector of rows times each token's inputs to its total."""
+
+    def add_block(self, tile: Tile, block: Block) -> None:
+        for weights, inputs in block.slices:
+            self.accumulate(tile, weights, inputs)
 
 
 @dataclass(frozen=True)
@@ -118,88 +130,9 @@ class BFloatArithmetic(Arithmetic):
         for pair in range(self.operand_count):
             ws = [operand(pair) for operand in weights]
             for totals, address in zip(tile, inputs, strict=True):
-                x = _word(self.isa, address, pair)
+                x = input_word(self.isa, address, pair)
                 for total, w in zip(totals, ws, strict=True):
                     total.value = self.isa.pin(self.isa.dot_bfloat(total.value, w, x))
-
-
-@dataclass(frozen=True)
-class ByteArithmetic(Arithmetic):
-    """Inputs are 32 int8, their scale, and for each group a sum to start from and their own sum.
-
-    The sum to start from takes `zero` off every code. The operands are 8 quads of codes, then
-    each group's scale, then each group's minimum.
-    """
-
-    zero: int
-    group: int
-    has_minimum: bool
-
-    _SCALE, _STARTS = 8, 9  # places in an input, in words
-
-    @property
-    def input_size(self) -> int:
-        return 4 * (self._STARTS + 2 * self._groups)
-
-    @property
-    def operand_count(self) -> int:
-        return 8 + self._groups * (1 + self.has_minimum)
-
-    @property
-    def tokens(self) -> int:
-        return 4 if self.isa.narrow_sums else 6
-
-    @property
-    def _groups(self) -> int:
-        return SLICE // self.group
-
-    def store_input(self, to: Address, slices: list[Value]) -> None:
-        [x] = slices
-        codes, scale = quantize(x, 127)
-        to.store(codes.to(I8))
-        to.store(scale, self._SCALE)
-        for g in range(self._groups):
-            quad = fold(Value.__add__, codes.pick(range(g * self.group, (g + 1) * self.group)), 4)
-            pairs = quad.pick([0, 2]) + quad.pick([1, 3])
-            whole = pairs.lane(0) + pairs.lane(1)
-            start = pairs.to(I16) if self.isa.narrow_sums else whole
-            if self.zero:
-                to.store(start * -self.zero, self._STARTS + g)
-            if self.has_minimum:
-                to.store((0 - whole).to(F32), self._STARTS + self._groups + g)
-
-    def operands(self, weights: Layout) -> Operands:
-        assert isinstance(weights, Quantized)
-
-        def operand(number: int) -> Value:
-            if number < 8:
-                codes = weights.codes(number)
-                return codes ^ 128 * ONES if self.zero == 128 else codes
-            minimum, group = divmod(number - 8, self._groups)
-            return weights.minimum(group) if minimum else weights.scale(group)
-
-        return operand
-
-    def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
-        isa, quads = self.isa, self.group // 4
-        parts: dict[tuple[int, int], Value] = {}
-        for g in range(self._groups):
-            nothing = constant(I32 * isa.lanes, 0)
-            starts = [_word(isa, x, self._STARTS + g) if self.zero else nothing for x in inputs]
-            sums = _dots(isa, isa.dot, starts, weights, inputs, range(g * quads, (g + 1) * quads))
-            for v, operand in enumerate(weights):
-                scale = operand(8 + g)
-                minimum = operand(8 + self._groups + g) if self.has_minimum else None
-                for t, x in enumerate(inputs):
-                    dot = isa.finish(sums[t][v]).to(F32)
-                    part = isa.fma(dot, scale, parts[t, v]) if g else dot * scale
-                    if minimum is not None:
-                        less = x.load(F32, self._STARTS + self._groups + g, pinned=True)
-                        part = isa.fma(minimum, less, part)
-                    parts[t, v] = part
-                    if g == self._groups - 1:
-                        x_scale = x.load(F32, self._SCALE, pinned=True)
-                        tile[t][v].value = isa.pin(isa.fma(part, x_scale, tile[t][v].value))
 
 
 @dataclass(frozen=True)
@@ -240,7 +173,7 @@ class WordArithmetic(Arithmetic):
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
         isa = self.isa
         starts = [constant(I32 * isa.lanes, 0)] * len(inputs)
-        sums = _dots(isa, isa.dot_words, starts, weights, inputs, range(16))
+        sums = dots(isa, isa.dot_words, starts, weights, inputs, range(16))
         for v, operand in enumerate(weights):
             scale = operand(16)
             for t, x in enumerate(inputs):
@@ -250,11 +183,11 @@ class WordArithmetic(Arithmetic):
                 )
 
 
-def _word(isa: Isa, address: Address, index: int) -> Value:
+def input_word(isa: Isa, address: Address, index: int) -> Value:
     return address.load(I32, index, pinned=True).spread(isa.lanes)
 
 
-def _dots(
+def dots(
     isa: Isa,
     dot: Callable[[Value, Value, Value], Value],
     starts: list[Value],
@@ -267,6 +200,6 @@ def _dots(
     for word in words:
         ws = [operand(word) for operand in weights]
         for t, address in enumerate(inputs):
-            x = _word(isa, address, word)
+            x = input_word(isa, address, word)
             sums[t] = [isa.pin(dot(sum, w, x)) for sum, w in zip(sums[t], ws, strict=True)]
     return sums

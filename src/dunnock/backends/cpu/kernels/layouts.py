@@ -145,6 +145,8 @@ class Int16(Layout):
 class Quantized(Layout):
     """weight = scale * (code - zero) - minimum, with a scale and minimum for each group.
 
+    A group's scale is the block's `d`, times a small whole `factor` if the type has one.
+
     Codes are below 64 and within 256 / group of `zero`, so that `Isa.dot` can sum half a group
     in 16 bits; `signed` layouts have codes that are whole signed bytes instead.
     """
@@ -158,8 +160,12 @@ class Quantized(Layout):
     def codes(self, quad: int) -> Value:
         """Columns `4 * quad` and the next three, a byte each."""
 
+    def factor(self, group: int) -> Value | None:
+        return None
+
     def scale(self, group: int) -> Value:
-        return self.half("d")
+        factor = self.factor(group)
+        return self.half("d") if factor is None else factor.to(F32) * self.half("d")
 
     def minimum(self, group: int) -> Value:
         raise NotImplementedError
@@ -249,17 +255,17 @@ class Q4_K(Quantized):
     def codes(self, quad: int) -> Value:
         return _bits(self.word("qs", self.slice // 2 * 8 + quad), self.slice % 2 * 4, 4)
 
-    def scale(self, group: int) -> Value:
-        return self._six_bits(0) * self.half("d")
+    def factor(self, group: int) -> Value:
+        return self._six_bits(0)
 
     def minimum(self, group: int) -> Value:
-        return self._six_bits(1) * self.half("dmin")
+        return self._six_bits(1).to(F32) * self.half("dmin")
 
     def _six_bits(self, which: int) -> Value:
         word = self.unit("scales", which)
         if self.slice >= 4:
             word = _bits(self.unit("scales", 2), 4 * which, 4) | _bits(word, 6, 2, to=4)
-        return _byte(word, self.slice % 4, 6).to(F32)
+        return _byte(word, self.slice % 4, 6)
 
 
 class Q5_K(Q4_K):
@@ -282,9 +288,9 @@ class Q6_K(Quantized):
         low = _bits(self.word("ql", 16 * half + quarter % 2 * 8 + quad), quarter // 2 * 4, 4)
         return low | _bits(self.word("qh", 8 * half + quad), 2 * quarter, 2, to=4)
 
-    def scale(self, group: int) -> Value:
+    def factor(self, group: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
-        return _signed_byte(self.unit("scales", word), byte).to(F32) * self.half("d")
+        return _signed_byte(self.unit("scales", word), byte)
 
 
 class Q2_K(Quantized):
@@ -294,15 +300,15 @@ class Q2_K(Quantized):
     def codes(self, quad: int) -> Value:
         return _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
 
-    def scale(self, group: int) -> Value:
-        return self._nibble(group, 0) * self.half("d")
+    def factor(self, group: int) -> Value:
+        return self._nibble(group, 0)
 
     def minimum(self, group: int) -> Value:
-        return self._nibble(group, 4) * self.half("dmin")
+        return self._nibble(group, 4).to(F32) * self.half("dmin")
 
     def _nibble(self, group: int, shift: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
-        return _byte(self.unit("scales", word) >> shift, byte, 4).to(F32)
+        return _byte(self.unit("scales", word) >> shift, byte, 4)
 
 
 class Q3_K(Quantized):
@@ -313,11 +319,11 @@ class Q3_K(Quantized):
         low = _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
         return low | _bits(self.word("hmask", quad), self.slice, 1, to=2)
 
-    def scale(self, group: int) -> Value:
+    def factor(self, group: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
         low = _bits(self.unit("scales", word % 2), word // 2 * 4, 4)
         six_bits = _byte(low | _bits(self.unit("scales", 2), 2 * word, 2, to=4), byte)
-        return (six_bits - 32).to(F32) * self.half("d")
+        return six_bits - 32
 
 
 class IQ4_NL(Q4_0):
@@ -332,10 +338,10 @@ class IQ4_XS(IQ4_NL):
     fields = (_half("d"), _half("scales_h"), Field("scales_l", 4), Field("qs", 128))
     columns = 256
 
-    def scale(self, group: int) -> Value:
+    def factor(self, group: int) -> Value:
         low = self.unit("scales_l") >> 4 * self.slice & 15
         high = self.unit("scales_h").to(I32) >> 2 * self.slice & 3
-        return ((low | high << 4) - 32).to(F32) * self.half("d")
+        return (low | high << 4) - 32
 
 
 class Q1_0(Quantized):

@@ -19,13 +19,23 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.arithmetic import (
     Arithmetic,
     BFloatArithmetic,
-    ByteArithmetic,
+    Block,
     FloatArithmetic,
     Operands,
+    Slices,
     Tile,
     WordArithmetic,
 )
-from dunnock.backends.cpu.kernels.layouts import Q1_0, BFloat16, Int16, Layout, Planes, Quantized
+from dunnock.backends.cpu.kernels.codes import ByteArithmetic, FactorArithmetic
+from dunnock.backends.cpu.kernels.layouts import (
+    Q1_0,
+    SLICE,
+    BFloat16,
+    Int16,
+    Layout,
+    Planes,
+    Quantized,
+)
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.signs import SignArithmetic
 
@@ -49,7 +59,8 @@ def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
     if layout.signed and isa.narrow_sums:
         return WordArithmetic(isa, 32767)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
-    return ByteArithmetic(isa, zero, layout.group, layout.has_minimum)
+    kind = FactorArithmetic if isa.narrow_sums and layout.columns >= 8 * SLICE else ByteArithmetic
+    return kind(isa, zero, layout.group, layout.has_minimum)
 
 
 @dataclass(frozen=True)
@@ -131,14 +142,18 @@ class Product:
         )
         share = -(-len(lines) // self._slices)
         tile = [[Variable(constant(self._vector, 0)) for _ in vectors] for _ in inputs]
-        for index in loop(0, blocks):
+
+        def slices(index: Value, fetch: bool) -> Slices:
             block = planes.step(panel, index)
             for slice in range(self._slices):
-                for line, plane in lines[slice * share : (slice + 1) * share]:
+                for line, plane in lines[slice * share : (slice + 1) * share] if fetch else ():
                     (block[plane] + (planes.sizes[plane] + _AHEAD + line)).prefetch()
                 at = (index * self._slices + slice) * self.arithmetic.input_size
-                operands = [self._operands(block, v, slice) for v in vectors]
-                self.arithmetic.accumulate(tile, operands, [x + at for x in inputs])
+                yield [self._operands(block, v, slice) for v in vectors], [x + at for x in inputs]
+
+        for index in loop(0, blocks):
+            scale = partial(self._scale, planes.step(panel, index))
+            self.arithmetic.add_block(tile, Block(slices(index, True), slices(index, False), scale))
         self._save(tile, totals)
 
     def _through_stage(
@@ -163,6 +178,20 @@ class Product:
         for plane, pace in enumerate(paces):
             cursors.store(constant(count.type, pace) // count + 1, turn + plane)
 
+        def slices(
+            places: list[list[_Place]], rows: list[Address], index: Value, fetch: bool
+        ) -> Slices:
+            first = index * self._slices
+            for slice in loop(first, first + self._slices) if self._slices > 1 else [first]:
+                if fetch:
+                    cursor = cursors + slice % turn * 8
+                    for line in lines:
+                        (cursor.follow() + line).prefetch()
+                    cursor.store(cursor.follow() + cursor.load(count.type, turn))
+                decoded = stage + slice * self._staged_size
+                operands: list[Operands] = [partial(_load, decoded, own) for own in places]
+                yield operands, [x + slice * arithmetic.input_size for x in rows]
+
         for start in loop(0, blocks, self._stage_blocks):
             staged = minimum(blocks - start, self._stage_blocks)
             places = self._decode(planes.step(panel, start), staged, stage)
@@ -179,17 +208,10 @@ class Product:
                 ]
                 origin = inputs + start * (self._slices * arithmetic.input_size)
                 rows = [origin + (token + t) * input_stride for t in range(size)]
-                for slice in loop(0, staged * self._slices):
-                    cursor = cursors + slice % turn * 8
-                    for line in lines:
-                        (cursor.follow() + line).prefetch()
-                    cursor.store(cursor.follow() + cursor.load(count.type, turn))
-                    decoded = stage + slice * self._staged_size
-                    arithmetic.accumulate(
-                        tile,
-                        [partial(_load, decoded, places[v]) for v in vectors],
-                        [x + slice * arithmetic.input_size for x in rows],
-                    )
+                for index in loop(0, staged):
+                    passes = partial(slices, places, rows, index)
+                    scale = partial(self._scale, planes.step(panel, start + index))
+                    arithmetic.add_block(tile, Block(passes(True), passes(False), scale))
                 self._save(tile, row)
 
     def _decode(self, first: list[Address], blocks: Value, stage: Address) -> list[list[_Place]]:
@@ -208,9 +230,14 @@ class Product:
         return places
 
     def _operands(self, block: list[Address], vector: int, slice: int) -> Operands:
+        return self.arithmetic.operands(self._weights(block, vector, slice))
+
+    def _scale(self, block: list[Address], vector: int) -> Value:
+        return self._weights(block, vector, 0).half("d")
+
+    def _weights(self, block: list[Address], vector: int, slice: int) -> Layout:
         isa = replace(self.isa, lanes=self.arithmetic.lanes)
-        layout = self.layout(isa, self._planes, block, vector * isa.lanes, slice)
-        return self.arithmetic.operands(layout)
+        return self.layout(isa, self._planes, block, vector * isa.lanes, slice)
 
     def _save(self, tile: Tile, totals: Address) -> None:
         for index, total in enumerate(total for row in tile for total in row):
