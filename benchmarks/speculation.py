@@ -120,7 +120,7 @@ def main() -> None:
         stats = [scheduler.stats() for scheduler in on]
         return sum(s.accepted_draft_tokens for s in stats), sum(s.draft_tokens for s in stats)
 
-    print("workload       off      on  ratio (95% interval)    rounds  drafts kept")
+    print("workload       off      on  ratio (2 std errors)    rounds  drafts kept")
     for name in arguments.workloads or known:
         for number in range(len(QUESTIONS)):  # caches the prompts
             brief = SamplingParams(max_tokens=2, temperature=0)

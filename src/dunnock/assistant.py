@@ -182,8 +182,8 @@ class Assistant:
 
     def _constrained(self, params: SamplingParams | None, **constraint: Any) -> SamplingParams:
         """A stop string or token would cut the value short, so those go."""
-        changes = dict.fromkeys((*CONSTRAINTS, "stop", "stop_token_ids")) | constraint
-        return replace(self._params if params is None else one_answer(params), **changes)
+        unset: dict[str, Any] = dict.fromkeys((*CONSTRAINTS, "stop", "stop_token_ids"))
+        return replace(self._params if params is None else one_answer(params), **unset | constraint)
 
     def _whole(self, text: str, params: SamplingParams) -> str:
         answer = self.ask(text, params)
