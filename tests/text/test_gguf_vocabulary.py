@@ -2,6 +2,8 @@ import pytest
 
 from dunnock.errors import UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
+from dunnock.text import specs
+from dunnock.text.framing import read_frame
 from dunnock.text.from_gguf import DETAILS
 from dunnock.text.splitters import SPLITTERS
 from dunnock.text.tokenizer import Tokenizer, read_tokenizer
@@ -102,6 +104,35 @@ def test_real_tokenizers_agree_with_transformers_in_both_formats(tmp_path, sourc
         assert list(map(tokenizer.encode, TEXTS)) == wanted
     assert list(map(ours.decode, wanted)) == list(map(oracle.backend_tokenizer.decode, wanted))
     assert llama_cpp_ids(path, PLAIN_TEXTS) == wanted[: len(PLAIN_TEXTS)]
+
+
+def wordpiece_gguf(tmp_path):
+    """Its special tokens are not at BERT's usual ids."""
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *(f"w{index}" for index in range(120))]
+    document = specs.wordpiece({word: i for i, word in enumerate(words)}, "[UNK]", True, None)
+    document["post_processor"] = specs.framing(words, [2], [3], [], 1)
+    roles = {"tokenizer_class": "BertTokenizer", "unk_token": "[UNK]"}
+    return write_gguf(write_folder(tmp_path, document, **roles), tmp_path / "a.gguf", len(words))
+
+
+def test_wordpiece_with_its_first_token_named_only_as_bos(tmp_path):
+    metadata = dict(open_checkpoint(wordpiece_gguf(tmp_path)).metadata)
+    del metadata[DETAILS], metadata["tokenizer.ggml.cls_token_id"]  # the converter writes neither
+    assert read_tokenizer(gguf_with(metadata)).encode("w0") == [2, 4, 3]
+
+
+def test_the_standard_keys_say_how_a_pair_is_joined(tmp_path):
+    """The flags are those that llama.cpp's converter writes for MiniLM and for RoBERTa."""
+    doubled = {"type": "RobertaProcessing", "cls": ["<s>", 1], "sep": ["</s>", 2]}
+    doubled |= {"trim_offsets": True, "add_prefix_space": False}
+    folder = write_folder(tmp_path / "hf", byte_level() | {"post_processor": doubled})
+    for path, flags, parts in [
+        (wordpiece_gguf(tmp_path), [True, True, False], [[2], [3], [3]]),
+        (write_gguf(folder, tmp_path / "b.gguf", 400), [True, True, True], [[1], [2, 2], [2]]),
+    ]:
+        keys = open_checkpoint(path).metadata
+        assert [keys[f"tokenizer.ggml.add_{role}_token"] for role in ("bos", "eos", "sep")] == flags
+        assert read_frame(without_details(path), 2).parts == parts
 
 
 @pytest.mark.heavy

@@ -67,6 +67,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     for role, key in ROLE_KEYS.items():
         if (token := keys.token(key, len(tokens))) is not None:
             roles[role] = token
+    if kind == "bert" and "bos_token" in roles and f"{PREFIX}cls_token_id" not in metadata:
+        roles["cls_token"] = roles["bos_token"]  # as llama.cpp's converter writes it
 
     is_added = np.isin(types, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
     # Phi-3's source tokenizer drops the whitespace after its markers, which no key records.

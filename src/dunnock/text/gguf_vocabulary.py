@@ -8,6 +8,7 @@ import numpy as np
 
 from dunnock.errors import UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.text.framing import read_frame
 from dunnock.text.from_gguf import DETAILS, PREFIX, ROLE_KEYS, TEMPLATE, TokenType
 from dunnock.text.specs import SPACE
 from dunnock.text.speller import BYTE_PIECE
@@ -24,17 +25,17 @@ _NEVER_MERGED = -1e9
 def write_vocabulary(writer: "gguf.GGUFWriter", checkpoint: Checkpoint, size: int) -> None:
     """Add all `tokenizer.*` keys, with exactly `size` tokens: the rows of the network's table."""
     with reading_vocabulary(checkpoint) as vocabulary:
-        ends = Tokenizer(vocabulary, size).end_tokens
+        tokenizer = Tokenizer(vocabulary, size)
         if isinstance(checkpoint, GgufCheckpoint):
             keys = {k: v for k, v in checkpoint.metadata.items() if k.startswith("tokenizer.")}
         else:
-            keys = _keys(vocabulary, size, ends)
+            keys = _keys(vocabulary, size, tokenizer)
         _pad(keys, size)
     for key, value in keys.items():
         _write(writer, key, value)
 
 
-def _keys(vocabulary: Vocabulary, size: int, ends: frozenset[int]) -> Json:
+def _keys(vocabulary: Vocabulary, size: int, tokenizer: Tokenizer) -> Json:
     spec, model = vocabulary.spec, vocabulary.spec["model"]
     # An added token with no row in the network, such as a multimodal model's image, is left out.
     added = [entry for entry in spec["added_tokens"] if entry["id"] < size]
@@ -65,13 +66,13 @@ def _keys(vocabulary: Vocabulary, size: int, ends: frozenset[int]) -> Json:
     else:
         keys = _sentencepiece(spec, table, types)
     keys = {"tokens": tokens, "token_type": types, **keys}
-    keys |= _special_keys(vocabulary, table, ends, is_bert=keys["model"] == "bert")
+    keys |= _special_keys(vocabulary, table, tokenizer, is_bert=keys["model"] == "bert")
 
     details = {stage: spec[stage] for stage in STAGES} | {
         "added_tokens": added,
         "model": {key: value for key, value in model.items() if key not in ("vocab", "merges")},
         "roles": vocabulary.roles,
-        "end_tokens": sorted(ends),
+        "end_tokens": sorted(tokenizer.end_tokens),
     }
     named = {DETAILS: json.dumps(details, separators=(",", ":"))}
     for name, source in vocabulary.templates.items():
@@ -81,7 +82,7 @@ def _keys(vocabulary: Vocabulary, size: int, ends: frozenset[int]) -> Json:
 
 
 def _special_keys(
-    vocabulary: Vocabulary, table: dict[str, int], ends: frozenset[int], is_bert: bool
+    vocabulary: Vocabulary, table: dict[str, int], tokenizer: Tokenizer, is_bert: bool
 ) -> Json:
     roles = vocabulary.roles
     keys: Json = {
@@ -90,12 +91,17 @@ def _special_keys(
     before, after = frame(vocabulary.spec)
     if len(before) > 1 or len(after) > 1:
         raise _cannot_express("more than one token before or after each text")
-    keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after) and not is_bert}
+    keys |= {"add_bos_token": bool(before), "add_eos_token": bool(after)}
     if before:
         keys["bos_token_id"] = before[0]
     if after:
         keys[ROLE_KEYS["sep_token" if is_bert else "eos_token"]] = after[0]
-    others = sorted(ends - {keys.get("eos_token_id")})
+        # llama.cpp joins a pair with the closing token, and then with this one if there is one.
+        between = read_frame(tokenizer, 2).parts[1][1:]
+        keys["add_sep_token"] = bool(between)
+        if between:
+            keys[ROLE_KEYS["sep_token"]] = between[0]
+    others = sorted(tokenizer.end_tokens - {keys.get("eos_token_id")})
     free = [key for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key not in keys]
     return keys | dict(zip(free, others, strict=False))
 
