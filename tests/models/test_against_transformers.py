@@ -74,6 +74,11 @@ def test_random_models(tmp_path, name, backend):
     assert_agrees(tiny_model(tmp_path, **MODELS[name]), backend)
 
 
+@pytest.mark.parametrize("family", ["gemma4", "ministral3", "smollm3"])
+def test_null_rope_parameters_are_the_familys_own(tmp_path, family, backend):
+    assert_agrees(tiny_model(tmp_path, family, rope_parameters=None), backend)
+
+
 def test_a_stored_head_that_differs_from_the_tied_embeddings(tmp_path, backend):
     path = tiny_model(tmp_path, tie_word_embeddings=True) / "model.safetensors"
     tensors = load_file(path)

@@ -210,6 +210,11 @@ def test_each_layer_type_has_its_own_theta(tmp_path):
     assert len(network.parts(Rope)) == 2
 
 
+def test_a_null_theta_is_the_familys_own(tmp_path):
+    network = build(tiny_model(tmp_path, "smollm3", rope_theta=None))
+    assert 1 / network.caches[0].rope.frequencies[4] == pytest.approx(2e6**0.5)
+
+
 def test_scaling_added_to_a_current_config_keeps_its_theta(tmp_path):
     current = {"rope_type": "default", "rope_theta": 256.0}
     added = {"type": "linear", "factor": 4}

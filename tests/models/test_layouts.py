@@ -14,6 +14,7 @@ from tests.models.test_families import build, edit_config, edit_tensors
 from tests.tiny import tiny_model
 
 TOKENS = logits.TOKENS[:40]
+DENSE_GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0}
 
 
 def hidden(source):
@@ -185,6 +186,7 @@ def test_a_classifier_needs_all_its_layers(tmp_path, caplog):
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 4}}}),
         ("granite", {"layer_types": ["mamba", "attention"], "model_type": "granitemoehybrid"}),
+        ("granite", {"position_embedding_type": None, **DENSE_GRANITE4}),
         ("qwen35", {"attn_output_gate": False}),
     ],
 )

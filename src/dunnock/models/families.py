@@ -137,7 +137,9 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
         own = {key: value for key, value in text.items() if key != "architectures"}
         config = config | {"model_type": _MULTIMODAL[name]} | own | tied
         name = Values(where, config).choice("model_type", sorted(by_type))
-    return by_type[name], Values(where, {**by_type[name].model_types[name], **config})
+    # A null switches some things off, such as a window. RoPE stays on, as the family has it.
+    given = {key: value for key, value in config.items() if value is not None or "rope" not in key}
+    return by_type[name], Values(where, {**by_type[name].model_types[name], **given})
 
 
 def _shrunk(kind: str | None, matrix: Tensor) -> Tensor:

@@ -30,7 +30,8 @@ def _build(settings: Settings, weights: Weights, family: str = "granite") -> Net
             raise stored.unsupported("rope.scaling.finetuned")
     elif stored.get("model_type") == "granitemoehybrid":
         settings.expect_layers("attention", "full_attention")
-        settings.expect(num_local_experts=0, position_embedding_type="rope")
+        settings.expect(num_local_experts=0)
+        stored.choice("position_embedding_type", ["rope"], "nope")
         variant = replace(variant, mlp="fused", mlp_bias=False)
     reader = Reader(settings, weights, variant)
     layers = []
@@ -56,7 +57,7 @@ _SETTINGS = SETTING_NAMES | {
 GRANITE = Family("granite", {"granite": _DEFAULTS}, _SETTINGS, DECODER_NAMES, _build)
 GRANITE4 = Family(
     "granite",
-    {"granitemoehybrid": _DEFAULTS | {"num_local_experts": 8, "position_embedding_type": "nope"}},
+    {"granitemoehybrid": _DEFAULTS | {"num_local_experts": 8}},
     _SETTINGS | {"feed_forward_length": "shared_intermediate_size"},
     DECODER_NAMES.with_stems(
         in_layers(
