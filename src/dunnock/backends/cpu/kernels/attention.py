@@ -28,7 +28,7 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
-from dunnock.backends.cpu.kernels.math import exp, fold, maximum, minimum, outer_sum, total
+from dunnock.backends.cpu.kernels.math import fade, fold, maximum, minimum, outer_sum, total
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.core.executor import PAGE_TOKENS
 
@@ -82,7 +82,7 @@ class Partials:
     def merge(self, into: Address, partial: Address) -> None:
         old, new = into.load(F32, self.size), partial.load(F32, self.size)
         largest = maximum(old, new)
-        keep, take = exp(self.isa, old - largest), exp(self.isa, new - largest)
+        keep, take = fade(self.isa, old - largest), fade(self.isa, new - largest)
         weights = [place.load(F32, self.size + 1) for place in (into, partial)]
         self.weigh(into, largest, self.isa.fma(weights[0], keep, weights[1] * take))
         vector = F32 * math.gcd(self.size, 32)
@@ -155,13 +155,11 @@ class Attend:
             page = table.integer(task.table + start // PAGE_TOKENS)
             return cache + page * page_stride + head * self.cache.nbytes
 
-        def add_bias(row: Value, start: Value, scores: Value) -> Value:
-            if not self.biased:
-                return scores
+        def add_bias(row: Value, start: Value, scores: Address) -> None:
             middle = reach + PAGE_TOKENS
             distance = minimum(maximum(start - position(row), 0 - middle), reach)
             at = (head * group + row % group) * (2 * middle + 1) + middle + distance
-            return scores + (bias + 4 * at).load(_PAGE)
+            scores.store(scores.load(_PAGE) + (bias + 4 * at).load(_PAGE))
 
         for row in loop(0, rows):
             partials.clear(merged + row * partials.nbytes)
@@ -169,7 +167,9 @@ class Attend:
         for span in loop(task.first_span, task.stop_span):
             for top, height in tiles(rows, heights):
                 begin, end = seen(top, top + (height - 1), span)
-                first = begin - begin % PAGE_TOKENS
+                first, later = begin - begin % PAGE_TOKENS, span > task.first_span
+                so_far = merged + top * partials.nbytes
+                results = Address.of(select(later, fresh, so_far))
                 with when(begin < end):
                     for start in loop(first, end, PAGE_TOKENS):
                         more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
@@ -182,14 +182,16 @@ class Attend:
                             _Rows(scores + 4 * (start % SPAN), 4 * SPAN),
                             add=False,
                         )
+                    # In two loops, so that the CPU can work on several rows at once.
                     for r in loop(0, height):
-                        self._soften(
-                            scores + r * (4 * SPAN),
-                            (first, end),
-                            seen(top + r, top + r, span),
-                            partial(add_bias, top + r),
-                            fresh + r * partials.nbytes,
-                        )
+                        own = scores + r * (4 * SPAN)
+                        for start in loop(first, end, PAGE_TOKENS) if self.biased else ():
+                            add_bias(top + r, start, own + 4 * (start % SPAN))
+                        largest = _largest_seen(own, (first, end), seen(top + r, top + r, span))
+                        (results + r * partials.nbytes).store(largest, size)
+                    for r in loop(0, height):
+                        own = scores + r * (4 * SPAN)
+                        self._soften(own, (first, end), results + r * partials.nbytes)
                     for start in loop(first, end, PAGE_TOKENS):
                         more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
                         # The page's other positions may hold anything, NaN included.
@@ -200,13 +202,12 @@ class Attend:
                             partial(self.cache.value_rows, page_at(start) + values, *live),
                             size,
                             Address.of(select(more, page + values, page)),
-                            _Rows(fresh, partials.nbytes),
+                            _Rows(results, partials.nbytes),
                             add=True,
                         )
-                    for r in loop(0, height):
-                        partials.merge(
-                            merged + (top + r) * partials.nbytes, fresh + r * partials.nbytes
-                        )
+                    with when(later):
+                        for at in loop(0, height * partials.nbytes, partials.nbytes):
+                            partials.merge(so_far + at, fresh + at)
 
         for row in loop(0, rows):
             result = merged + row * partials.nbytes
@@ -252,32 +253,33 @@ class Attend:
                 for v, sum in enumerate(totals):
                     to.store(sum.value, v)
 
-    def _soften(
-        self,
-        scores: Address,
-        computed: tuple[Value, Value],
-        seen: tuple[Value, Value],
-        add_bias: Callable[[Value, Value], Value],
-        partial: Address,
-    ) -> None:
-        """Turn one row's scores into weights, 0 outside `seen`, and start its partial."""
-        largests, weights = Variable(constant(_PAGE, _MASKED)), Variable(constant(_PAGE, 0))
-        begin, end = (bound.to(I32) for bound in seen)
+    def _soften(self, scores: Address, computed: tuple[Value, Value], partial: Address) -> None:
+        """Turn one row's scores into weights. Its partial has their largest, and gets their sum."""
+        largest, weights = partial.load(F32, self.cache.size), Variable(constant(_PAGE, 0))
         for start in loop(*computed, PAGE_TOKENS):
             place = scores + 4 * (start % SPAN)
-            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
-            inside = (positions >= begin) & (positions < end)
-            masked = select(inside, add_bias(start, place.load(_PAGE)), 2 * _MASKED)
-            place.store(masked)
-            largests.value = maximum(largests.value, masked)
-        largest = fold(maximum, largests.value)
-        for start in loop(*computed, PAGE_TOKENS):
-            place = scores + 4 * (start % SPAN)
-            weight = exp(self.isa, place.load(_PAGE) - largest)
+            weight = fade(self.isa, place.load(_PAGE) - largest)
             place.store(weight)
             weights.value += weight
         self.partials.clear(partial)
         self.partials.weigh(partial, largest, total(weights.value))
+
+
+def _largest_seen(
+    scores: Address, computed: tuple[Value, Value], seen: tuple[Value, Value]
+) -> Value:
+    """Of one row's scores. Those that it does not see become so low that their weight is 0."""
+    (first, stop), (begin, end) = computed, seen
+    for edge in (first, minimum(begin, stop)), (maximum(end - end % PAGE_TOKENS, first), stop):
+        for start in loop(*edge, PAGE_TOKENS):
+            place = scores + 4 * (start % SPAN)
+            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
+            inside = (positions >= begin.to(I32)) & (positions < end.to(I32))
+            place.store(select(inside, place.load(_PAGE), 2 * _MASKED))
+    largests = Variable(constant(_PAGE, _MASKED))
+    for start in loop(first, stop, PAGE_TOKENS):
+        largests.value = maximum(largests.value, (scores + 4 * (start % SPAN)).load(_PAGE))
+    return fold(maximum, largests.value)
 
 
 @dataclass(frozen=True)

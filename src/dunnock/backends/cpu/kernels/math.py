@@ -20,6 +20,8 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low 
 _LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
 _EXP_FLOOR = -60.0  # below it the result is 0, so no later product becomes a slow subnormal
 _EXP_CEILING = 88.0
+# Fitted to exp over half of log(2) on either side of 0, for the least largest relative error.
+_EXP_TERMS = [0.00829023501, 0.041898404, 0.166676401, 0.49999146, 0.999999705, 1.0]
 
 
 def minimum(x: Operand, y: Operand) -> Value:
@@ -85,11 +87,15 @@ def polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:
 
 def exp(isa: Isa, x: Value) -> Value:
     """Within 3e-7 of the true value, relatively, and exactly 1 at 0."""
-    x = minimum(x, _EXP_CEILING)
+    return fade(isa, minimum(x, _EXP_CEILING))
+
+
+def fade(isa: Isa, x: Value) -> Value:
+    """`exp` where it cannot overflow."""
     shifted = isa.fma(x, 1 / math.log(2), _ROUNDER + 127)
     power = shifted - (_ROUNDER + 127)
     rest = isa.fma(power, _LN2_HIGH - math.log(2), isa.fma(power, -_LN2_HIGH, x))
-    series = polynomial(isa, rest, [1 / math.factorial(n) for n in range(6, -1, -1)])
+    series = polynomial(isa, rest, _EXP_TERMS)
     return select(x < _EXP_FLOOR, 0.0, series * (shifted.view(I32) << 23).view(F32))
 
 
