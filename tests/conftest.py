@@ -1,8 +1,11 @@
+from datetime import datetime
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from dunnock.engine.policy import Policy
+from dunnock.text import sandbox
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +21,15 @@ def steady_steps():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Policy, "record", steady)
         yield record
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_date():
+    """Some chat templates write today's date. It must steer no random model, nor turn mid-test."""
+    clock = SimpleNamespace(now=lambda: datetime(2026, 12, 25))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(sandbox, "datetime", clock)
+        yield clock
 
 
 @pytest.fixture(scope="session")

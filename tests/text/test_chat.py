@@ -1,12 +1,9 @@
 import copy
 import json
-from datetime import datetime
-from types import SimpleNamespace
 
 import pytest
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.text import sandbox
 from dunnock.text.turns import CHATML
 from tests.text.vocabularies import (
     MARKERS,
@@ -28,15 +25,6 @@ TOOL = {
         },
     },
 }
-
-
-CLOCK = SimpleNamespace(now=lambda: datetime(2026, 1, 2))
-
-
-@pytest.fixture(autouse=True)
-def one_date(monkeypatch):
-    """Some templates write today's date, which must not change between two renders."""
-    monkeypatch.setattr(sandbox, "datetime", CLOCK)
 
 
 def user(content):
@@ -79,12 +67,12 @@ CONVERSATIONS = [
 
 @pytest.mark.heavy
 def test_published_templates_render_and_encode_as_in_transformers(
-    shared_data, tmp_path, monkeypatch
+    shared_data, tmp_path, monkeypatch, one_date
 ):
     import jinja2
     import transformers
 
-    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", CLOCK)
+    monkeypatch.setattr("transformers.utils.chat_template_utils.datetime", one_date)
     paths = sorted((shared_data / "templates").glob("*.jinja"))
     assert len(paths) >= 10
     for path in paths:
