@@ -40,6 +40,8 @@ class Replica:
     async def reconfigure(self, config: object) -> None:
         """Ray awaits this before it sends any request."""
         await self._models.warm_up()
+        for model in self._models:
+            model.llm.on_step(model.activity.observe)
 
     async def check_health(self) -> None:
         for model in self._models:

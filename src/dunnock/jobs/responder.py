@@ -55,7 +55,7 @@ class Responder:
                 for reply in sorted(task.result() for task in done):
                     # That is no verdict on the request, which a later run should try again.
                     if reply.status >= 500 and self._llm.failure:
-                        raise SchedulerError(f"the engine has stopped: {self._llm.failure}")
+                        raise SchedulerError(self._llm.failure)
                     yield reply
         finally:
             for task in running:
