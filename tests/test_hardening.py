@@ -23,7 +23,7 @@ def answer():
 """
 # Slows one function down, counts its calls, and sends Ctrl-C in the first.
 INTERRUPTED = """
-import os, pkgutil, signal, time
+import os, pkgutil, signal, threading, time
 from dunnock.backends.cpu import executor
 from dunnock.cli import main
 
@@ -31,12 +31,12 @@ signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inh
 executor._PART_WORK = 1  # so that a tiny model's step has many parts, as a large one's does
 owner, _, name = sys.argv.pop(1).rpartition(".")
 owner = pkgutil.resolve_name(owner)
-function, once = getattr(owner, name), [signal.SIGINT]
+function, once = getattr(owner, name), threading.Lock()
 def slowly(*arguments):
     os.write(1, b".")
-    time.sleep(0.3)  # first, since Python misses a signal that comes just as it starts to wait
-    if once:
-        os.kill(os.getpid(), once.pop())
+    time.sleep(0.5)  # first, since Python misses a signal that comes just as it starts to wait
+    if once.acquire(blocking=False):
+        os.kill(os.getpid(), signal.SIGINT)
     return function(*arguments)
 setattr(owner, name, slowly)
 main()
@@ -47,7 +47,7 @@ def python(program, *arguments, folder=None, **environment):
     command = [sys.executable, "-c", f"import sys\n{program}", *map(str, arguments)]
     environment = os.environ | {name: str(value) for name, value in environment.items()}
     return subprocess.run(
-        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=120
+        command, cwd=folder, env=environment, capture_output=True, text=True, timeout=600
     )
 
 

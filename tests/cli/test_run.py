@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -71,9 +72,11 @@ def test_a_mistake_gets_one_line(flags, stdin, message):
 
 def test_a_closed_pipe_ends_it_quietly():
     command = [sys.executable, "-m", "dunnock", *arguments("run", "Hi", "--ignore-eos")]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
-        process.stdout.close()
-        assert process.stderr.read() == b"" and process.wait() != 0
+    reader, writer = os.pipe()
+    os.close(reader)
+    done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert done.stderr == b"" and done.returncode != 0
 
 
 def test_version():

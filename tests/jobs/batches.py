@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from contextlib import contextmanager
 
 from tests.cli.commands import arguments
 from tests.server.serving import TEXT
@@ -45,10 +46,17 @@ def by_id(path):
     return {each["id"]: steady(each) for each in found}
 
 
-def start(command, *rest, **options):
-    line = [sys.executable, "-m", "dunnock", *arguments(command, *rest)]
+def start(command, *rest, first="", **options):
+    """`first` is Python to run before the command."""
+    program = f"{first}\nfrom dunnock.cli import main\nmain()"
+    line = [sys.executable, "-c", program, *arguments(command, *rest)]
     return subprocess.Popen(line, **{"stderr": subprocess.PIPE, "text": True, **options})
 
 
-def count_lines(path):
-    return path.read_bytes().count(b"\n") if path.exists() else 0
+@contextmanager
+def ended(process):
+    with process:
+        try:
+            yield process
+        finally:
+            process.kill()

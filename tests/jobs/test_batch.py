@@ -2,6 +2,7 @@ import gc
 import json
 import os
 import signal
+import subprocess
 import sys
 import tracemalloc
 from contextlib import closing
@@ -15,11 +16,25 @@ from dunnock.jobs.lines import MAX_ROW_CHARACTERS
 from dunnock.jobs.responder import Reply, Request, Responder
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
-from tests.jobs.batches import by_id, count_lines, request, results, start, steady, write
-from tests.server.serving import CHAT, HELLO, TEXT, Steps, serving, until
+from tests.jobs.batches import by_id, ended, request, results, start, steady, write
+from tests.server.serving import CHAT, HELLO, PATIENCE, TEXT, Steps, serving
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 FOUR = [request(name) for name in "abcd"]
+# Holds a job at its fifth new result, while other requests are under way.
+PAUSING = """
+import itertools, signal, time
+from dunnock.jobs.batch_output import Output
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+add, calls = Output.add, itertools.count(1)
+def pausing(*arguments):
+    if next(calls) == 5:
+        print("paused", flush=True)
+        while True:
+            time.sleep(0.05)
+    return add(*arguments)
+Output.add = pausing
+"""
 
 
 @pytest.fixture
@@ -33,7 +48,8 @@ def out(tmp_path):
 
 
 def batch(source, out, *flags):
-    return dunnock("batch", source, "-o", out, *flags)
+    # Timing decides which requests share a step, and an f16 cache would magnify the last bit.
+    return dunnock("batch", source, "-o", out, "--kv-type", "f32", *flags)
 
 
 def test_results_are_the_servers(source, out):
@@ -49,7 +65,7 @@ def test_results_are_the_servers(source, out):
     done = batch(write(source, requests), out)
     assert (done.code, done.err) == (0, "dunnock: 6 of 7 requests succeeded, and 1 failed\n")
     found = {each["custom_id"]: each for each in results(out)}
-    with serving({str(tiny_folder()): tiny_folder()}) as served:
+    with serving({str(tiny_folder()): tiny_folder()}, {"kv_type": "f32"}) as served:
         for each in requests:
             reply, result = (
                 served.http.post(each["url"], json=each["body"]),
@@ -201,7 +217,7 @@ def test_a_dead_engine_is_not_blamed_on_the_requests():
     with closing(Responder("tiny", str(tiny_folder()), {"backend": "reference"})) as responder:
         with Steps(responder._llm) as steps:
             steps.fault = SystemExit()
-        with pytest.raises(SchedulerError, match="engine has stopped"):
+        with pytest.raises(SchedulerError, match=r"^the engine has stopped: SystemExit"):
             list(responder.replies([Request(0, TEXT, body)]))
 
 
@@ -231,37 +247,32 @@ def test_memory_does_not_grow_with_the_lines(source, out):
 
 @posix
 def test_every_way_to_stop_resumes(source, out):
-    import resource
-
     slow = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}
-    names = [f"r{key}" for key in range(200)]
+    names = [f"r{key}" for key in range(40)]
     write(source, (request(name, **slow) for name in names))
 
-    def running(**options):
-        before, process = count_lines(out), start("batch", source, "-o", out, **options)
-        until(lambda: count_lines(out) > before or process.poll() is not None)
+    def paused():
+        process = start("batch", source, "-o", out, first=PAUSING, stdout=subprocess.PIPE)
+        assert process.stdout.readline() == "paused\n"
         return process
 
-    with running() as process:
-        process.send_signal(signal.SIGSTOP)
+    with ended(paused()):
         second = batch(source, out)
-        process.kill()
     assert "another process is writing" in second.err
-    with running(preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
+    with ended(paused()) as process:
         process.send_signal(signal.SIGINT)
-        told = process.communicate(timeout=30)[1]
+        told = process.communicate(timeout=PATIENCE)[1]
         assert process.returncode == 130
-        assert told.splitlines()[-1].endswith("of 200 results; the same command resumes")
+        assert told.splitlines()[-1].endswith("at 8 of 40 results; the same command resumes")
     room = (out.stat().st_size + 3000,) * 2
-    with running(
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, room),
-        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
-    ) as process:
-        told = process.communicate(timeout=30)[1]
+    full = f"import resource; resource.setrlimit(resource.RLIMIT_FSIZE, {room})"
+    environment = os.environ | {"PYTHONDONTWRITEBYTECODE": "1"}
+    with ended(start("batch", source, "-o", out, first=full, env=environment)) as process:
+        told = process.communicate(timeout=PATIENCE)[1]
         assert process.returncode == 1
         assert told.endswith(f"dunnock: error: cannot write to {out}: File too large\n")
     before = out.read_bytes()
-    assert len(results(out)) < 200
+    assert len(results(out)) < 40
     assert batch(source, out).code == 0
     assert out.read_bytes().startswith(before)
     assert sorted(each["custom_id"] for each in results(out)) == sorted(names)

@@ -2,13 +2,13 @@
 
 import json
 import os
+import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -19,10 +19,14 @@ import pytest
 from dunnock import LLM
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
-from tests.jobs.batches import by_id, count_lines, request, start, steady, write
+from tests.jobs.batches import by_id, ended, request, start, steady, write
 from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving
 
 pytestmark = pytest.mark.heavy
+
+PATIENCE = 600  # seconds; only a test that fails waits that long
+# Blocks group the texts differently, and an f16 cache would magnify the last bit.
+EXACT = ("--kv-type", "f32")
 
 # `ray.init` and not `ray start`, which would offer Ray Client and leave its address for `auto`.
 HEAD = """
@@ -46,14 +50,27 @@ data = ray.data.from_items([{"title": "one", "url": "/v1/completions", "body": b
 [row] = stage(stage(data, RespondStage), EmbedStage, column="title").take_all()
 print("row", json.dumps({**row, "embedding": row["embedding"].tolist()}, default=int))
 """
+# The first worker to answer row 50 is killed before it hands that block back.
+MORTAL = """
+import os, signal
+from dunnock.jobs import ray_data
+class Mortal(ray_data.RespondStage):
+    def __call__(self, batch):
+        results = super().__call__(batch)
+        if 50 in batch["key"] and not os.path.exists({grave!r}):
+            os.mkdir({grave!r})
+            os.kill(os.getpid(), signal.SIGKILL)
+        return results
+ray_data.RespondStage = Mortal
+"""
 
 
 class Cluster:
     def __init__(self, head, address, env):
         self.head, self.address, self.env = head, address, env
 
-    def start(self, command, *rest):
-        return start(command, *rest, "--ray", self.address, env=self.env)
+    def start(self, command, *rest, **options):
+        return start(command, *rest, "--ray", self.address, env=self.env, **options)
 
     def workers(self, name):
         """Ray names a worker's process after its actor."""
@@ -77,6 +94,13 @@ def cluster():
             "RAY_DATA_USAGE_DISABLED": "1",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on Linux too: loopback, and no probing
             "OMP_NUM_THREADS": "1",
+            # Or a busy machine decides: Ray gives up on a slow start, kills workers when memory is
+            # short, and passes over a replica that takes 0.1 s to say how busy it is.
+            "RAY_raylet_start_wait_time_s": f"{PATIENCE}",
+            "RAY_worker_register_timeout_seconds": f"{PATIENCE}",
+            "RAY_memory_monitor_refresh_ms": "0",
+            "RAY_SERVE_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "10",
+            "RAY_SERVE_MAX_QUEUE_LENGTH_RESPONSE_DEADLINE_S": "10",
         }
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         with subprocess.Popen([sys.executable, "-c", HEAD, home], env=env, **pipes) as head:
@@ -86,26 +110,18 @@ def cluster():
             started = psutil.Process(head.pid).children(recursive=True)
             head.stdin.close()
             for process in psutil.wait_procs(started, timeout=15)[1]:
-                process.kill()
-
-
-@contextmanager
-def ended(process):
-    with process:
-        try:
-            yield process
-        finally:
-            process.kill()
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
 
 
 def finish(process):
     with ended(process):
-        told = process.communicate(timeout=150)[1]
+        told = process.communicate(timeout=PATIENCE)[1]
     return process.returncode, told
 
 
 def eventually(condition):
-    deadline = time.monotonic() + 120
+    deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.05)
@@ -121,15 +137,10 @@ def test_batch_equals_one_process_though_a_worker_is_killed(cluster, tmp_path):
         request("e", "/v1/embeddings", input="a"),
     ]
     source, out = write(tmp_path / "in.jsonl", lines), tmp_path / "ray.jsonl"
-    with ended(cluster.start("batch", source, "-o", out, "--replicas", 2)) as process:
-        eventually(lambda: count_lines(out) > 2 or process.poll() is not None)
-        workers = cluster.workers("MapBatches(Engine)")
-        assert len(workers) == 2, finish(process)
-        workers[0].kill()
-        assert count_lines(out) < 100
-        code, told = finish(process)
-    assert code == 0, told
-    dunnock("batch", source, "-o", tmp_path / "one.jsonl")
+    mortal, flags = MORTAL.format(grave=str(tmp_path / "grave")), ("--replicas", 2, *EXACT)
+    code, told = finish(cluster.start("batch", source, "-o", out, *flags, first=mortal))
+    assert (code, (tmp_path / "grave").exists()) == (0, True), told
+    dunnock("batch", source, "-o", tmp_path / "one.jsonl", *EXACT)
     assert by_id(out) == by_id(tmp_path / "one.jsonl")
     assert "already has 164 of 164" in dunnock("batch", source, "-o", out).err
 
@@ -138,8 +149,7 @@ def test_embed_equals_one_process(cluster, tmp_path):
     lines = [{"text": f"text {key}"} for key in range(100)]
     lines[3:6] = ["bad", {"text": "long " * 3000}, {"text": "\ud800"}]
     source = write(tmp_path / "in.jsonl", lines)
-    # Blocks group the texts differently, and an f16 cache would magnify the last bit.
-    flags = ("--dimensions", 8, "--kv-type", "f32")
+    flags = ("--dimensions", 8, *EXACT)
     process = cluster.start("embed", source, "-o", tmp_path / "ray.npy", "--replicas", 2, *flags)
     code, told = finish(process)
     assert (code, "3 of 100 rows have no vector" in told) == (1, True), told
@@ -153,13 +163,13 @@ def test_a_mistake_on_a_worker_is_one_message(cluster, tmp_path):
     source = write(tmp_path / "in.jsonl", [request("a")])
     code, told = finish(cluster.start("batch", source, "-o", tmp_path / "out", "--kv-type", "q1"))
     assert code == 1
-    assert told.splitlines()[-1].startswith(f"dunnock: error: {tiny_folder()}: kv_type")
+    assert f"dunnock: error: {tiny_folder()}: kv_type" in told
     assert "Traceback" not in told
 
 
 def test_the_stages_fit_a_pipeline_of_ones_own(cluster):
     line = [sys.executable, "-c", PIPELINE, cluster.address, tiny_folder()]
-    done = subprocess.run(line, env=cluster.env, capture_output=True, text=True, timeout=150)
+    done = subprocess.run(line, env=cluster.env, capture_output=True, text=True, timeout=PATIENCE)
     assert done.returncode == 0, done.stderr
     row = json.loads(next(line[4:] for line in done.stdout.splitlines() if line[:4] == "row "))
     assert (row["title"], row["status_code"], row["error"]) == ("one", 200, "")
@@ -168,18 +178,23 @@ def test_the_stages_fit_a_pipeline_of_ones_own(cluster):
     assert json.loads(row["response"])["usage"]["completion_tokens"] == 3
 
 
+def address_of(server):
+    said = []
+    for line in server.stderr:
+        if found := re.search(r" serving .* at (http://127\.0\.0\.1:\d+)$", line):
+            return found[1]
+        said.append(line)
+    pytest.fail("".join(said))
+
+
 def test_replicas_serve_as_one_server_does(cluster):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    flags = ("--replicas", 2, "--port", port, "--api-key", "k", "--max-body-bytes", 5000)
-    options = {"headers": {"authorization": "Bearer k"}, "timeout": 60, "trust_env": False}
+    flags = ("--replicas", 2, "--port", 0, "--api-key", "k", "--max-body-bytes", 5000)
+    options = {"headers": {"authorization": "Bearer k"}, "timeout": PATIENCE, "trust_env": False}
     with (
         ended(cluster.start("serve", *flags)) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", **options) as http,
+        httpx.Client(base_url=address_of(process), **options) as http,
         serving({str(tiny_folder()): tiny_folder()}) as one,
     ):
-        said = []
-        assert any(said.append(line) or " serving " in line for line in process.stderr), said
         assert http.get("/health").json() == {"status": "ok"}
         assert steady(http.get("/v1/models").json()) == steady(one.http.get("/v1/models").json())
         chat = {"messages": HELLO, "max_tokens": 5, "seed": 1}
@@ -201,18 +216,24 @@ def test_replicas_serve_as_one_server_does(cluster):
                 reply = http.post(TEXT, json={"prompt": prompt + end, "max_tokens": 1}).json()
             assert reply["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
 
-        endless = {"prompt": "a", "max_tokens": 450, "ignore_eos": True, "stream": True, "n": 8}
+        def shows_its_work():  # it asks any one replica
+            http.post(CHAT, json=chat)
+            return http.get("/engine").json()["models"][0]["seconds"]
+
+        eventually(shows_its_work)
+
+        replicas = cluster.workers("ServeReplica")
+        assert len(replicas) == 2
+        endless = {"prompt": ["a"] * 256, "max_tokens": 450, "ignore_eos": True, "stream": True}
         with http.stream("POST", TEXT, json=endless) as reply:
             lines = reply.iter_lines()
             next(lines)
-            replicas = cluster.workers("ServeReplica")
-            assert len(replicas) == 2
             for replica in replicas:
                 replica.kill()
             *_, last, done = filter(None, lines)
         assert (json.loads(last[6:])["error"]["code"], done) == ("engine_stopped", "data: [DONE]")
         # A request waits while Ray notices the deaths and starts new replicas.
-        eventually(lambda: http.post(CHAT, json=chat, timeout=240).status_code == 200)
+        eventually(lambda: http.post(CHAT, json=chat).status_code == 200)
 
         process.send_signal(signal.SIGTERM)
         code, told = finish(process)

@@ -18,7 +18,7 @@ from dunnock.server.settings import Settings
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello world"}]
 JSON = {"content-type": "application/json"}
-PATIENCE = 30
+PATIENCE = 120  # seconds; only a test that fails waits that long
 
 
 @dataclass

@@ -10,7 +10,7 @@ import sys
 import httpx
 import pytest
 
-from tests.server.serving import TEXT
+from tests.server.serving import PATIENCE, TEXT
 
 SERVE = [sys.executable, "-m", "dunnock", "serve"]
 
@@ -20,13 +20,14 @@ def test_it_serves_its_models_and_drains_on_sigterm(folder, tmp_path):
     config = tmp_path / "models.toml"
     config.write_text(f"[short]\nsource = '{folder}'\nmax_model_len = 64\nbackend = 'reference'")
     command = [*SERVE, f"tiny={folder}", "--config", config, "--port=0", "--max-model-len=500"]
+    command.append(f"--drain-seconds={PATIENCE}")
     environment = os.environ | {"DUNNOCK_API_KEY": "sesame"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
             lines = (re.search(r"serving tiny, short at (\S+)", line) for line in process.stderr)
             url = next(filter(None, lines))[1]
             assert url.startswith("http://127.0.0.1:")
-            with httpx.Client(base_url=url, trust_env=False) as http:
+            with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False) as http:
                 assert http.get("/health").status_code == 200
                 assert http.get("/v1/models").status_code == 401
                 http.headers["authorization"] = "Bearer sesame"
@@ -39,7 +40,7 @@ def test_it_serves_its_models_and_drains_on_sigterm(folder, tmp_path):
                     process.send_signal(signal.SIGTERM)
                     events = [line for line in reply.iter_lines() if line]
             assert (len(events), events[-1]) == (8 * 400 + 1, "data: [DONE]")
-            assert process.wait(30) == 0
+            assert process.wait(PATIENCE) == 0
             log = process.stderr.read()
             assert f"{reply.headers['x-request-id']} {TEXT} 200" in log
             assert "Traceback" not in log and "sesame" not in log

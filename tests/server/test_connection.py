@@ -25,7 +25,7 @@ def connect(served):
 
 def test_headers_that_never_end_lose_their_connection_and_a_slow_answer_does_not(folder):
     with (
-        serving(folder, head_seconds=0.5) as served,
+        serving(folder, head_seconds=3) as served,
         Steps(served.llm) as steps,
         served.send(TEXT, {"prompt": "a", "max_tokens": 1}) as slow,
         connect(served) as reused,

@@ -132,7 +132,7 @@ def test_truncation_and_hanging_up(served, folders):
         assert post(cutting, EMBED, input="x" * 99)["data"] == expected["data"]
         with Steps(cutting.llm) as steps:
             with cutting.send(EMBED, {"input": ["x" * 30] * 2000}):
-                until(lambda: steps.begun)
+                until(lambda: steps.begun and cutting.llm.stats().queue_depth)
             until(lambda: cutting.metric("dunnock_http_requests_total", status="499"))
         until(lambda: cutting.llm.stats().total_cancelled and not cutting.llm.stats().queue_depth)
         assert cutting.llm.stats().total_requests < 300

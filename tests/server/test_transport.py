@@ -4,13 +4,14 @@ import asyncio
 import json
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import openai
 import pytest
 
 from dunnock.errors import InferenceError
 from dunnock.server.routes import ROUTES
-from tests.server.serving import CHAT, HELLO, TEXT, Steps, error_of, serving, until
+from tests.server.serving import CHAT, HELLO, PATIENCE, TEXT, Steps, error_of, serving, until
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
@@ -87,10 +88,11 @@ def test_a_client_that_stops_reading_delays_nobody_and_is_dropped(folder):
         served.send(CHAT, body | {"stream": True, "priority": 1}, receive_buffer=1024),
     ):
         until(lambda: served.metric("dunnock_generated_tokens_total") > 0)
-        assert len(served.events(TEXT, **SHORT)) == 3
+        with served.send(TEXT, SHORT) as other:  # in one piece, so that its body cannot be late
+            assert other.recv(12) == b"HTTP/1.1 200"
         until(lambda: served.metric("dunnock_http_requests_total", route=CHAT) == 1)
         until(lambda: served.metric("dunnock_requests") == 0)
-        assert served.llm.stats().total_cancelled > 0
+        assert served.llm.stats().total_completed < body["n"]
 
 
 def test_streams_and_small_requests_pass_a_large_body(served, monkeypatch):
@@ -98,17 +100,17 @@ def test_streams_and_small_requests_pass_a_large_body(served, monkeypatch):
 
     def slowly(tokenizer, text):
         entered.set()
-        assert release.wait(30)
+        assert release.wait(PATIENCE)
         return [5]
 
     monkeypatch.setattr("dunnock.server.routes.tokens.encode_prompt", slowly)
-    with ThreadPoolExecutor(40) as pool:
+    with ExitStack() as stack:
         body = {"prompt": "a" * 100_000}
-        large = [pool.submit(served.http.post, "/tokenize", json=body) for _ in range(40)]
-        assert entered.wait(30)
+        large = [stack.enter_context(served.send("/tokenize", body)) for _ in range(40)]
+        assert entered.wait(PATIENCE)
         assert len(served.events(TEXT, **SHORT)) == 3
         release.set()
-        assert {reply.result().json()["count"] for reply in large} == {1}
+        assert {connection.recv(12) for connection in large} == {b"HTTP/1.1 200"}
 
 
 def test_requests_that_overfill_the_cache_all_finish_as_they_would_alone(folder):
@@ -125,7 +127,8 @@ def test_requests_that_overfill_the_cache_all_finish_as_they_would_alone(folder)
 
 def test_a_fault_in_mid_stream_reaches_the_client_as_an_error(folder):
     with serving(folder) as served, Steps(served.llm) as steps:
-        stream = served.client.completions.create(model="tiny", prompt="Hello", stream=True)
+        create = served.client.completions.create
+        stream = create(model="tiny", prompt="Hello", stream=True, extra_body={"ignore_eos": True})
         steps.allow(1)
         next(stream)
         steps.fault = InferenceError("the logits caught fire")
@@ -161,6 +164,7 @@ def test_requests_that_outlast_the_drain_are_told(folder):
         streamed = pool.submit(served.events, TEXT, **LONG)
         until(lambda: served.metric("dunnock_requests") == 2)
         served.server.stop()
+        until(lambda: served.llm._engine._is_stopping)
         until(lambda: not any(each.is_serving() for each in served.server.servers))
         steps.allow()
         assert "shutting down" in error_of(whole.result(), 503)["message"]

@@ -60,7 +60,8 @@ def test_the_browsers_password_opens_posts_from_the_page_alone(folder):
 
 def test_the_feed_follows_requests_through_their_states_and_holds_no_text(folder):
     body = {"prompt": "Hello secret world", "max_tokens": 3, "ignore_eos": True}
-    with serving(folder, {"max_concurrent": 1}) as served, Steps(served.llm) as steps:
+    options = {"max_concurrent": 1, "speculate": "off"}  # drafts would count as computed
+    with serving(folder, options) as served, Steps(served.llm) as steps:
         size = len(served.llm.tokenizer.encode(body["prompt"]))
         with served.send(TEXT, body):
             until(lambda: steps.begun == 1)
@@ -93,7 +94,7 @@ def test_the_feed_follows_requests_through_their_states_and_holds_no_text(folder
 
 def test_a_preempted_request_is_seen_to_wait_again(folder):
     body = {"prompt": [[5] * 40, [6] * 40], "max_tokens": 80, "ignore_eos": True}
-    with serving(folder, {"kv_cache_tokens": 160}) as served:
+    with serving(folder, {"kv_cache_tokens": 160, "speculate": "off"}) as served:
         assert served.http.post(TEXT, json=body).status_code == 200
         turn = ["waiting", "prefilling", "decoding"]
         assert states(feed(served)) == [[*turn, "completed"], [*turn, *turn, "completed"]]

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from dunnock.errors import InferenceError
-from tests.server.serving import TEXT, Steps, serving, until
+from tests.server.serving import PATIENCE, TEXT, Steps, serving, until
 from tests.talking import THINKER, script, talker
 from tests.tiny import tiny_model
 
@@ -45,7 +45,7 @@ def browser():
 def expect():
     from playwright.sync_api import expect
 
-    expect.set_options(timeout=30_000)
+    expect.set_options(timeout=1000 * PATIENCE)
     return expect
 
 
@@ -63,7 +63,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture
 def served(folders):
-    with serving(folders, {"max_concurrent": 1}) as served:
+    with serving(folders, {"max_concurrent": 1, "speculate": "off"}) as served:
         yield served
 
 
@@ -72,6 +72,7 @@ def opened(browser, served, **options):
     """The page, which must raise nothing, break no policy and call no other server."""
     faults = []
     with browser.new_context(**options) as context:
+        context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
