@@ -95,6 +95,7 @@ BAD = [
     ({"regex": "(a"}, "unclosed group"),
     ({"grammar": "root ::= missing"}, "missing"),
     ({"grammar": "root ::= " + "(" * 5000}, "deeply nested"),
+    ({"grammar": 'root ::= "a"{1 2}'}, "not GBNF"),
     ({"grammar": 'rule ::= "a"'}, "no rule named root"),
     ({"grammar": 'root ::= a\na ::= "open'}, "line 2"),
     ({"grammar": 'root ::= "\\ud800"'}, "no character"),

@@ -19,7 +19,7 @@ _TOKEN = re.compile(
       | " (?P<text> (?: [^"\\] | \\. )*+ ) "
       | \[ (?P<set> (?: [^]\\] | \\. )*+ ) \]
       | (?P<any> \. )
-      | (?P<operator> [()|*+?] | \{ [\d\s,]* \} )
+      | (?P<operator> [()|*+?] | \{ \s*+ \d++ \s*+ (?: , \s*+ \d*+ \s*+ )? \} )
       | .""",
     re.VERBOSE | re.DOTALL,
 )
