@@ -20,7 +20,7 @@ import pytest
 
 from dunnock import ModelConfig, machine
 from dunnock.backends.cpu import executor, kernels
-from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
+from dunnock.backends.cpu.inputs import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
@@ -90,12 +90,6 @@ def guards(side, short=None, threads=2):
         copy[:] = array.ravel()
         return copy
 
-    class GuardedInputs(StepInputs):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            for name in ("token_count", "output_count", "logit_count"):
-                setattr(self, name, copied(getattr(self, name)))
-
     class GuardedPlan(Plan):
         def __init__(self, launches, threads):
             cut = {x.arguments["x"] for x in launches if x.arguments.get("offset")}
@@ -145,7 +139,6 @@ def guards(side, short=None, threads=2):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(machine, "allocate", allocate)
         patch.setattr(machine, "usable_cores", lambda: threads)
-        patch.setattr(executor, "StepInputs", GuardedInputs)
         patch.setattr(executor, "Plan", GuardedPlan)
         patch.setattr(Pool, "_prepare", prepare)
         patch.setattr(Weights, "__getitem__", packed)

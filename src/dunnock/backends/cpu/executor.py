@@ -7,6 +7,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
 from dunnock.backends.cpu.memory import Memory
+from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import Late, Plan
 from dunnock.backends.cpu.recorder import Recorder, Rows, stride_of
 from dunnock.backends.cpu.weights import Weights
@@ -36,7 +37,7 @@ class CpuExecutor:
         self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
 
         recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
-        hidden = recorder.stored(network.body(recorder))
+        hidden = recorder.stored(record(network.body, recorder))
         hidden.kept = True
         self._logits_address, self._logits = Late(), np.empty((0, network.vocabulary), np.float32)
         if network.head:

@@ -32,16 +32,44 @@ class Records:
         self.count[0], self.values[: len(values)] = len(records), values
 
 
+class Queries:
+    """Some rows of a step, and their attention cut into tasks."""
+
+    def __init__(self, most: int) -> None:
+        self.count, self.positions = _ints(1), _ints(most)
+        self.tasks = Records(most + SPARE_PARTIALS, Task._fields)
+        self.merges = Records(_FEW_SEQUENCES, Merge._fields)
+
+    def fill(self, positions: Ints, runs: list[Task[int]]) -> None:
+        """Each of `runs` is all the attention of some adjacent rows."""
+        self.count[0], self.positions[: len(positions)] = len(positions), positions
+        tasks: list[Task[int]] = []
+        merges: list[Merge[int]] = []
+        spare, few = 0, len(runs) <= _FEW_SEQUENCES
+        for run in runs:
+            if few and run.tokens == 1 and 1 < (spans := run.stop_span) <= SPARE_PARTIALS - spare:
+                merges.append(Merge(run.row, spare, spare + spans))
+                tasks += (Task(*run[:5], span, span + 1, spare + span) for span in range(spans))
+                spare += spans
+            elif run.tokens <= TASK_TOKENS:
+                tasks.append(run)
+            else:
+                for done in range(0, run.tokens, TASK_TOKENS):
+                    tokens = min(TASK_TOKENS, run.tokens - done)
+                    tasks.append(Task(run.row + done, tokens, run.position + done, *run[3:]))
+        self.tasks.fill(tasks)
+        self.merges.fill(merges)
+
+
 class StepInputs:
     def __init__(self, network: Network, capacity: Capacity, memory: Memory) -> None:
         tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
         self._paged = memory.paged
-        self.token_count, self.output_count, self.logit_count = _ints(3).reshape(3, 1)
-        self.tokens, self.positions, self.token_types = (_ints(tokens) for _ in range(3))
+        self.every, self.wanted, self.logit_count = Queries(tokens), Queries(tokens), _ints(1)
+        self.tokens, self.token_types = _ints(tokens), _ints(tokens)
+        self.positions = self.every.positions
         self.outputs, self.ranks, self._network = _ints(tokens), _ints(tokens), network
         self.runs = Records(sequences, Run._fields)
-        self.tasks = Records(tokens + SPARE_PARTIALS, Task._fields)
-        self.merges = Records(sequences, Merge._fields)
 
         # For each set of pages: all sequences' pages, end to end; and each token's page.
         entries = sequences * -(-network.max_length // PAGE_TOKENS) + 1
@@ -56,10 +84,8 @@ class StepInputs:
         }
 
     def fill(self, step: Step) -> None:
-        count = self.token_count[0] = len(step.tokens)
-        self.output_count[0], self.logit_count[0] = len(step.outputs), step.logits
+        count, self.logit_count[0] = len(step.tokens), step.logits
         self.tokens[:count] = step.tokens
-        self.positions[:count] = step.positions
         self.token_types[:count] = step.token_types
         if self._network.padding is not None:
             self.ranks[:count] = self._network.ranks(step.tokens, step.offsets)
@@ -70,31 +96,18 @@ class StepInputs:
             Run(start, stop - start, positions[start], slot)
             for (start, stop), slot in zip(rows, step.slots.tolist(), strict=True)
         ]
-        tasks: list[Task[int]] = []
-        merges: list[Merge[int]] = []
-        table = spare = 0
+        wholes: list[Task[int]] = []
+        table = 0
         for sequence, run in enumerate(runs):
             length = run.position + run.tokens
             entries, spans = range(table, table - (-length // PAGE_TOKENS)), -(-length // SPAN)
             self._fill_pages(step, sequence, run, entries)
             self._extend_rope(length)
-            whole = Task(run.row, run.tokens, run.position, length, table, 0, spans, -1)
-            if (
-                run.tokens == 1
-                and len(runs) <= _FEW_SEQUENCES
-                and 1 < spans <= SPARE_PARTIALS - spare
-            ):
-                merges.append(Merge(run.row, spare, spare + spans))
-                tasks += (Task(*whole[:5], span, span + 1, spare + span) for span in range(spans))
-                spare += spans
-            else:
-                for done in range(0, run.tokens, TASK_TOKENS):
-                    tokens = min(TASK_TOKENS, run.tokens - done)
-                    tasks.append(Task(run.row + done, tokens, run.position + done, *whole[3:]))
+            wholes.append(Task(run.row, run.tokens, run.position, length, table, 0, spans, -1))
             table = entries.stop
         self.runs.fill(runs)
-        self.tasks.fill(tasks)
-        self.merges.fill(merges)
+        self.every.fill(step.positions, wholes)
+        self.wanted.fill(step.positions[step.outputs], _wanted(step, wholes))
 
     def _fill_pages(self, step: Step, sequence: int, run: Run[int], entries: range) -> None:
         rows = slice(run.row, run.row + run.tokens)
@@ -115,3 +128,16 @@ class StepInputs:
             for rope, table in self.rope_tables.items():
                 table[start : start + _ROPE_BLOCK] = rope.table(block)
             self._turned_positions += _ROPE_BLOCK
+
+
+def _wanted(step: Step, wholes: list[Task[int]]) -> list[Task[int]]:
+    """The stretches of `step.outputs` that are adjacent rows of one sequence, as tasks."""
+    rows, tasks, first = step.outputs.tolist(), [], 0
+    sequences = step.offsets[1:].searchsorted(step.outputs, "right").tolist()
+    for stop, (row, sequence) in enumerate(zip(rows, sequences, strict=True), 1):
+        if stop == len(rows) or (rows[stop], sequences[stop]) != (row + 1, sequence):
+            whole = wholes[sequence]
+            position = whole.position + rows[first] - whole.row
+            tasks.append(Task(first, stop - first, position, *whole[3:]))
+            first = stop
+    return tasks

@@ -1,6 +1,6 @@
 """`Ops` that record kernel calls instead of computing."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -72,7 +72,7 @@ class Recorder:
 
     def embed(self, table: Tensor, index: Index) -> Rows:
         matrix, memory = self._weights[table]
-        out = self._rows(self._inputs.token_count, table.columns)
+        out = self._rows(self._inputs.every.count, table.columns)
         self._launch(
             ("look up", out.count, 1, 1),
             LookUp(matrix.layout, matrix.panel_rows),
@@ -102,8 +102,8 @@ class Recorder:
         return Rows(x.count, stop - start, self.stored(x), stride_of(x.width), first_column=start)
 
     def outputs(self, x: Rows) -> Rows:
-        count, picked = self._inputs.output_count, self._inputs.outputs
-        return Rows(count, x.width, self.stored(x), stride_of(x.width), picked=picked)
+        count, picked = self._inputs.wanted.count, self._inputs.outputs
+        return x if x.count is count else replace(x, count=count, picked=picked, forms={})
 
     def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows:
         out = self._rows(x.count, linear.weight.rows)
@@ -140,33 +140,34 @@ class Recorder:
         cache = HeadCache(self._isa, heads.size, self._capacity.kv_type)
         pages, owner = self._memory.attention[heads]
         table, token_pages = inputs.tables[pages]
-        common: dict[str, Argument] = {
-            "tokens": inputs.token_count,
-            "cache": pages.share(owner),
-            "page_stride": pages.stride,
-            "turned": Buffer(self._capacity.tokens * 4 * queries.width),
-        }
+        asking = inputs.every if queries.count is inputs.every.count else inputs.wanted
+        turned = Buffer(self._capacity.tokens * 4 * queries.width)
+        common: dict[str, Argument] = {"cache": pages.share(owner), "page_stride": pages.stride}
 
         norms = heads.query_norm, heads.key_norm, heads.value_norm
         unused = Norm(np.ones(heads.size, np.float32), 0.0)
         numbers = [_norm_numbers(norm or unused, heads.size) for norm in norms]
         pairs = len(heads.rope.frequencies) if heads.rope else 0
-        self._launch(
-            ("store heads", queries.count, STORE_GROUP, heads.kv_count),
-            StoreHeads(cache, pairs, tuple(norm.centered if norm else None for norm in norms)),
-            **common,
-            positions=inputs.positions,
-            pages=token_pages,
-            queries=self.stored(queries),
-            query_stride=stride_of(queries.width),
-            keys=self.stored(keys) if keys else None,
-            values=self.stored(values) if values else None,
-            kv_stride=stride_of(heads.kv_count * heads.size),
-            group=group,
-            numbers=np.concatenate([[heads.scale], *numbers], dtype=np.float32),
-            query_scales=None if heads.query_scales is None else _padded(heads.query_scales, 1),
-            rope=inputs.rope_tables[heads.rope] if heads.rope else None,
-        )
+        for rows in dict.fromkeys([inputs.every if keys else asking, asking]):
+            stores, turns = rows is inputs.every, rows is asking
+            self._launch(
+                ("store heads", rows.count, STORE_GROUP, heads.kv_count),
+                StoreHeads(cache, pairs, tuple(norm.centered if norm else None for norm in norms)),
+                **common,
+                tokens=rows.count,
+                positions=rows.positions,
+                pages=token_pages,
+                queries=self.stored(queries) if turns else None,
+                query_stride=stride_of(queries.width),
+                keys=self.stored(keys) if keys and stores else None,
+                values=self.stored(values) if values and stores else None,
+                kv_stride=stride_of(heads.kv_count * heads.size),
+                group=group * turns,
+                numbers=np.concatenate([[heads.scale], *numbers], dtype=np.float32),
+                query_scales=None if heads.query_scales is None else _padded(heads.query_scales, 1),
+                rope=inputs.rope_tables[heads.rope] if heads.rope else None,
+                out=turned,
+            )
 
         bias, sight = heads.distance_bias, (heads.window or _UNLIMITED) - 1
         attend = Attend(cache, group, biased=bias is not None)
@@ -177,12 +178,14 @@ class Recorder:
             "out_stride": out.stride,
         }
         self._launch(
-            ("attend", inputs.tasks.count, 1, heads.kv_count),
+            ("attend", asking.tasks.count, 1, heads.kv_count),
             attend,
             **common,
             **results,
-            task_count=inputs.tasks.count,
-            tasks=inputs.tasks.values,
+            tokens=asking.count,
+            turned=turned,
+            task_count=asking.tasks.count,
+            tasks=asking.tasks.values,
             table=table,
             kv_heads=heads.kv_count,
             behind=sight,
@@ -191,10 +194,10 @@ class Recorder:
             reach=None if bias is None else bias.shape[1] // 2,
         )
         self._launch(
-            ("merge spans", inputs.merges.count, 1, heads.count),
+            ("merge spans", asking.merges.count, 1, heads.count),
             MergeSpans(attend.partials),
             **results,
-            merges=inputs.merges.values,
+            merges=asking.merges.values,
             heads=heads.count,
         )
         return out

@@ -132,7 +132,7 @@ class StoreHeads:
     """Norm and turn queries and keys; put keys and values in the cache.
 
     An item is one KV head, with its queries, for a group of tokens. Queries go, scaled, to
-    `turned`: [KV heads][tokens][query heads of the group][head size].
+    `out`: [KV heads][tokens][query heads of the group][head size].
     """
 
     cache: HeadCache
@@ -157,16 +157,16 @@ class StoreHeads:
         pages: Address,  # int32 [tokens]: the page of each
         queries: Address,
         query_stride: Value,
-        keys: Address,  # null if another layer stores them, and the values
+        keys: Address,  # null if another call stores them, and the values
         values: Address,
         kv_stride: Value,
-        group: Value,  # query heads for each KV head
+        group: Value,  # query heads for each KV head; 0 if another call turns them
         numbers: Address,  # float32: the scale, then each norm's
         query_scales: Address,  # float32 [positions]; may be null
         rope: Address,  # float32 [positions][2][pairs]
         cache: Address,  # this layer's share of page 0
         page_stride: Value,
-        turned: Address,
+        out: Address,
     ) -> None:
         size, count = self.cache.size, tokens.integer()
         vector, groups = F32 * size, (count + (STORE_GROUP - 1)) // STORE_GROUP
@@ -189,7 +189,7 @@ class StoreHeads:
                     (rows + (token + 2) * kv_stride + head * vector.size + offset).prefetch()
             for member in loop(0, group):
                 query = (queries + token * query_stride).load(vector, head * group + member)
-                to = turned + ((head * count + token) * group + member) * vector.size
+                to = out + ((head * count + token) * group + member) * vector.size
                 self._turn(normed(0, query) * numbers.load(F32), turns, to)
                 with when(query_scales.is_set):
                     to.store(to.load(vector) * query_scales.load(F32, position))

@@ -36,7 +36,7 @@ class SignArithmetic(Arithmetic):
     input_size = _TABLES * _TABLE.size + 16
     operand_count = _TABLES + 1
     tokens = 1
-    token_group = 48
+    token_group = 32
 
     @property
     def lanes(self) -> int:
