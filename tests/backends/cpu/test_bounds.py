@@ -19,12 +19,13 @@ import numpy as np
 import pytest
 
 from dunnock import ModelConfig, machine
-from dunnock.backends.cpu import executor, kernels
+from dunnock.backends.cpu import executor, kernels, shortlist
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, Replay, Work
+from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
@@ -45,6 +46,7 @@ from tests.backends.cpu.harness import (
 )
 from tests.backends.cpu.test_attention import BIDIRECTIONAL, CAUSAL, heads
 from tests.backends.cpu.test_recurrent import NETWORKS as RECURRENT
+from tests.backends.cpu.test_shortlist import as_logits
 from tests.contexts import feed, new_context, random_tokens
 from tests.tiny import tiny_model
 
@@ -140,6 +142,7 @@ def guards(side, short=None, threads=2):
         patch.setattr(machine, "allocate", allocate)
         patch.setattr(machine, "usable_cores", lambda: threads)
         patch.setattr(executor, "Plan", GuardedPlan)
+        patch.setattr(shortlist, "Plan", GuardedPlan)
         patch.setattr(Pool, "_prepare", prepare)
         patch.setattr(Weights, "__getitem__", packed)
         yield seen
@@ -220,6 +223,15 @@ def ceilings(isa):
     return []
 
 
+def shortlists(isa):
+    random, results = np.random.default_rng(0), []
+    for width in (1, MOST_LARGEST, 129, 1024):
+        for values in (normal(random, 3, width), np.zeros((3, width), np.float32)):
+            short = shortlist.Shortlist(isa, len(values), width, None)
+            results.append(short(as_logits(values), min(width, MOST_LARGEST)).copy())
+    return results
+
+
 def whole_model(folder, precision):
     sizes = {"vocab_size": 321, "max_position_embeddings": 77, "tie_word_embeddings": True}
     model = ModelConfig(precision=precision).load(tiny_model(folder, "qwen3", **sizes))
@@ -240,6 +252,7 @@ def cases(isa, folder):
         found[f"q8_0 cache, window {window}"] = partial(attention, layer, isa, "q8_0")
     found |= {name: partial(recurrence, net, isa) for name, net in RECURRENT.items()}
     found |= {"split spans": partial(split_spans, isa), "ceilings": partial(ceilings, isa)}
+    found["shortlists"] = partial(shortlists, isa)
     if isa == supported()[0]:
         found |= {f"model {x}": partial(whole_model, folder, x) for x in ("auto", "q4_0")}
     return found

@@ -10,6 +10,7 @@ from dunnock.backends.cpu.memory import Memory
 from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import Late, Plan
 from dunnock.backends.cpu.recorder import Recorder, Rows, stride_of
+from dunnock.backends.cpu.shortlist import Shortlist
 from dunnock.backends.cpu.weights import Weights
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.formats.tensor import Floats
@@ -40,7 +41,11 @@ class CpuExecutor:
         hidden = recorder.stored(record(network.body, recorder))
         hidden.kept = True
         self._logits_address, self._logits = Late(), np.empty((0, network.vocabulary), np.float32)
+        self._shortlist = None
         if network.head:
+            self._shortlist = Shortlist(
+                program.weights.isa, capacity.tokens, network.vocabulary, program.threads
+            )
             rows = Rows(self._inputs.logit_count, network.width, hidden, stride_of(network.width))
             recorder.multiply(rows, network.head, self._logits_address)
         self._plan = Plan(recorder.launches, program.threads)
@@ -58,6 +63,8 @@ class CpuExecutor:
         )
         self._plan.run(parts=1 + int(work // _PART_WORK))
         logits = self._network.finish_logits(self._logits[: step.logits])
+        if self._shortlist and step.top:
+            logits = self._shortlist(logits, step.top)
         return StepResult(self._hidden[: len(step.outputs)], logits)
 
     def read_page(self, page: int) -> list[np.ndarray]:

@@ -1,0 +1,39 @@
+"""The part of sampling that reads the whole vocabulary, done on all threads."""
+
+import numpy as np
+
+from dunnock import machine
+from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.kernels.largest import MOST_LARGEST, Largest
+from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch, Plan
+from dunnock.backends.cpu.recorder import stride_of
+from dunnock.formats.tensor import Floats
+
+
+class Shortlist:
+    def __init__(self, isa: Isa, most_rows: int, vocabulary: int, threads: int | None) -> None:
+        self._rows, self._top, self._failed = (machine.allocate(4).view(np.int32) for _ in range(3))
+        self._logits, out = Late(), Buffer(8 * most_rows * MOST_LARGEST, kept=True)
+        arguments: dict[str, Argument] = {
+            "logits": self._logits,
+            "stride": stride_of(vocabulary),
+            "width": vocabulary,
+            "top": self._top,
+            "failed": self._failed,
+            "out": out,
+        }
+        self._plan = Plan([Launch("shortlist", Largest(isa), arguments, self._rows)], threads)
+        self._out = self._plan.view(out).view(np.float32)
+
+    def __call__(self, logits: Floats, top: int) -> Floats:
+        """[rows, 2, top], as `Chunk.top` describes, or else `logits` as they are.
+
+        Their rows are `stride_of` the vocabulary apart.
+        """
+        rows, vocabulary = logits.shape
+        if not 0 < top <= min(MOST_LARGEST, vocabulary):
+            return logits
+        self._rows[0], self._top[0], self._failed[0] = rows, top, 0
+        self._plan.bind(self._logits, logits)
+        self._plan.run(parts=1)
+        return logits if self._failed[0] else self._out[: rows * 2 * top].reshape(rows, 2, top)
