@@ -45,8 +45,8 @@ class StandIn(Isa):
 def runnable(isa):
     if isa in supported():
         return isa
-    features = supported()[0].features
-    return StandIn(f"like-{isa.name}", "any", features, isa.lanes, isa.registers, isa)
+    features, shape = supported()[0].features, (isa.lanes, isa.registers, isa.streams, isa.ahead)
+    return StandIn(f"like-{isa.name}", "any", features, *shape, isa)
 
 
 def isas(quick=("avx2", "generic")):

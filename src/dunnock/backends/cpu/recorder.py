@@ -75,7 +75,7 @@ class Recorder:
         out = self._rows(self._inputs.every.count, table.columns)
         self._launch(
             ("look up", out.count, 1, 1),
-            LookUp(matrix.layout, matrix.panel_rows),
+            LookUp(matrix.layout, matrix.panel_rows, matrix.planes),
             ids=getattr(self._inputs, index),
             weights=memory,
             panels=matrix.panels,

@@ -29,6 +29,7 @@ class Matrix:
     tensor: Tensor
     layout: type[Layout]
     panel_rows: int
+    planes: int
 
     @property
     def panels(self) -> int:
@@ -52,7 +53,7 @@ class Matrix:
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
         source = rows.reshape(-1, height, self.blocks, size)
-        planes = Planes(self.layout.fields, height)
+        planes = Planes(self.layout.fields, height, self.planes)
         ends = np.cumsum(planes.sizes) * self.panels * self.blocks
         targets = [
             plane.reshape(self.panels, self.blocks, -1)[start // height :][: len(source)]
@@ -99,10 +100,10 @@ class Weights:
             tensor = tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if self._exact else "Q8_0"))
         layout = LAYOUTS[tensor.kind]
         if not multiplied:
-            return Matrix(tensor, layout, 1)  # a row is quickest to look up in one piece
+            return Matrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
         if tensor.kind == "F32" and self.isa.fast_words and not self._exact:
             layout = Int16
-        return Matrix(tensor, layout, self.product(layout).panel_rows)
+        return Matrix(tensor, layout, self.product(layout).panel_rows, self.isa.streams)
 
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))

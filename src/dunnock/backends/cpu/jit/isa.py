@@ -3,7 +3,7 @@
 import os
 import platform
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Literal
 
 import llvmlite.binding as llvm
@@ -38,6 +38,9 @@ class Isa:
     features: tuple[str, ...] = ()  # as LLVM names them
     lanes: int = 4  # of 32 bits
     registers: int = 16
+    # How weights come fastest from memory: as timed on Zen 3, and for AVX-512 on Zen 5.
+    streams: int = 4  # that a thread reads at once
+    ahead: int = 512  # bytes between the end of the block in use and those being fetched
 
     @property
     def narrow_sums(self) -> bool:
@@ -213,12 +216,13 @@ class Neon(_Modern):
 
 _AVX2 = ("avx2", "fma", "f16c")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_Avx512 = partial(Vnni, lanes=16, registers=32, streams=2, ahead=2048)
 
 ISAS = {  # the fastest first
     isa.name: isa
     for isa in (
-        Vnni("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16"), lanes=16, registers=32),
-        Vnni("avx512", "x86_64", _AVX512, lanes=16, registers=32),
+        _Avx512("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16")),
+        _Avx512("avx512", "x86_64", _AVX512),
         Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),
         Avx2("avx2", "x86_64", _AVX2, lanes=8),
         Neon("neon", "aarch64", ("dotprod",), registers=32),

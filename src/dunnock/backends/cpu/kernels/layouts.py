@@ -5,8 +5,8 @@ the file's blocks follow each other, each with its fields in the file's order, b
 field's first unit (1, 2 or 4 bytes) for every row of the panel, then its second, and so on. So a
 packed matrix has exactly the file's size, and a lane decodes its row as the file format says.
 
-A block's units are then dealt out in turn to four planes, which lie one after the other. Reading a
-panel is thus four streams, line by line in turn, and memory gives those 10 to 30% more than one.
+A block's units are then dealt out in turn to a few planes, which lie one after the other. Reading a
+panel is thus that many streams, line by line in turn, which gets up to 30% more from memory.
 
 Kernels see each layout as slices of 32 columns.
 """
@@ -20,7 +20,6 @@ from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constants
 
 SLICE = 32
-_PLANES = 4
 ONES = 0x01010101  # times a byte, that byte in all four places
 
 
@@ -40,11 +39,11 @@ def _half(name: str) -> Field:
 class Planes:
     """Where the units of a panel's block are. Offsets and sizes are in bytes."""
 
-    def __init__(self, fields: tuple[Field, ...], rows: int) -> None:
+    def __init__(self, fields: tuple[Field, ...], rows: int, count: int) -> None:
         self.rows = rows
-        self.sizes = [0] * (_PLANES if rows > 1 else 1)  # of a block's share of each plane
+        self.sizes = [0] * count  # of a block's share of each plane
         self.places: dict[Field, list[tuple[int, int]]] = {}  # each unit's plane and offset
-        turns = cycle(range(len(self.sizes)))
+        turns = cycle(range(count))
         for field in fields:
             self.places[field] = []
             for plane in islice(turns, field.size // field.unit):

@@ -40,7 +40,6 @@ from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.signs import SignArithmetic
 
 LINE = 64
-_AHEAD = 512  # bytes between the end of the block in use and those being fetched
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
 
 _Place = tuple[int, Type]  # an offset in bytes, and what is there
@@ -147,7 +146,7 @@ class Product:
             block = planes.step(panel, index)
             for slice in range(self._slices):
                 for line, plane in lines[slice * share : (slice + 1) * share] if fetch else ():
-                    (block[plane] + (planes.sizes[plane] + _AHEAD + line)).prefetch()
+                    (block[plane] + (planes.sizes[plane] + self.isa.ahead + line)).prefetch()
                 at = (index * self._slices + slice) * self.arithmetic.input_size
                 yield [self._operands(block, v, slice) for v in vectors], [x + at for x in inputs]
 
@@ -259,7 +258,7 @@ class Product:
 
     @property
     def _planes(self) -> Planes:
-        return Planes(self.layout.fields, self.panel_rows)
+        return Planes(self.layout.fields, self.panel_rows, self.isa.streams)
 
     @property
     def _staged_size(self) -> int:

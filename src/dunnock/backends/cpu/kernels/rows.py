@@ -20,6 +20,7 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
 from dunnock.backends.cpu.kernels.math import activate, inverse_root, minimum, total
+from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item
@@ -101,9 +102,13 @@ class MapRows:
             source = Variable(token)
             with when(sources.is_set):
                 source.value = sources.integer(token)
-            slices = function(x + offset + source.value * stride, other + source.value * stride)
-            step = self.arithmetic.columns
+            rows = x + offset + source.value * stride, other + source.value * stride
+            slices, step = function(*rows), self.arithmetic.columns
             for start in loop(0, width, step):
+                # A long step's rows have left the cache, and the CPU alone fetches them too late.
+                for row in rows[: 1 + (self.gated or self.function == "add")]:
+                    for line in range(0, 4 * step, LINE):
+                        (row + (stride + 4 * start + line)).prefetch()
                 to = out + token * out_stride + start // step * self.arithmetic.input_size
                 columns = (start + offset for offset in range(0, step, SLICE))
                 self.arithmetic.store_input(to, [inside(slices(c), c) for c in columns])
@@ -115,6 +120,7 @@ class LookUp:
 
     layout: type[Layout]
     panel_rows: int
+    planes: int
 
     isa = Isa("generic", lanes=1)
     scratch_size = 0
@@ -132,7 +138,7 @@ class LookUp:
         out_stride: Value,
     ) -> None:
         rows, row = self.panel_rows, ids.integer(item)
-        planes = Planes(self.layout.fields, rows)
+        planes = Planes(self.layout.fields, rows, self.planes)
         for index in loop(0, blocks):
             block = planes.step(
                 planes.starts(weights, panels * blocks), row // rows * blocks + index
