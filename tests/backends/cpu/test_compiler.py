@@ -35,6 +35,15 @@ OWN_INSTRUCTIONS = {
 }
 
 
+@pytest.mark.parametrize("name", ["avx512", "avx2-vnni"])
+def test_a_dot_product_of_words_stays_one_instruction(name):
+    isa = ISAS[name]
+    machine = compiler.target_machine(isa, X86[0])
+    kernel = Product(arithmetic_for(isa, Int16, exact=False), Int16)
+    assembly = machine.emit_assembly(compiler.optimized(kernel, machine))
+    assert assembly.count("vpdpwssd") > 10 * assembly.count("vpmaddwd")
+
+
 @pytest.mark.heavy
 @pytest.mark.parametrize(("isa", "triple"), TARGETS, ids=lambda x: getattr(x, "name", x))
 def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):

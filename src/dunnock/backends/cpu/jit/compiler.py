@@ -73,7 +73,7 @@ def target_machine(isa: Isa | None = None, triple: str | None = None) -> llvm.Ta
     """Code depends on the named features alone, so one instruction set gives one result."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in isa.features) if isa else ""
+    features = ",".join(f"+{name}" for name in (*isa.features, *isa.tuning)) if isa else ""
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
     return target.create_target_machine(features=features, opt=3, jit=True)
 

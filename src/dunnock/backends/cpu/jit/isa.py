@@ -43,6 +43,11 @@ class Isa:
     ahead: int = 512  # bytes between the end of the block in use and those being fetched
 
     @property
+    def tuning(self) -> tuple[str, ...]:
+        """Features that only steer LLVM's choice of instructions."""
+        return ()
+
+    @property
     def narrow_sums(self) -> bool:
         """Whether `dot` sums in 16 bits: two sums a lane, over bytes 0 and 1, and 2 and 3.
 
@@ -176,6 +181,10 @@ class Avx2(_Modern):
 
 class Vnni(Avx2):
     """AVX-VNNI at 8 lanes, and AVX-512 VNNI at 16."""
+
+    @property
+    def tuning(self) -> tuple[str, ...]:
+        return ("fast-dpwssd",)  # or LLVM splits `dot_words` into a product and a sum
 
     @property
     def narrow_sums(self) -> bool:
