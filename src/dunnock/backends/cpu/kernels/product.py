@@ -145,15 +145,27 @@ class Product:
         def slices(index: Value, fetch: bool) -> Slices:
             block = planes.step(panel, index)
             for slice in range(self._slices):
-                for line, plane in lines[slice * share : (slice + 1) * share] if fetch else ():
-                    (block[plane] + (planes.sizes[plane] + self.isa.ahead + line)).prefetch()
+                operands = [self._operands(block, v, slice) for v in vectors]
+                if fetch:
+                    due = [
+                        block[plane] + (planes.sizes[plane] + self.isa.ahead + line)
+                        for line, plane in lines[slice * share : (slice + 1) * share]
+                    ]
+                    operands[0] = partial(self._while_fetching, due, operands[0])
                 at = (index * self._slices + slice) * self.arithmetic.input_size
-                yield [self._operands(block, v, slice) for v in vectors], [x + at for x in inputs]
+                yield operands, [x + at for x in inputs]
 
         for index in loop(0, blocks):
             scale = partial(self._scale, planes.step(panel, index))
             self.arithmetic.add_block(tile, Block(slices(index, True), slices(index, False), scale))
         self._save(tile, totals)
+
+    def _while_fetching(self, lines: list[Address], operands: Operands, number: int) -> Value:
+        """Each operand asks for its share of `lines`: all at once, they would stall the core."""
+        turns = self.arithmetic.operand_count // 8 * 8  # without the scales that follow the codes
+        for line in lines[len(lines) * number // turns : len(lines) * (number + 1) // turns]:
+            line.prefetch()
+        return operands(number)
 
     def _through_stage(
         self,
