@@ -1,5 +1,6 @@
 """Whole processes in hard surroundings."""
 
+import json
 import os
 import shutil
 import signal
@@ -21,7 +22,8 @@ def answer():
     with LLM(sys.argv[1]) as llm:
         print(llm.generate("Once", SamplingParams(max_tokens=8, temperature=0))[0].token_ids)
 """
-# Slows one function down, counts its calls, and sends Ctrl-C in the first.
+# Slows one function down and counts its calls. The thread of the first one takes a Ctrl-C, as any
+# thread may, which does not wake a main thread that is waiting.
 INTERRUPTED = """
 import os, pkgutil, signal, threading, time
 from dunnock.backends.cpu import executor
@@ -34,9 +36,9 @@ owner = pkgutil.resolve_name(owner)
 function, once = getattr(owner, name), threading.Lock()
 def slowly(*arguments):
     os.write(1, b".")
-    time.sleep(0.5)  # first, since Python misses a signal that comes just as it starts to wait
+    time.sleep(0.5)
     if once.acquire(blocking=False):
-        os.kill(os.getpid(), signal.SIGINT)
+        signal.pthread_kill(threading.get_ident(), signal.SIGINT)
     return function(*arguments)
 setattr(owner, name, slowly)
 main()
@@ -116,16 +118,20 @@ answer()
         ("run", "pool.Pool.replay"),
         ("embed", "pool.Pool.replay"),
         ("bench", "pool.Pool.replay"),
+        ("batch", "pool.Pool.replay"),
         ("serve", "pool.Pool.replay"),
     ],
 )
 def test_ctrl_c_ends_a_command_without_finishing_the_work_under_way(tmp_path, command, function):
     model = tiny_model(tmp_path / "model", num_hidden_layers=8)  # about 60 tensors and stages
     (tmp_path / "texts.txt").write_text("A bird sings\n")
+    request = {"custom_id": "a", "method": "POST", "url": "/v1/completions"}
+    (tmp_path / "requests.jsonl").write_text(json.dumps(request | {"body": {"prompt": "A bird"}}))
     rest = {
         "run": ["Hello"],
         "embed": [tmp_path / "texts.txt", "-o", tmp_path / "vectors.npy"],
         "bench": ["--prompt", 8],
+        "batch": [tmp_path / "requests.jsonl", "-o", tmp_path / "replies.jsonl"],
         "serve": ["--port", 0],
     }[command]
     cold = {"DUNNOCK_CACHE_DIR": tmp_path / "cache"} if "compiler" in function else {}

@@ -1,7 +1,11 @@
-"""What Ctrl-C is to the main thread, for a thread that signals do not reach."""
+"""How Ctrl-C gets from the main thread to work that runs on another."""
 
 from collections.abc import Callable
 from contextvars import ContextVar
+
+# The longest that the main thread sleeps at a time. Python runs signal handlers only there, and a
+# signal that another thread takes, or that comes just before the sleep, does not wake it.
+WAKE_SECONDS = 0.1
 
 is_stopping: ContextVar[Callable[[], bool]] = ContextVar("is_stopping", default=lambda: False)
 

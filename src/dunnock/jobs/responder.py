@@ -1,11 +1,13 @@
 """The server's routes without the server, for a stream of requests."""
 
 import asyncio
+from asyncio import FIRST_COMPLETED
 from collections.abc import Generator, Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
 from dunnock.checks import shown
+from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models
@@ -50,7 +52,7 @@ class Responder:
                     running.add(loop.create_task(self._reply(request)))
                 if not running:
                     return
-                first = asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+                first = asyncio.wait(running, timeout=WAKE_SECONDS, return_when=FIRST_COMPLETED)
                 done, running = self._runner.run(first)
                 for reply in sorted(task.result() for task in done):
                     # That is no verdict on the request, which a later run should try again.

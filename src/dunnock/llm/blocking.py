@@ -2,9 +2,10 @@
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Self
 
+from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
 from dunnock.llm.base import (
@@ -99,7 +100,11 @@ class LLM(PoolingCalls):
         try:
             call.start(events.put)
             while not call.is_done:
-                yield call.receive(events.get())
+                try:
+                    event = events.get(timeout=WAKE_SECONDS)
+                except Empty:
+                    continue
+                yield call.receive(event)
         finally:
             call.cancel()
 

@@ -3,8 +3,9 @@
 from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import closing
+from contextlib import closing, suppress
 
+from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.engine.pooling import Pooling
 from dunnock.engine.request import BatchRequest, Priority
 from dunnock.engine.thread import Engine
@@ -80,7 +81,8 @@ class Run:
                     yield self.outcomes.popleft()
                 if waiting is None:
                     return
-                waiting.result()
+                with suppress(TimeoutError):
+                    waiting.result(WAKE_SECONDS)
 
     def advance(self) -> Future[None] | None:
         """Tokenize, send and conclude what can be. Returns what to wait for; None at the end."""

@@ -12,6 +12,7 @@ from types import FrameType
 
 import uvicorn
 
+from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.errors import InvalidRequest
 from dunnock.server.app import build_app
 from dunnock.server.connection import MAX_HEAD_BYTES, impatient_protocol
@@ -28,7 +29,7 @@ def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
     """Be the process's server until SIGTERM or Ctrl-C."""
     with bind(settings) as listener:  # first, so that a port in use is told before a slow load
         models = load_models(entries)
-        asyncio.run(models.warm_up())
+        asyncio.run(_warm_up(models))
         # The engine gives up the GIL many times a step, and waits this long each time to get it
         # back from a thread that is reading a large body.
         sys.setswitchinterval(0.0005)
@@ -36,6 +37,13 @@ def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
         gc.collect()
         gc.freeze()  # or each full collection stalls every stream to walk the vocabularies
         server.run([listener])
+
+
+async def _warm_up(models: Models) -> None:
+    warming = asyncio.create_task(models.warm_up())
+    while not warming.done():
+        await asyncio.wait([warming], timeout=WAKE_SECONDS)
+    warming.result()
 
 
 def bind(settings: Settings) -> socket.socket:
