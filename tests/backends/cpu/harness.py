@@ -1,6 +1,7 @@
 """Small networks, and a way to run them on either backend below the context."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -68,19 +69,22 @@ def normal(random, *shape):
     return random.standard_normal(shape, np.float32)
 
 
-def whole_numbers(random, rows, columns, limit):
-    """Values that codes within `limit` hold exactly, with another scale for each 32."""
-    x = random.integers(-limit, limit + 1, (rows, columns)).astype(np.float32)
-    x[:, ::32] = limit
-    scales = np.float32(2.0 ** random.integers(-2, 3, (rows, columns // 32 + 1)))
-    return x * np.repeat(scales, 32, axis=1)[:, :columns]
+def whole_numbers(random, rows, columns, block=32, first=127, others=127):
+    """Values that codes hold exactly, with another scale for each block. By default, bytes."""
+    x = random.integers(-others, others + 1, (rows, columns)).astype(np.float32)
+    x[:, ::block] = first
+    scales = np.float32(2.0 ** random.integers(-2, 3, (rows, columns // block + 1)))
+    return x * np.repeat(scales, block, axis=1)[:, :columns]
+
+
+# For `Int16`. With larger others, a block could be too long to keep its scale.
+whole_words = partial(whole_numbers, block=128, first=32767, others=2900)
 
 
 def random_tensor(random, kind, rows, columns):
     """Random bits, so that every code and every bit of each scale is used."""
     if kind in ("F32", "F16", "BF16"):
-        values = whole_numbers(random, rows, columns, 8191)  # F32 may run as 14 bits and a scale
-        return Tensor.of(kind, values / 4096).converted(kind)
+        return Tensor.of(kind, whole_words(random, rows, columns) / 4096).converted(kind)
     values, size = quants.block_size(kind)
     blocks = random.integers(0, 256, (rows, columns // values, size), np.uint8)
     offset = 0

@@ -22,6 +22,7 @@ from dunnock import ModelConfig, machine
 from dunnock.backends.cpu import executor, kernels, shortlist
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import ISAS, supported
+from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, Replay, Work
@@ -54,7 +55,9 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect"
 
 TESTED = list(dict.fromkeys([supported()[0].name, "avx512-bf16", "avx2", "generic"]))  # each width
 GUARD = 16 << 20  # wider than any stride here, so that no access jumps it
-SPARE = 2 * LINE  # `columns` may read this far past its last row, and a plan's arena allows it
+SPARE = (
+    4 * WIDEST_INPUT
+)  # `columns` may read this far past its last row, and a plan's arena allows it
 
 
 @cache
@@ -183,7 +186,16 @@ def rows(width, isa):
         x = ops.activate(ops.activate(x, "gelu"), "silu", times=x)
         return ops.columns(x, width - 1, width)
 
-    return fed(cpu(network(normal(random, 9, width), 1, body), isa), ([1], None), ([9], None))
+    def multiplied(ops, x, whole, last):
+        """Products read the widest runs of a row."""
+        return ops.linear(body(ops, x), last, residual=ops.linear(ops.norm(x, norms[1]), whole))
+
+    table, linears = (
+        normal(random, 9, width),
+        [random_tensor(random, "F32", 1, n) for n in (width, 1)],
+    )
+    nets = network(table, 1, body), network(table, 1, multiplied, *map(Linear, linears))
+    return [x for net in nets for x in fed(cpu(net, isa), ([1], None), ([9], None))]
 
 
 def attention(layer, isa, kv_type="f16"):

@@ -17,6 +17,7 @@ from tests.backends.cpu.harness import (
     run,
     runnable,
     whole_numbers,
+    whole_words,
 )
 
 
@@ -31,7 +32,7 @@ def shape(kind):
 def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
     random, (rows, columns) = np.random.default_rng(0), shape(kind)
     weight = random_tensor(random, kind, rows, columns)
-    x = whole_numbers(random, 150, columns, 8191 if kind == "F32" else 127)
+    x = (whole_words if kind == "F32" else whole_numbers)(random, 150, columns)
     if kind == "Q1_0":  # whose inputs are rounded as sums of four, with a scale for each 128
         x = random.integers(-31, 32, x.shape).astype(np.float32)
         x.reshape(len(x), -1, 32)[..., :4] = 127, 0, 0, 0
@@ -68,6 +69,19 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
 
 
+@pytest.mark.parametrize("isa", isas())
+def test_f32_rows_times_themselves_do_not_overflow(isa):
+    """No dot product is larger for its lengths. The rows run from one spike to all alike."""
+    random, columns = np.random.default_rng(5), 384
+    flat = np.arange(columns) % 128 < np.arange(1, 129)[:, None]
+    values = np.float32([*flat, *normal(random, 40, columns), *normal(random, 40, columns) ** 5])
+    x = np.concatenate([values, -values])
+
+    [result] = run(cpu(product_network(x, Tensor.of("w", values)), isa), [np.arange(len(x))])
+    lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(values, axis=1))
+    assert (np.abs(result - x.astype(np.float64) @ values.T) < 3e-4 * lengths).all()
+
+
 @pytest.mark.parametrize("kind", LAYOUTS)
 def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind):
     random, (rows, columns) = np.random.default_rng(1), shape(kind)
@@ -84,7 +98,7 @@ def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind)
     np.testing.assert_allclose(looked_up, values, atol=3e-7 * np.abs(values).max())
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q1_0", "BF16"])
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q1_0", "BF16", "F32"])
 def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
     random = np.random.default_rng(2)
     x = normal(random, 9, 256)
@@ -99,7 +113,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
 def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
     random = np.random.default_rng(3)
     weight = Tensor.of("w", normal(random, 40, 256)).converted(kind)
-    x = whole_numbers(random, 5, 256, 127)
+    x = whole_numbers(random, 5, 256)
     [result] = run(cpu(product_network(x, weight), supported()[0]), [np.arange(5)])
     expected = x @ weight.floats().T
     np.testing.assert_allclose(result, expected, atol=0.03 * expected.std())

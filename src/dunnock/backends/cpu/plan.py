@@ -12,6 +12,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.backends.cpu.pool import shared_pool
@@ -158,4 +159,4 @@ def _lay_out(stages: list[list[Launch]]) -> tuple[dict[Buffer, int], int]:
         for buffer in used:
             if last_use[buffer] == index and not buffer.kept:
                 free[buffer.size].append(offsets[buffer])
-    return offsets, end + 2 * LINE  # a row's last slice may be read past its end
+    return offsets, end + 4 * WIDEST_INPUT  # a row may be read past its end

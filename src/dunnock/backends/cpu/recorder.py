@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
-from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, FloatArithmetic
+from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT, Arithmetic, FloatArithmetic
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
@@ -87,7 +87,8 @@ class Recorder:
 
     def norm(self, x: Rows, norm: Norm) -> Rows:
         function: Function = "layer_norm" if norm.centered else "rms_norm"
-        return self._whole(x).under(function, numbers=_norm_numbers(norm, SLICE))
+        numbers = np.pad(_norm_numbers(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
+        return self._whole(x).under(function, numbers=numbers)
 
     def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
         return self._whole(x).under(activation, self.stored(times) if times else None)
@@ -252,7 +253,7 @@ class Recorder:
         if arithmetic == self._floats and x.is_stored and x.width % SLICE == 0:
             return x.source, x.stride
         if arithmetic not in x.forms:
-            size = -(-x.width // arithmetic.columns) * arithmetic.input_size
+            size = -(-x.width // arithmetic.input_columns) * arithmetic.stored_size
             stride = (
                 stride_of(x.width) if arithmetic == self._floats else (size // LINE + 1 | 1) * LINE
             )

@@ -9,7 +9,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, SLICE, Field, Int16, Layout, Planes
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Int16, Layout, Planes
 from dunnock.backends.cpu.kernels.product import LINE, Product, arithmetic_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
@@ -132,11 +132,13 @@ def _report_conversions(matrices: dict[Tensor, Matrix]) -> None:
 
 def _as_int16(stored: Bytes) -> Bytes:
     values = stored.view(np.float32)
-    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % SLICE))).reshape(-1, SLICE)
+    blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % Int16.columns)))
+    blocks, tiny = blocks.reshape(-1, Int16.columns), np.finfo(np.float32).tiny
     with np.errstate(all="ignore"):  # a value that is not finite spoils its scale
-        scales = np.abs(blocks).max(axis=1, keepdims=True) / np.float32(Int16.limit)
-        codes = np.rint(blocks / np.maximum(scales, np.finfo(np.float32).tiny)).astype(np.int16)
-    codes = codes.reshape(-1, 2, 2).swapaxes(1, 2).reshape(-1, SLICE)
+        lengths = np.sqrt(np.einsum("ij,ij->i", blocks, blocks, dtype=np.float64))
+        scales = np.maximum(np.abs(blocks).max(axis=1) / Int16.limit, lengths / Int16.length)
+        scales = scales.astype(np.float32)[:, None]
+        codes = np.rint(blocks / np.maximum(scales, tiny)).astype(np.int16)
     return np.hstack([scales.view(np.uint8), codes.view(np.uint8)]).reshape(len(values), -1)
 
 

@@ -20,8 +20,10 @@ from dunnock.backends.cpu.jit.trace import (
     constant,
     select,
 )
-from dunnock.backends.cpu.kernels.layouts import SLICE, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Quantized
 from dunnock.backends.cpu.kernels.math import outer_sum, quantize
+
+WIDEST_INPUT = 128  # the most `input_columns`: a row is read in whole runs of those
 
 Operands = Callable[[int], Value]  # one vector of rows: an operand by its number, asked in order
 Tile = Sequence[Sequence[Variable]]  # [tokens][vectors]
@@ -34,6 +36,7 @@ class Block(NamedTuple):
     slices: Slices  # the pass that must be made, since it also fetches what follows
     again: Slices
     scale: Callable[[int], Value]  # `d`, for a vector of rows
+    inputs: list[Address]  # each token's, of the first slice
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class Arithmetic(ABC):
     isa: Isa
 
     columns: ClassVar[int] = SLICE  # in one `accumulate`
+    input_columns: ClassVar[int] = SLICE  # in one `store_input`
+    in_place: ClassVar[bool] = False  # whether the operands are the stored words, with no decoding
     vectors: ClassVar[int] = 2  # of rows, in a tile and so in a panel
     token_group: ClassVar[int] = 144  # whose inputs stay in the L2 cache while all panels pass
 
@@ -60,6 +65,11 @@ class Arithmetic(ABC):
         """Bytes for `columns` of one token."""
 
     @property
+    def stored_size(self) -> int:
+        """Bytes for `input_columns` of one token."""
+        return self.input_columns // self.columns * self.input_size
+
+    @property
     @abstractmethod
     def operand_count(self) -> int: ...
 
@@ -69,7 +79,7 @@ class Arithmetic(ABC):
 
     @abstractmethod
     def store_input(self, to: Address, slices: list[Value]) -> None:
-        """Store `columns` floats, given 32 at a time."""
+        """Store `input_columns` floats, given 32 at a time."""
 
     @abstractmethod
     def operands(self, weights: Layout) -> Operands:
@@ -115,6 +125,7 @@ class BFloatArithmetic(Arithmetic):
 
     input_size = 2 * SLICE
     operand_count = SLICE // 2
+    in_place = True
     vectors = FloatArithmetic.vectors
 
     def store_input(self, to: Address, slices: list[Value]) -> None:
@@ -137,26 +148,22 @@ class BFloatArithmetic(Arithmetic):
 
 @dataclass(frozen=True)
 class WordArithmetic(Arithmetic):
-    """For `Int16`, and for whole signed bytes on CPUs whose byte products saturate.
+    """For whole signed bytes, on CPUs whose byte products saturate.
 
     Inputs are 32 int16, each quad in the order 0, 2, 1, 3, then their scale. The operands are 16
     pairs of codes in that order, then the scale.
     """
-
-    limit: int  # of the inputs
 
     input_size = 2 * SLICE + 4
     operand_count = 17
 
     def store_input(self, to: Address, slices: list[Value]) -> None:
         [x] = slices
-        codes, scale = quantize(x, self.limit)
+        codes, scale = quantize(x, 32767)
         to.store(codes.to(I16).pick([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
         to.store(scale, 16)
 
     def operands(self, weights: Layout) -> Operands:
-        if isinstance(weights, Int16):
-            return lambda number: weights.word("pairs", number) if number < 16 else weights.scale()
         assert isinstance(weights, Quantized)
         quads: dict[int, Value] = {}
 

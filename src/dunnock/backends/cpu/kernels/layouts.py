@@ -88,6 +88,9 @@ class Layout(ABC):
     def half(self, name: str) -> Value:
         return self.isa.from_half(self.unit(name))
 
+    def block_scale(self) -> Value:
+        return self.half("d")
+
     @abstractmethod
     def weights(self) -> Iterator[Value]:
         """The slice's columns as float32, each decoded when it is asked for."""
@@ -122,23 +125,27 @@ class Float16(Layout):
 
 
 class Int16(Layout):
-    """Not a file's type: float32 weights, rounded at load to a scale and 14-bit codes.
+    """Not a file's type: float32 weights, rounded at load to a scale and 16-bit codes.
 
-    Each four codes are in the order 0, 2, 1, 3, which is how `WordArithmetic` wants them.
+    Inputs are rounded alike. A block's codes, as a vector, are at most `length` long before they
+    are rounded. So by the Cauchy-Schwarz inequality, the dot product of two fits an int32.
     """
 
-    fields = (Field("d", 4), Field("pairs", 64))
-    limit = 8191  # of codes and of inputs, so that 32 products fit an int32
+    fields = (Field("d", 4), Field("pairs", 256))
+    columns = 128
+    limit = 32767
+    length = 46300  # rounding adds under 6, and the root of 2**31 is 46340
 
-    def scale(self) -> Value:
+    def pair(self, index: int) -> Value:
+        return self.word("pairs", self.slice * SLICE // 2 + index)
+
+    def block_scale(self) -> Value:
         return self.word("d").view(F32)
 
     def weights(self) -> Iterator[Value]:
-        scale = self.scale()
-        for quad in range(SLICE // 4):
-            pairs = [self.word("pairs", 2 * quad + i) for i in range(2)]
-            for shift in (16, 0):
-                yield from ((pair << shift).shift_signed(16).to(F32) * scale for pair in pairs)
+        scale = self.block_scale()
+        for pair in map(self.pair, range(SLICE // 2)):
+            yield from ((pair << shift).shift_signed(16).to(F32) * scale for shift in (16, 0))
 
 
 class Quantized(Layout):

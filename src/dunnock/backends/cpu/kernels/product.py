@@ -38,17 +38,20 @@ from dunnock.backends.cpu.kernels.layouts import (
 )
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.signs import SignArithmetic
+from dunnock.backends.cpu.kernels.words import Int16Arithmetic
 
 LINE = 64
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
+_RUN_BYTES = 128 << 10  # of weights that are read in place: well within an L2 cache
 
 _Place = tuple[int, Type]  # an offset in bytes, and what is there
+_Staged = Callable[[Value], list[Operands]]  # for a slice of the stage, those of each vector
 
 
 def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
     """The fastest arithmetic for a layout; with `exact`, the one that does not round inputs."""
     if layout is Int16:
-        return WordArithmetic(isa, Int16.limit)
+        return Int16Arithmetic(isa)
     if layout is BFloat16 and isa.fast_bfloat and not exact:
         return BFloatArithmetic(isa)
     if exact or not issubclass(layout, Quantized):
@@ -56,7 +59,7 @@ def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
     if layout is Q1_0 and isa.fast_look_up:
         return SignArithmetic(isa)
     if layout.signed and isa.narrow_sums:
-        return WordArithmetic(isa, 32767)
+        return WordArithmetic(isa)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = FactorArithmetic if isa.narrow_sums and layout.columns >= 8 * SLICE else ByteArithmetic
     return kind(isa, zero, layout.group, layout.has_minimum)
@@ -67,7 +70,8 @@ class Product:
     """An item is one panel for one group of tokens.
 
     A few tokens decode the weights in registers as they stream past. More tokens share a stage:
-    a run of slices, decoded once into scratch memory.
+    a run of slices, decoded once into scratch memory. Weights that need no decoding are their
+    own stage.
     """
 
     arithmetic: Arithmetic
@@ -83,7 +87,8 @@ class Product:
 
     @property
     def scratch_size(self) -> int:
-        return self._stage_blocks * self._slices * self._staged_size + self._totals_size + LINE
+        slices = 0 if self.arithmetic.in_place else self._stage_blocks * self._slices
+        return slices * self._staged_size + self._totals_size + LINE
 
     def run(
         self,
@@ -115,22 +120,26 @@ class Product:
                 with when(residual.is_set):
                     (residual + place).prefetch()
 
+        def finish(start: Value, stop: Value) -> None:
+            for token in loop(start, stop):
+                place = (first + token) * out_stride + offset
+                y = Variable(scratch.load(results, token))
+                with when(bias.is_set):
+                    y.value += (bias + offset).load(results)
+                with when(residual.is_set):
+                    y.value += (residual + place).load(results)
+                (out + place).store(y.value)
+
         direct = self._direct  # staging pays from the third such tile
         with when(count <= 2 * direct):
             for token, size in tiles(count, range(direct, 0, -1)):
                 rows = [inputs + (token + t) * input_stride for t in range(size)]
                 self._stream(own, blocks, rows, scratch + token * (4 * self.panel_rows))
+            finish(constant(count.type, 0), count)
         with when(count > 2 * direct):
-            self._through_stage(own, blocks, inputs, input_stride, count, scratch, fetch_results)
-
-        for token in loop(0, count):
-            place = (first + token) * out_stride + offset
-            y = Variable(scratch.load(results, token))
-            with when(bias.is_set):
-                y.value += (bias + offset).load(results)
-            with when(residual.is_set):
-                y.value += (residual + place).load(results)
-            (out + place).store(y.value)
+            self._through_stage(
+                own, blocks, inputs, input_stride, count, scratch, fetch_results, finish
+            )
 
     def _stream(
         self, panel: list[Address], blocks: Value, inputs: list[Address], totals: Address
@@ -157,7 +166,9 @@ class Product:
 
         for index in loop(0, blocks):
             scale = partial(self._scale, planes.step(panel, index))
-            self.arithmetic.add_block(tile, Block(slices(index, True), slices(index, False), scale))
+            own = [x + index * (self._slices * self.arithmetic.input_size) for x in inputs]
+            block = Block(slices(index, True), slices(index, False), scale, own)
+            self.arithmetic.add_block(tile, block)
         self._save(tile, totals)
 
     def _while_fetching(self, lines: list[Address], operands: Operands, number: int) -> Value:
@@ -176,6 +187,7 @@ class Product:
         count: Value,
         totals: Address,
         fetch_results: Callable[[Value], None],
+        finish: Callable[[Value, Value], None],
     ) -> None:
         arithmetic, stage = self.arithmetic, totals + (self._totals_size + LINE)
         vectors = range(arithmetic.vectors)
@@ -189,9 +201,7 @@ class Product:
         for plane, pace in enumerate(paces):
             cursors.store(constant(count.type, pace) // count + 1, turn + plane)
 
-        def slices(
-            places: list[list[_Place]], rows: list[Address], index: Value, fetch: bool
-        ) -> Slices:
+        def slices(operands: _Staged, rows: list[Address], index: Value, fetch: bool) -> Slices:
             first = index * self._slices
             for slice in loop(first, first + self._slices) if self._slices > 1 else [first]:
                 if fetch:
@@ -199,13 +209,14 @@ class Product:
                     for line in lines:
                         (cursor.follow() + line).prefetch()
                     cursor.store(cursor.follow() + cursor.load(count.type, turn))
-                decoded = stage + slice * self._staged_size
-                operands: list[Operands] = [partial(_load, decoded, own) for own in places]
-                yield operands, [x + slice * arithmetic.input_size for x in rows]
+                yield operands(slice), [x + slice * arithmetic.input_size for x in rows]
 
         for start in loop(0, blocks, self._stage_blocks):
             staged = minimum(blocks - start, self._stage_blocks)
-            places = self._decode(planes.step(panel, start), staged, stage)
+            if arithmetic.in_place:
+                operands: _Staged = partial(self._stored, planes.step(panel, start))
+            else:
+                operands = self._decode(planes.step(panel, start), staged, stage)
             for plane, following in enumerate(planes.step(panel, start + staged)):
                 cursors.store(following, plane)
             for token, size in tiles(count, range(arithmetic.tokens, 0, -1)):
@@ -220,13 +231,21 @@ class Product:
                 origin = inputs + start * (self._slices * arithmetic.input_size)
                 rows = [origin + (token + t) * input_stride for t in range(size)]
                 for index in loop(0, staged):
-                    passes = partial(slices, places, rows, index)
+                    passes = partial(slices, operands, rows, index)
                     scale = partial(self._scale, planes.step(panel, start + index))
-                    arithmetic.add_block(tile, Block(passes(True), passes(False), scale))
+                    own = [x + index * (self._slices * arithmetic.input_size) for x in rows]
+                    arithmetic.add_block(tile, Block(passes(True), passes(False), scale, own))
                 self._save(tile, row)
+                with when((start + staged).equals(blocks)):
+                    finish(token, token + size)
 
-    def _decode(self, first: list[Address], blocks: Value, stage: Address) -> list[list[_Place]]:
-        """Returns where the operands are within a staged slice: [vectors][operands]."""
+    def _stored(self, first: list[Address], slice: Value) -> list[Operands]:
+        """Every slice of a block has an equal share of each plane."""
+        skip = slice % self._slices * (self._staged_size // len(first))
+        block = [share + skip for share in self._planes.step(first, slice // self._slices)]
+        return [self._operands(block, v, 0) for v in range(self.arithmetic.vectors)]
+
+    def _decode(self, first: list[Address], blocks: Value, stage: Address) -> _Staged:
         for index in loop(0, blocks):
             for slice in range(self._slices):
                 to = stage + (index * self._slices + slice) * self._staged_size
@@ -238,13 +257,15 @@ class Product:
                         (to + offset).store(value)
                         own.append((offset, value.type))
                         offset += value.type.size
-        return places
+        return lambda slice: [
+            partial(_load, stage + slice * self._staged_size, own) for own in places
+        ]
 
     def _operands(self, block: list[Address], vector: int, slice: int) -> Operands:
         return self.arithmetic.operands(self._weights(block, vector, slice))
 
     def _scale(self, block: list[Address], vector: int) -> Value:
-        return self._weights(block, vector, 0).half("d")
+        return self._weights(block, vector, 0).block_scale()
 
     def _weights(self, block: list[Address], vector: int, slice: int) -> Layout:
         isa = replace(self.isa, lanes=self.arithmetic.lanes)
@@ -266,7 +287,9 @@ class Product:
     @property
     def _direct(self) -> int:
         """Tokens in a tile that decodes for itself, which takes registers."""
-        return min(self.arithmetic.tokens, 4 if self._slices == 1 else 3)
+        return min(
+            self.arithmetic.tokens, 4 if self._slices == 1 or self.arithmetic.in_place else 3
+        )
 
     @property
     def _planes(self) -> Planes:
@@ -278,7 +301,8 @@ class Product:
 
     @property
     def _stage_blocks(self) -> int:
-        return max(1, _STAGE_BYTES // (self._staged_size * self._slices))
+        room = _RUN_BYTES if self.arithmetic.in_place else _STAGE_BYTES
+        return max(1, room // (self._staged_size * self._slices))
 
     @property
     def _totals_size(self) -> int:

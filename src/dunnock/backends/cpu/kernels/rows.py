@@ -103,13 +103,13 @@ class MapRows:
             with when(sources.is_set):
                 source.value = sources.integer(token)
             rows = x + offset + source.value * stride, other + source.value * stride
-            slices, step = function(*rows), self.arithmetic.columns
+            slices, step = function(*rows), self.arithmetic.input_columns
             for start in loop(0, width, step):
                 # A long step's rows have left the cache, and the CPU alone fetches them too late.
                 for row in rows[: 1 + (self.gated or self.function == "add")]:
                     for line in range(0, 4 * step, LINE):
                         (row + (stride + 4 * start + line)).prefetch()
-                to = out + token * out_stride + start // step * self.arithmetic.input_size
+                to = out + token * out_stride + start // step * self.arithmetic.stored_size
                 columns = (start + offset for offset in range(0, step, SLICE))
                 self.arithmetic.store_input(to, [inside(slices(c), c) for c in columns])
 

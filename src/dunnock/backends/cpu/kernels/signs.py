@@ -32,7 +32,7 @@ class SignArithmetic(Arithmetic):
     vector is a row. The operands are each table's indexes, then the scale.
     """
 
-    columns = 4 * _TABLES
+    columns = input_columns = 4 * _TABLES
     input_size = _TABLES * _TABLE.size + 16
     operand_count = _TABLES + 1
     tokens = 1
