@@ -28,6 +28,7 @@ TARGETS = [
 OWN_INSTRUCTIONS = {
     "avx512-bf16": [r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm"],
     "avx512": [r"vpdpbusd.*zmm", r"vpdpwssd.*zmm", r"vpshufb.*zmm"],
+    "avx512-bw": [r"vpmaddubsw.*zmm", r"vpmaddwd.*zmm", r"vpshufb.*zmm"],
     "avx2-vnni": [r"\{vex\}\s+vpdpbusd.*ymm"],
     "avx2": [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm"],
     "neon": [r"sdot", r"tbl", r"fmla"],

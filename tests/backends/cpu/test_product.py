@@ -135,6 +135,7 @@ def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", ONE_OF_EACH)
-def test_products_on_avx2_vnni(kind):
-    isa = runnable(ISAS["avx2-vnni"])
+@pytest.mark.parametrize("name", ["avx2-vnni", "avx512-bw"])
+def test_products_on_sets_that_differ_in_products_alone(name, kind):
+    isa = runnable(ISAS[name])
     test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)

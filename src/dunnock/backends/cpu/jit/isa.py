@@ -38,7 +38,7 @@ class Isa:
     features: tuple[str, ...] = ()  # as LLVM names them
     lanes: int = 4  # of 32 bits
     registers: int = 16
-    # How weights come fastest from memory: as timed on Zen 3, and for AVX-512 on Zen 5.
+    # How weights come fastest from memory: as timed on Zen 3 and Skylake. Zen 5 differs.
     streams: int = 4  # that a thread reads at once
     ahead: int = 512  # bytes between the end of the block in use and those being fetched
 
@@ -162,13 +162,17 @@ class _Modern(Isa):
         return x.to(F16).view(I16)
 
 
-class Avx2(_Modern):
+class Avx(_Modern):
+    """AVX2 at 8 lanes, and AVX-512 at 16."""
+
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
-        pairs = intrinsic("x86.avx2.pmadd.ub.sw", I16 * 16, codes.view(I8), inputs.view(I8))
+        name = {8: "x86.avx2.pmadd.ub.sw", 16: "x86.avx512.pmaddubs.w.512"}[self.lanes]
+        pairs = intrinsic(name, sums.view(I16).type, codes.view(I8), inputs.view(I8))
         return (sums.view(I16) + pairs).view(I32)
 
     def dot_words(self, sums: Value, x: Value, y: Value) -> Value:
-        return sums + intrinsic("x86.avx2.pmadd.wd", sums.type, x.view(I16), y.view(I16))
+        name = {8: "x86.avx2.pmadd.wd", 16: "x86.avx512.pmaddw.d.512"}[self.lanes]
+        return sums + intrinsic(name, sums.type, x.view(I16), y.view(I16))
 
     def look_up(self, table: Value, indexes: Value) -> Value:
         name = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
@@ -179,7 +183,7 @@ class Avx2(_Modern):
         intrinsic("x86.sse2.pause", None)
 
 
-class Vnni(Avx2):
+class Vnni(Avx):
     """AVX-VNNI at 8 lanes, and AVX-512 VNNI at 16."""
 
     @property
@@ -224,16 +228,17 @@ class Neon(_Modern):
 
 
 _AVX2 = ("avx2", "fma", "f16c")
-_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
-_Avx512 = partial(Vnni, lanes=16, registers=32, streams=2, ahead=2048)
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl")
+_Vnni512 = partial(Vnni, lanes=16, registers=32, streams=2, ahead=2048)
 
 ISAS = {  # the fastest first
     isa.name: isa
     for isa in (
-        _Avx512("avx512-bf16", "x86_64", (*_AVX512, "avx512bf16")),
-        _Avx512("avx512", "x86_64", _AVX512),
+        _Vnni512("avx512-bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16")),
+        _Vnni512("avx512", "x86_64", (*_AVX512, "avx512vnni")),
+        Avx("avx512-bw", "x86_64", _AVX512, lanes=16, registers=32),
         Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),
-        Avx2("avx2", "x86_64", _AVX2, lanes=8),
+        Avx("avx2", "x86_64", _AVX2, lanes=8),
         Neon("neon", "aarch64", ("dotprod",), registers=32),
         Isa("generic"),
     )
