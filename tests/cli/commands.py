@@ -21,11 +21,16 @@ def arguments(command, *rest):
     return [command, str(tiny_folder()), "--backend", "reference", *map(str, rest)]
 
 
-def dunnock(command, *rest, stdin=b"", terminal=False):
+def dunnock(command, *rest, **options):
+    return typed(*arguments(command, *rest), **options)
+
+
+def typed(*words, stdin=b"", terminal=False):
+    """The command with just these arguments."""
     out, err = io.StringIO(), io.StringIO()
     out.isatty = lambda: terminal
     with (
-        patch.object(sys, "argv", ["dunnock", *arguments(command, *rest)]),
+        patch.object(sys, "argv", ["dunnock", *map(str, words)]),
         patch.object(sys, "stdin", io.TextIOWrapper(io.BytesIO(stdin))),
         patch.object(logging.getLogger("dunnock"), "handlers", []),
         redirect_stdout(out),

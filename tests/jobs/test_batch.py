@@ -11,7 +11,7 @@ import pytest
 
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.jobs.batch import open_job
-from dunnock.jobs.batch_output import Output, locked, model_key, request_key
+from dunnock.jobs.batch_output import Output, model_key, open_output, request_key
 from dunnock.jobs.lines import MAX_ROW_CHARACTERS
 from dunnock.jobs.responder import Reply, Request, Responder
 from tests.cli.commands import dunnock
@@ -125,7 +125,7 @@ def test_how_the_files_were_saved_changes_nothing(source, out, tmp_path):
 
 def test_a_file_cut_at_any_byte_resumes(source, out):
     def run():
-        with open_job(source) as job, locked(out) as file:
+        with open_job(source) as job, open_output(out) as file:
             output = Output(file, out, "0" * 12)
             job.resume(output)
             job.run(output, echo)
@@ -193,7 +193,7 @@ def test_files_that_cannot_be_a_job(source, out, tmp_path):
 
 @pytest.mark.parametrize("lines", [FOUR[:2], FOUR[::-1]])
 def test_an_input_that_changes_in_mid_job_is_noticed(source, out, lines):
-    with open_job(source) as job, locked(out) as file:
+    with open_job(source) as job, open_output(out) as file:
         write(source, lines)
         with pytest.raises(InvalidRequest, match="changed while"):
             job.run(Output(file, out, "0"), echo)
@@ -221,6 +221,7 @@ def test_a_dead_engine_is_not_blamed_on_the_requests():
             list(responder.replies([Request(0, TEXT, body)]))
 
 
+@pytest.mark.heavy
 def test_memory_does_not_grow_with_the_lines(source, out):
     def held(count):
         write(source, (request(f"{key}") for key in range(count)))
@@ -234,7 +235,7 @@ def test_memory_does_not_grow_with_the_lines(source, out):
 
         tracemalloc.start()
         for _ in ("run", "resume"):
-            with open_job(source) as job, locked(out) as file:
+            with open_job(source) as job, open_output(out) as file:
                 output = Output(file, out, "0")
                 job.resume(output)
                 job.run(output, sampling)
@@ -245,6 +246,7 @@ def test_memory_does_not_grow_with_the_lines(source, out):
     assert held(2000) < held(200) + 30_000  # a list of the lines' numbers would take 70,000
 
 
+@pytest.mark.heavy
 @posix
 def test_every_way_to_stop_resumes(source, out):
     slow = {"prompt": "Hello", "max_tokens": 8, "ignore_eos": True}

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
 from dunnock.cli.options import LlmFlags, ModelSource, PoolerJson, with_flags
+from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 @with_flags
+@stoppable()
 def batch(
     model: ModelSource,
     file: Annotated[
@@ -33,14 +35,14 @@ def batch(
 ) -> None:
     """Answer a file of requests in OpenAI's batch format. The same command resumes."""
     from dunnock.jobs.batch import open_job
-    from dunnock.jobs.batch_output import Output, locked, model_key
+    from dunnock.jobs.batch_output import Output, model_key, open_output
 
     if output.exists() and output.samefile(file):
         raise InvalidRequest(f"{output} is the input too")
     options = {**flags.given(), "pooler_config": pooler_config}
     with (
         open_job(file) as job,
-        locked(output) as stream,
+        open_output(output) as stream,
         _responder(model, options, cluster) as responder,
     ):
         results = Output(stream, output, model_key(responder.identity, pooler_config))

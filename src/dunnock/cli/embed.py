@@ -1,11 +1,9 @@
 """`dunnock embed`"""
 
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -14,11 +12,12 @@ from typer import Argument, Option
 from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
 from dunnock.cli.options import EngineFlags, Flags, ModelSource, PoolerJson, with_flags
+from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
-    from dunnock.jobs.embedding import Embedded
-    from dunnock.jobs.lines import Row
+    from dunnock.jobs.embedding import Embedder
+    from dunnock.jobs.ray_data import RayEmbedder
 
 
 @dataclass(frozen=True)
@@ -38,6 +37,7 @@ class VectorFlags(Flags):
 
 
 @with_flags
+@stoppable()
 def embed(
     model: ModelSource,
     file: Annotated[
@@ -64,64 +64,61 @@ def embed(
     cluster: RayFlags,
     flags: EngineFlags,
 ) -> None:
-    """Write a vector for each row of a file. A bad row keeps its place, and is reported."""
+    """Write a vector for each row of a file. A bad row keeps its place. It can be resumed."""
     from dunnock.jobs import texts
-    from dunnock.jobs.vectors import check_output, write_vectors
+    from dunnock.jobs.vectors import Draft, check_output
     from dunnock.progress import track
+    from dunnock.writing import replacing
 
     is_piped = str(file) == "-"
     check_output(output)
     if not is_piped and output.exists() and output.samefile(file):
         raise InvalidRequest(f"{output} is the input too, and would be lost")
-    totals: Counter[str] = Counter()
-    with texts.open_text(0 if is_piped else file, encoding) as source:
+    total = bad = 0
+    with (
+        texts.open_text(0 if is_piped else file, encoding) as source,
+        replacing(output, keep_draft=True) as partial,
+    ):
         try:
             rows = texts.read_texts(
                 source, kind or texts.format_of(file), column=column, separator=separator
             )
             options = {**flags.given(), "pooler_config": pooler_config}
-            with _embedder(model, options, truncate, vectors.given(), cluster) as (embed_all, size):
-                results = track(embed_all(rows), "Embedding", _lines_in(file))
-                write_vectors(output, _reported(results, totals), size)
+            options |= {"truncate": truncate, "embed_options": vectors.given()}
+            with _embedder(model, options, cluster) as embedder:
+                draft = Draft(partial, output.suffix, embedder.dimensions, embedder.identity)
+                with closing(draft.fill(rows, embedder.embed_rows)) as outcomes:
+                    for line, why in track(outcomes, "Embedding", _lines_in(file)):
+                        total += 1
+                        if why is not None:
+                            bad += 1
+                            notice(f"line {line}: {why}")
         except UnicodeError as error:  # an encoding such as UTF-16 cannot go on past bad bytes
             raise InvalidRequest(f"{file} is not {source.encoding} text: {error}") from None
-    if totals["bad"]:
+    draft.forget()
+    if bad:
         raise InvalidRequest(
-            f"{totals['bad']} of {totals['all']} rows have no vector; "
+            f"{bad} of {total} rows have no vector; "
             f"they keep their places in {output}, beside the others"
         )
 
 
 @contextmanager
 def _embedder(
-    model: str, options: dict[str, Any], truncate: bool, vectors: dict[str, Any], cluster: RayFlags
-) -> "Iterator[tuple[Callable[[Iterable[Row]], Iterator[Embedded]], int]]":
-    """What turns rows into vectors, and their size."""
+    model: str, options: dict[str, Any], cluster: RayFlags
+) -> "Iterator[Embedder | RayEmbedder]":
     if cluster.ray is None:
-        from dunnock.jobs.embedding import embed_rows, embed_task
-        from dunnock.llm.blocking import LLM
+        from dunnock.jobs.embedding import Embedder
 
-        with LLM(model, **options) as llm:
-            task = embed_task(llm, truncate, vectors)
-            yield partial(embed_rows, llm, task), task.size
+        with closing(Embedder(model, **options)) as embedder:
+            yield embedder
     else:
         from dunnock.jobs.cluster import joined
 
         with joined(cluster.ray, cluster.replicas, options) as placement:
             from dunnock.jobs.ray_data import RayEmbedder
 
-            stage = {**options, "truncate": truncate, "embed_options": vectors}
-            embedder = RayEmbedder(placement, model, stage)
-            yield embedder.embed_rows, embedder.dimensions
-
-
-def _reported(rows: "Iterable[Embedded]", totals: Counter[str]) -> "Iterator[Embedded]":
-    for row in rows:
-        totals["all"] += 1
-        if row.error is not None:
-            totals["bad"] += 1
-            notice(f"line {row.line}: {row.error}")
-        yield row
+            yield RayEmbedder(placement, model, options)
 
 
 def _lines_in(file: Path) -> int | None:

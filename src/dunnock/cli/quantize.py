@@ -7,10 +7,12 @@ from typing import Annotated
 import typer
 
 from dunnock.cli.options import ModelSource
+from dunnock.cli.signals import stoppable
 
 _TYPES = "F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 or Q1_0, in any letter case."
 
 
+@stoppable()
 def quantize(
     model: ModelSource,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],

@@ -8,10 +8,9 @@ import hashlib
 import json
 import os
 import re
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from io import FileIO
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from typing import NamedTuple
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.responder import Reply
 from dunnock.server.route import to_json
+from dunnock.writing import locked, write_all
 
 _PREFIX = "batch_req_1_"
 _ID = re.compile(r"batch_req_(\d{1,4})_(\w+)_(\w+)", re.ASCII)
@@ -110,18 +110,11 @@ class Output:
 
     def _append(self, text: str) -> None:
         data = text.encode()
-        try:
-            rest = memoryview(data)
-            while rest:
-                rest = rest[self._file.write(rest) :]
-            self._whole += len(data)
-            if time.monotonic() - self._synced > _SYNC_SECONDS:
-                os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
-        except OSError as error:
-            with suppress(OSError):
-                self._file.truncate(self._whole)
-            raise OSError(f"cannot write to {self._path}: {error.strerror}") from None
+        write_all(self._file, self._whole, data)
+        self._whole += len(data)
+        if time.monotonic() - self._synced > _SYNC_SECONDS:
+            os.fsync(self._file.fileno())
+            self._synced = time.monotonic()
 
 
 def _is_torn(line: bytes) -> bool:
@@ -129,22 +122,10 @@ def _is_torn(line: bytes) -> bool:
 
 
 @contextmanager
-def locked(path: Path) -> Iterator[FileIO]:
-    """Open to append. The lock goes with the process, however that ends."""
+def open_output(path: Path) -> Iterator[FileIO]:
+    """Open to append, as the only writer."""
     if path.exists() and not path.is_file():
         raise InvalidRequest(f"the output must be a file, so that it can be resumed, unlike {path}")
-    with FileIO(path, "a+") as file:
-        try:
-            if sys.platform == "win32":
-                import msvcrt
-
-                file.seek(0)
-                msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
-            else:
-                import fcntl
-
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except (BlockingIOError, PermissionError):
-            raise InvalidRequest(f"another process is writing to {path}") from None
+    with locked(path), FileIO(path, "a+") as file:
         yield file
         os.fsync(file.fileno())

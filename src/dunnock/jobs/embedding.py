@@ -1,14 +1,16 @@
 """Vectors for any number of rows, in bounded memory."""
 
+import hashlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+from dunnock.core.config import Source
 from dunnock.errors import DunnockError
 from dunnock.formats.tensor import Floats
 from dunnock.jobs.lines import Row
-from dunnock.llm.pooling import PoolingCalls, pool_each, pooler_of
-from dunnock.pooling.task import Task
+from dunnock.llm.blocking import LLM
+from dunnock.llm.pooling import pool_each, pooler_of
 from dunnock.pooling.work import Item
 
 
@@ -18,24 +20,46 @@ class Embedded(NamedTuple):
     error: str | None = None  # why there is none
 
 
-def embed_task(llm: PoolingCalls, truncate: bool, options: Mapping[str, Any]) -> Task:
-    """`options` are those of `LLM.embed`. With `truncate`, no text is too long."""
-    cut = pooler_of(llm).longest("embed") if truncate else None
-    return pooler_of(llm).task("embed", **{"truncate_prompt_tokens": cut, **options})
+class Embedder:
+    """One model at one task. `embed_options` are those of `LLM.embed`, and `options` are `LLM`'s.
 
+    With `truncate`, no text is too long.
+    """
 
-def embed_rows(llm: PoolingCalls, task: Task, rows: Iterable[Row]) -> Iterator[Embedded]:
-    """One result for each row, in order."""
-    waiting: deque[Row] = deque()
+    def __init__(
+        self,
+        model: Source,
+        *,
+        truncate: bool = False,
+        embed_options: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._llm = llm = LLM(model, **options)
+        cut = pooler_of(llm).longest("embed") if truncate else None
+        chosen = {"truncate_prompt_tokens": cut, **(embed_options or {})}
+        self._task = pooler_of(llm).task("embed", **chosen)
+        self.dimensions = self._task.size
+        # The same for embedders that give the same vectors, so threads are no part of it.
+        weights = llm.model.identity, llm.model.recipe, llm.model.config.backend
+        settings = llm.pooler_config, llm.max_model_len, options.get("kv_type"), chosen
+        self.identity = hashlib.sha256(repr((weights, settings)).encode()).hexdigest()
 
-    def items() -> Iterator[Item]:
-        for row in rows:
-            waiting.append(row._replace(text=""))
-            yield Item(task, [] if row.error else row.text)  # no tokens: it only keeps its place
+    def embed_rows(self, rows: Iterable[Row]) -> Iterator[Embedded]:
+        """One result for each row, in order."""
+        waiting: deque[Row] = deque()
 
-    for outcome in pool_each(llm, items()):
-        row = waiting.popleft()
-        if row.error or isinstance(outcome, DunnockError):
-            yield Embedded(row.line, None, row.error or str(outcome))
-        else:
-            yield Embedded(row.line, outcome)
+        def items() -> Iterator[Item]:
+            for row in rows:
+                waiting.append(row._replace(text=""))
+                # A bad row has no tokens, and only keeps its place.
+                yield Item(self._task, [] if row.error else row.text)
+
+        for outcome in pool_each(self._llm, items()):
+            row = waiting.popleft()
+            if row.error or isinstance(outcome, DunnockError):
+                yield Embedded(row.line, None, row.error or str(outcome))
+            else:
+                yield Embedded(row.line, outcome)
+
+    def close(self) -> None:
+        self._llm.close()

@@ -9,7 +9,7 @@ import pyarrow
 import ray
 
 from dunnock.jobs.cluster import Placement, portable, portable_options
-from dunnock.jobs.embedding import Embedded
+from dunnock.jobs.embedding import Embedded, Embedder
 from dunnock.jobs.lines import Row
 from dunnock.jobs.responder import Reply, Request, Responder
 from dunnock.jobs.stages import Columns, EmbedStage, RespondStage
@@ -41,7 +41,7 @@ class RayResponder:
 
 
 class RayEmbedder:
-    """`options` are those of `EmbedStage`."""
+    """The twin of `Embedder`."""
 
     def __init__(self, placement: Placement, model: str, options: Mapping[str, Any]) -> None:
         source, given = portable(model), portable_options(options)
@@ -49,8 +49,12 @@ class RayEmbedder:
         def make() -> EmbedStage:
             return EmbedStage(source, **placement.options(given))
 
+        def describe() -> tuple[int, str]:
+            embedder = Embedder(source, **placement.options(given))
+            return embedder.dimensions, embedder.identity
+
         self._placement, self._make = placement, make
-        self.dimensions = ask(placement, lambda: make().dimensions)
+        self.dimensions, self.identity = ask(placement, describe)
 
     def embed_rows(self, rows: Iterable[Row]) -> Iterator[Embedded]:
         records = map(_record, rows)

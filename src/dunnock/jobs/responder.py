@@ -7,7 +7,7 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dunnock.checks import shown
-from dunnock.core.stopping import WAKE_SECONDS
+from dunnock.core.stopping import WAKE_SECONDS, deferring_signals
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models
@@ -48,12 +48,13 @@ class Responder:
         running: set[asyncio.Task[Reply]] = set()
         try:
             while True:
-                for request in islice(waiting, self._most_open - len(running)):
-                    running.add(loop.create_task(self._reply(request)))
-                if not running:
+                fresh = list(islice(waiting, self._most_open - len(running)))
+                if not (fresh or running):
                     return
-                first = asyncio.wait(running, timeout=WAKE_SECONDS, return_when=FIRST_COMPLETED)
-                done, running = self._runner.run(first)
+                with deferring_signals():  # an exception inside asyncio leaves its tasks half done
+                    running.update(loop.create_task(self._reply(request)) for request in fresh)
+                    first = asyncio.wait(running, timeout=WAKE_SECONDS, return_when=FIRST_COMPLETED)
+                    done, running = self._runner.run(first)
                 for reply in sorted(task.result() for task in done):
                     # That is no verdict on the request, which a later run should try again.
                     if reply.status >= 500 and self._llm.failure:
@@ -80,5 +81,5 @@ class Responder:
             return Reply(request.key, request_id, told.status, to_json(told.body()))
 
     def close(self) -> None:
-        with self._runner:
+        with deferring_signals(), self._runner:
             self._runner.run(self._models.close())

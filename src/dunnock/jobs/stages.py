@@ -9,10 +9,9 @@ import numpy as np
 from dunnock.checks import shown
 from dunnock.core.config import Source
 from dunnock.errors import InvalidRequest
-from dunnock.jobs.embedding import embed_rows, embed_task
+from dunnock.jobs.embedding import Embedder
 from dunnock.jobs.lines import Row
 from dunnock.jobs.responder import Request, Responder
-from dunnock.llm.blocking import LLM
 
 __all__ = ["EmbedStage", "RespondStage"]
 
@@ -60,9 +59,8 @@ class EmbedStage:
         **options: Any,
     ) -> None:
         self._column = column
-        self._llm = LLM(model, **options)
-        self._task = embed_task(self._llm, truncate, embed_options or {})
-        self.dimensions = self._task.size
+        self._embedder = Embedder(model, truncate=truncate, embed_options=embed_options, **options)
+        self.dimensions = self._embedder.dimensions
 
     def __call__(self, batch: Columns) -> dict[str, Any]:
         texts = _column(batch, self._column)
@@ -74,7 +72,7 @@ class EmbedStage:
         )
         vectors = np.full((len(texts), self.dimensions), np.nan, np.float32)
         errors = np.full(len(texts), "", object)
-        for row, vector, error in embed_rows(self._llm, self._task, rows):
+        for row, vector, error in self._embedder.embed_rows(rows):
             if vector is None:
                 errors[row] = error
             else:

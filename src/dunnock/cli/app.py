@@ -1,0 +1,45 @@
+"""The commands. Each is one file, which imports the engine only when it runs."""
+
+from typing import Annotated
+
+import typer
+
+from dunnock.cli import batch, bench, chat, embed, info, perplexity, pull, quantize, run, serve
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"dunnock {version('dunnock')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Fast inference for small language models, in pure Python."""
+
+
+app.command()(run.run)
+app.command()(chat.chat)
+app.command()(serve.serve)
+app.command()(embed.embed)
+app.command()(batch.batch)
+app.command()(bench.bench)
+app.command()(perplexity.perplexity)
+app.command()(info.info)
+app.command()(pull.pull)
+app.command()(quantize.quantize)
