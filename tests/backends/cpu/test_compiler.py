@@ -1,11 +1,14 @@
 import os
 import re
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
-from dunnock.backends.cpu.jit import compiler
+import dunnock
+from dunnock.backends.cpu.jit import code_cache, compiler
 from dunnock.backends.cpu.jit.isa import ISAS, choose
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
@@ -36,12 +39,13 @@ OWN_INSTRUCTIONS = {
 }
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["avx512", "avx2-vnni"])
 def test_a_dot_product_of_words_stays_one_instruction(name):
     isa = ISAS[name]
     machine = compiler.target_machine(isa, X86[0])
     kernel = Product(arithmetic_for(isa, Int16, exact=False), Int16)
-    assembly = machine.emit_assembly(compiler.optimized(kernel, machine))
+    assembly = machine.emit_assembly(compiler.optimized(compiler.traced(kernel), machine))
     assert assembly.count("vpdpwssd") > 10 * assembly.count("vpmaddwd")
 
 
@@ -53,11 +57,13 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
         arithmetic = arithmetic_for(isa, layout, exact=False)
         kernels += [Product(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
     for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):
-        kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, biased=True)]
+        kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, True, 50.0)]
     kernels += [MergeSpans(Partials(isa, 64)), MapRows(arithmetic, "gelu")]
 
     machine = compiler.target_machine(isa, triple)
-    code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)
+    code = "".join(
+        machine.emit_assembly(compiler.optimized(compiler.traced(k), machine)) for k in kernels
+    )
     for instruction in OWN_INSTRUCTIONS[isa.name]:
         assert re.search(instruction, code), instruction
     assert not re.findall(
@@ -75,7 +81,7 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
     assert choose().name == "generic"
 
 
-def start(model, cache, afterwards=""):
+def start(model, cache, afterwards="", **environment):
     program = f"""
 from dunnock import ModelConfig
 context = ModelConfig().load({str(model)!r}).context().build()
@@ -84,7 +90,7 @@ def answer():
 answer()
 {afterwards}
 """
-    environment = os.environ | {"DUNNOCK_CACHE_DIR": str(cache)}
+    environment = os.environ | environment | {"DUNNOCK_CACHE_DIR": str(cache)}
     command = [sys.executable, "-c", program]
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, text=True)
 
@@ -95,6 +101,7 @@ def finish(process):
     return output
 
 
+@pytest.mark.heavy
 def test_the_kernel_cache_survives_races_damage_and_being_unwritable(tmp_path):
     model, cache = tiny_model(tmp_path / "model"), tmp_path / "cache"
     first, second = map(finish, [start(model, cache), start(model, cache)])
@@ -103,15 +110,36 @@ def test_the_kernel_cache_survives_races_damage_and_being_unwritable(tmp_path):
         path: (path.stat().st_ino, path.read_bytes()) for path in (cache / "kernels").iterdir()
     }
 
-    cut, flipped, swapped, *sound = files
+    *sound, cut, flipped, swapped = sorted(files, key=lambda path: path.suffix != ".name")
     cut.write_bytes(files[cut][1][:100])
     flipped.write_bytes(files[flipped][1][:-1] + b"!")
     swapped.write_bytes(files[cut][1])
     assert finish(start(model, cache)) == first
     assert all(path.read_bytes() == code for path, (_, code) in files.items())
-    assert all(path.stat().st_ino == files[path][0] for path in sound)
+    assert all(path.stat().st_ino == files[path][0] for path in sound if not path.suffix)
 
     assert finish(start(model, cut)) == first  # a file, so that not even root can write under it
+
+
+@pytest.mark.heavy
+def test_an_edit_recompiles_just_the_kernels_that_it_changes(tmp_path):
+    package = shutil.copytree(Path(dunnock.__file__).parent, tmp_path / "source" / "dunnock")
+    model, kernels = tiny_model(tmp_path / "model"), tmp_path / "kernels"
+
+    def compiled_after(name, old, new):
+        before = set(kernels.glob("*"))
+        text = (package / name).read_text("utf-8")
+        assert old in text
+        (package / name).write_text(text.replace(old, new), "utf-8")
+        answer = finish(start(model, tmp_path, PYTHONPATH=str(package.parent)))
+        made = set(kernels.glob("*")) - before
+        return answer, {path.name.partition("_")[0] for path in made if not path.suffix}
+
+    answer, everything = compiled_after("errors.py", "Every", "Each")
+    assert {"Product", "Attend", "Replay"} < everything
+    assert compiled_after("backends/cpu/kernels/math.py", "Functions", "Maps") == (answer, set())
+    again, changed = compiled_after("core/executor.py", "PAGE_TOKENS = 32", "PAGE_TOKENS = 16")
+    assert (again, changed) == (answer, {"Attend", "StoreHeads"})
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
@@ -125,6 +153,6 @@ assert os.wait()[1] == 0
 answer()
 """
     answers = finish(
-        start(tiny_model(tmp_path), compiler._folder().parent, afterwards)
+        start(tiny_model(tmp_path), code_cache.folder().parent, afterwards)
     ).splitlines()
     assert answers == [answers[0]] * 3

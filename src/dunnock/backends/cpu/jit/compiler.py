@@ -1,26 +1,24 @@
-"""Compile kernels one at a time, and keep their machine code in the user's cache folder."""
+"""Turn kernels into native functions, compiling only what the cache lacks."""
 
 import ctypes
-import hashlib
 import inspect
 import os
-import tempfile
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import cache
-from pathlib import Path
 from typing import Protocol
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 
+from dunnock.backends.cpu.jit import code_cache
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import I64, Address, Value, trace
 from dunnock.progress import track
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
+_OPTIONS = {"opt": 3, "jit": True}
+_FUNCTION = "kernel"  # in traced IR; in machine code, a function has its file's name
 
 
 class Kernel(Protocol):
@@ -40,6 +38,7 @@ class Kernel(Protocol):
 
 _lock = threading.Lock()
 _addresses: dict[Kernel, int] = {}
+_linked: dict[str, int] = {}  # by name, which kernels with the same IR share
 
 
 def parameters(kernel: Kernel) -> dict[str, type]:
@@ -56,17 +55,50 @@ def load(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     """The address of each kernel's native function."""
     wanted = dict.fromkeys(kernels)
     with _lock:
-        codes = {kernel: _read(_name(kernel)) for kernel in wanted if kernel not in _addresses}
-        if missing := [kernel for kernel, code in codes.items() if not code]:
+        new = [kernel for kernel in wanted if kernel not in _addresses]
+        if missing := [kernel for kernel in new if not _link_cached(kernel)]:
             for kernel in track(missing, "Compiling kernels for this CPU (once)"):
-                machine = target_machine(kernel.isa)
-                codes[kernel] = machine.emit_object(optimized(kernel, machine))
-                _write(_name(kernel), codes[kernel])
-        for kernel, code in codes.items():
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses[kernel] = _engine().get_function_address(_name(kernel))
+                _compile(kernel)
         return {kernel: _addresses[kernel] for kernel in wanted}
+
+
+def _link_cached(kernel: Kernel) -> bool:
+    name = code_cache.read(_shortcut(kernel)).decode()
+    return bool(name) and _link(kernel, name, code_cache.read(name))
+
+
+def _compile(kernel: Kernel) -> None:
+    ir = traced(kernel)
+    settings = _toolchain(), _PASSES, _OPTIONS, kernel.isa.features, kernel.isa.tuning
+    name = f"{type(kernel).__name__}_{code_cache.digest(settings, ir)}"
+    if not _link(kernel, name, code_cache.read(name)):
+        machine = target_machine(kernel.isa)
+        module = optimized(ir, machine)
+        module.get_function(_FUNCTION).name = name
+        code_cache.write(name, code := machine.emit_object(module))
+        _link(kernel, name, code)
+    code_cache.write(_shortcut(kernel), name.encode())
+
+
+def _link(kernel: Kernel, name: str, code: bytes) -> bool:
+    """Give `kernel` the function `name`. False if that is neither linked already nor in `code`."""
+    if name not in _linked:
+        if not code:
+            return False
+        _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        _engine().finalize_object()
+        _linked[name] = _engine().get_function_address(name)
+    _addresses[kernel] = _linked[name]
+    return True
+
+
+def _shortcut(kernel: Kernel) -> str:
+    """The file that names the kernel's machine code, for as long as no source file changes."""
+    return f"{code_cache.digest(_toolchain(), code_cache.source_digest(), kernel)}.name"
+
+
+def _toolchain() -> tuple[str, str]:
+    return llvmlite.__version__, llvm.get_process_triple()
 
 
 def target_machine(isa: Isa | None = None, triple: str | None = None) -> llvm.TargetMachine:
@@ -75,10 +107,12 @@ def target_machine(isa: Isa | None = None, triple: str | None = None) -> llvm.Ta
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{name}" for name in (*isa.features, *isa.tuning)) if isa else ""
     target = llvm.Target.from_triple(triple or llvm.get_process_triple())
-    return target.create_target_machine(features=features, opt=3, jit=True)
+    return target.create_target_machine(features=features, **_OPTIONS)
 
 
-def optimized(kernel: Kernel, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+def traced(kernel: Kernel) -> str:
+    """The kernel's LLVM IR."""
+
     def body(arguments: Address, item: Value, scratch: Address) -> None:
         values = {
             name: arguments.follow(i) if kind is Address else arguments.load(I64, i)
@@ -90,7 +124,11 @@ def optimized(kernel: Kernel, machine: llvm.TargetMachine) -> llvm.ModuleRef:
     # Without a frame pointer LLVM does not align the vectors that it spills.
     width = 32 * kernel.isa.lanes
     attributes = f'"no-builtins" "frame-pointer"="all" "prefer-vector-width"="{width}"'
-    module = llvm.parse_assembly(trace(_name(kernel), body, attributes))
+    return trace(_FUNCTION, body, attributes)
+
+
+def optimized(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
+    module = llvm.parse_assembly(ir)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     for name in _PASSES:
@@ -105,47 +143,6 @@ def _engine() -> llvm.ExecutionEngine:
     # Never freed: worker threads may run its code until the process ends.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
     return engine
-
-
-@cache
-def _toolchain() -> bytes:
-    """A digest of everything besides a kernel's fields that decides its code."""
-    digest = hashlib.sha256(f"{llvmlite.__version__} {llvm.get_process_triple()}".encode())
-    for folder in ("jit", "kernels"):
-        for path in sorted((Path(__file__).parents[1] / folder).glob("*.py")):
-            digest.update(path.read_bytes())
-    return digest.digest()
-
-
-def _name(kernel: Kernel) -> str:
-    digest = hashlib.sha256(_toolchain() + repr(kernel).encode()).hexdigest()
-    return f"{type(kernel).__name__}_{digest[:32]}"
-
-
-def _folder() -> Path:
-    root = os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock")
-    return Path(root) / "kernels"
-
-
-def _seal(name: str, code: bytes) -> bytes:
-    return hashlib.sha256(name.encode() + code).digest() + code
-
-
-def _read(name: str) -> bytes:
-    """The cached code, or nothing if it is missing or damaged."""
-    with suppress(OSError):
-        sealed = (_folder() / name).read_bytes()
-        if sealed == _seal(name, sealed[32:]):
-            return sealed[32:]
-    return b""
-
-
-def _write(name: str, code: bytes) -> None:
-    with suppress(OSError):  # without a cache, the next process compiles again
-        _folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=_folder()) as private:
-            (Path(private) / name).write_bytes(_seal(name, code))
-            (Path(private) / name).replace(_folder() / name)
 
 
 def _unlock_in_child() -> None:

@@ -1,0 +1,51 @@
+"""Machine code, kept in the user's cache folder under a digest of the IR that it came from.
+
+Tracing a kernel just to learn that digest would slow every start. So a second, small file records
+each kernel's digest for the present source of the whole package. After any edit or upgrade, every
+kernel is traced again, and only those whose IR changed are compiled.
+"""
+
+import hashlib
+import os
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+import platformdirs
+
+from dunnock.writing import keep_in_cache
+
+
+def folder() -> Path:
+    root = os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock")
+    return Path(root) / "kernels"
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+
+
+@cache
+def source_digest() -> bytes:
+    """Of every module, since a kernel may take a constant from any of them."""
+    paths = sorted(Path(__file__).parents[3].rglob("*.py"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+
+
+def read(name: str) -> bytes:
+    """The file's contents, or nothing if it is missing or damaged."""
+    with suppress(OSError):
+        sealed = (folder() / name).read_bytes()
+        if sealed == _seal(name, sealed[32:]):
+            return sealed[32:]
+    return b""
+
+
+def write(name: str, contents: bytes) -> None:
+    with suppress(OSError):  # without a cache, the next process compiles again
+        folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        keep_in_cache(folder() / name, _seal(name, contents))
+
+
+def _seal(name: str, contents: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + contents).digest() + contents
