@@ -1,5 +1,8 @@
+import ctypes
 import os
+from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from dunnock import machine
@@ -45,10 +48,31 @@ def test_version_1_quotas_count(host):
     assert machine.usable_cores() == 1
 
 
-def test_memory_is_the_limit_less_what_cannot_give_way(host):
+def test_memory_is_the_limit_less_what_cannot_give_way(host, monkeypatch):
     host({"_MEMBERSHIP": "0::/", "_CGROUPS/memory.max": "5000"})
     host({"_CGROUPS/memory.stat": "anon 1200\nfile 3000"})
     assert machine.available_memory() == 3800
+    monkeypatch.setattr(psutil, "swap_memory", lambda: SimpleNamespace(free=700))
+    assert (machine.available_memory(), machine.memory_with_swap()) == (3800, 4500)
+    host({"_CGROUPS/memory.swap.max": "0"})
+    assert machine.memory_with_swap() == 3800
+
+
+@pytest.mark.parametrize(("reported", "threads"), [(3, 3), (6, 4), (None, 4)])
+def test_a_mac_leaves_out_its_efficiency_cores(host, monkeypatch, reported, threads):
+    """Against a stand-in for macOS's C library, which follows sysctlbyname's manual page."""
+    pointers = (ctypes.POINTER(kind) for kind in (ctypes.c_int32, ctypes.c_size_t))
+
+    @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *pointers, ctypes.c_void_p, ctypes.c_size_t)
+    def sysctlbyname(name, value, size, *new):
+        if reported is None or (name, size[0]) != (b"hw.perflevel0.physicalcpu", 4):
+            return -1
+        value[0] = reported
+        return 0
+
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+    assert (machine.usable_cores(), machine.default_threads()) == (4, threads)
 
 
 @pytest.mark.parametrize("size", [0, 100, 5 << 20])

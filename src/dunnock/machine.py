@@ -5,9 +5,11 @@ import math
 import mmap
 import os
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import psutil
@@ -17,6 +19,13 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _HUGE_PAGE = 2 << 20
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's names
+_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43  # this and the rest are Windows'
+_MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
+
+# How long a thread sleeps while it waits for a slower one. Windows would round any sleep up to a
+# tick of its timer, by default 15.6 ms, so there the thread only offers its core.
+NAP_MICROSECONDS = 0 if sys.platform == "win32" else 50
 
 
 def usable_cores() -> int:
@@ -37,6 +46,27 @@ def usable_cores() -> int:
     return cores
 
 
+def default_threads() -> int:
+    """One for each usable core, less a Mac's efficiency cores, which every step would wait for."""
+    cores = usable_cores()
+    if sys.platform == "darwin":
+        count, size = ctypes.c_int32(), ctypes.c_size_t(4)
+        places = ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)
+        ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", *places)
+        cores = min(cores, count.value or cores)  # before macOS 12 there is no such value
+    return cores
+
+
+def has_arm_dot_product() -> bool:
+    """Whether this 64-bit Arm CPU has `sdot`, as its system reports it."""
+    if sys.platform == "win32":
+        feature = _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE
+        return bool(ctypes.windll.kernel32.IsProcessorFeaturePresent(feature))
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
+    return sys.platform == "darwin"  # every Apple chip has it
+
+
 def offer_core() -> int:
     """The address of a C function that lets any waiting thread have the caller's core."""
     if sys.platform == "win32":
@@ -47,8 +77,24 @@ def offer_core() -> int:
 
 
 def available_memory() -> int:
-    """Bytes that this process can still take, within its cgroup's limit."""
-    available = psutil.virtual_memory().available
+    """Bytes that this process can still take without swapping, within its limits."""
+    return _within_limits(psutil.virtual_memory().available, swap=0)
+
+
+def memory_with_swap() -> int:
+    """Bytes that this process can take at all."""
+    memory = psutil.virtual_memory()
+    # macOS makes room by compressing other programs, and adds swap space as it needs it.
+    free = memory.total if sys.platform == "darwin" else memory.available
+    try:
+        swap = psutil.swap_memory().free
+    except RuntimeError:  # on Windows, with its performance counters switched off
+        swap = 0
+    return _within_limits(free, swap)
+
+
+def _within_limits(free: int, swap: int) -> int:
+    available = free + swap
     for group in _cgroups("memory"):
         limit = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         if limit and limit[0].isdigit():
@@ -56,7 +102,12 @@ def available_memory() -> int:
             usage = dict(zip(words[::2], words[1::2], strict=True))
             # Cached file pages count against the limit too, but give way.
             held = int(usage.get("anon") or usage.get("total_rss") or 0)
-            available = min(available, max(0, int(limit[0]) - held))
+            swap = min([swap, *map(int, filter(str.isdigit, _words(group / "memory.swap.max")))])
+            available = min(available, max(0, int(limit[0]) - held) + swap)
+    if sys.platform == "linux":
+        process = psutil.Process()
+        if (space := process.rlimit(psutil.RLIMIT_AS)[0]) != psutil.RLIM_INFINITY:
+            available = min(available, max(0, space - process.memory_info().vms))
     return available
 
 
@@ -72,6 +123,40 @@ def allocate(size: int) -> NDArray[np.uint8]:
         with suppress(OSError):  # a kernel without transparent huge pages
             memory.madvise(mmap.MADV_HUGEPAGE, start, size)
     return whole[start : start + size]
+
+
+class Reservation:
+    """Like `allocate`, for memory of which only the start may ever be used.
+
+    Windows charges memory against its commit limit when it is allocated, not when it is touched,
+    and other programs then go without. There, only the first `usable` bytes may be touched.
+    """
+
+    def __init__(self, size: int) -> None:
+        if sys.platform != "win32":
+            self.memory, self.usable = allocate(size), size
+            return
+        address = _virtual_alloc(None, max(size, 1), _MEM_RESERVE)
+        owner = (ctypes.c_uint8 * size).from_address(address)
+        release = ctypes.c_void_p(address), ctypes.c_size_t(0), _MEM_RELEASE
+        weakref.finalize(owner, ctypes.windll.kernel32.VirtualFree, *release).atexit = False
+        self.memory, self.usable = np.frombuffer(owner, np.uint8), 0
+
+    def commit(self, size: int) -> None:
+        """Make at least the first `size` bytes usable."""
+        if size > self.usable:
+            size = min(size + _HUGE_PAGE, len(self.memory))
+            _virtual_alloc(self.memory.ctypes.data + self.usable, size - self.usable, _MEM_COMMIT)
+            self.usable = size
+
+
+def _virtual_alloc(address: int | None, size: int, action: int) -> int:
+    types = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint32, ctypes.c_uint32
+    system: Any = ctypes  # mypy knows these names only when it runs on Windows
+    function = system.WINFUNCTYPE(ctypes.c_void_p, *types)(("VirtualAlloc", system.windll.kernel32))
+    if not (start := function(address, size, action, _PAGE_READWRITE)):
+        raise MemoryError(f"Windows has no memory for {size:,} more bytes")
+    return int(start)
 
 
 def _cgroups(controller: str) -> Iterator[Path]:

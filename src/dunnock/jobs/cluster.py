@@ -10,7 +10,7 @@ from typing import Any
 
 from dunnock.checks import whole
 from dunnock.errors import DunnockError, InferenceError, InvalidRequest
-from dunnock.machine import usable_cores
+from dunnock.machine import default_threads
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Placement:
 
     def options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """An engine's options. Call this on its node, where Ray counts hyperthreads as CPUs."""
-        return {"threads": min(self.cpus, usable_cores()), **given}
+        return {"threads": min(self.cpus, default_threads()), **given}
 
 
 @contextmanager

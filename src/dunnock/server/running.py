@@ -28,6 +28,10 @@ _LAST_WORDS_SECONDS = 2  # for requests that outlast the drain to be told so
 def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
     """Be the process's server until SIGTERM or Ctrl-C."""
     with bind(settings) as listener:  # first, so that a port in use is told before a slow load
+        if any(entry.options.get("backend", "cpu") == "cpu" for entry in entries):
+            from dunnock.backends.cpu.jit.isa import choose
+
+            _log.info("using the %s instruction set", choose().name)
         models = load_models(entries)
         asyncio.run(_warm_up(models))
         # The engine gives up the GIL many times a step, and waits this long each time to get it

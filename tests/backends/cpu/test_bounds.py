@@ -25,7 +25,7 @@ from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
-from dunnock.backends.cpu.kernels.dispatch import Board, Replay, Work
+from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Work
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.kernels.product import LINE
@@ -274,7 +274,7 @@ def kernel_types():
     names = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
     modules = [importlib.import_module(f"{kernels.__name__}.{name}") for name in names]
     types = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
-    return {x for x in types if hasattr(x, "run")} - {Replay, Work}  # those two run every plan
+    return {x for x in types if hasattr(x, "run")} - {ReadClock, Replay, Work}  # the pool's own
 
 
 def run_all(isa_name, folder):

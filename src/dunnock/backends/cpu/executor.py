@@ -75,7 +75,7 @@ class CpuExecutor:
             self._memory.paged.write(heads, page, layer)
 
     def copy_page(self, source: int, target: int) -> None:
-        self._memory.paged.memory[target] = self._memory.paged.memory[source]
+        self._memory.paged.copy(source, target)
 
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
         return self._memory.read_state(slot, length)

@@ -119,6 +119,7 @@ class StepInputs:
                 own[:] = run.slot * pages.ring + np.arange(len(own)) % pages.ring
             else:
                 own[:] = entries
+            pages.prepare(own)
             token_pages[rows] = own[step.positions[rows] // PAGE_TOKENS]
 
     def _extend_rope(self, length: int) -> None:

@@ -30,7 +30,17 @@ class Pages:
             cache = HeadCache(isa, heads.size, kv_type)
             share = slice(self.stride, self.stride + heads.kv_count * cache.nbytes)
             self._layers[heads], self.stride = (cache, share), share.stop
-        self.memory = machine.allocate(count * self.stride).reshape(count, self.stride)
+        self._reservation = machine.Reservation(count * self.stride)
+        self.memory = self._reservation.memory.reshape(count, self.stride)
+
+    def prepare(self, pages: np.ndarray | list[int]) -> None:
+        """Call this before anything touches these pages."""
+        if self._reservation.usable < self.memory.size:
+            self._reservation.commit((int(np.max(pages)) + 1) * self.stride)
+
+    def copy(self, source: int, target: int) -> None:
+        self.prepare([source, target])
+        self.memory[target] = self.memory[source]
 
     def share(self, heads: Heads, page: int = 0) -> Bytes:
         return self.memory[page, self._layers[heads][1]]
@@ -47,6 +57,7 @@ class Pages:
 
     def _views(self, heads: Heads, page: int) -> list[list[np.ndarray]]:
         """Keys and values, each as the parts of [PAGE_TOKENS, KV heads, blocks, block]."""
+        self.prepare([page])
         cache, count = self._layers[heads][0], heads.kv_count
         halves = self.share(heads, page).reshape(count, 2, -1)
         codes = halves[..., : cache.scales_offset].view(_DTYPES[cache.kv_type])
@@ -92,7 +103,7 @@ class Memory:
         floats = machine.allocate(capacity.sequences * self.slot_stride).view(np.float32)
         columns = np.split(floats.reshape(capacity.sequences, ends[-1]), ends[1:], axis=1)
         self.states = {  # [slots, *shape]
-            layer: part.reshape(len(part), *shape, copy=False)
+            layer: part.reshape(len(part), *shape)  # splitting an axis never copies
             for (layer, shape), part in zip(shapes.items(), columns, strict=False)
         }
 

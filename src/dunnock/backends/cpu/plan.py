@@ -101,7 +101,7 @@ class Plan:
     def run(self, parts: int) -> None:
         """Between `parts`, Ctrl-C is heard and other models get their turn."""
         pool, stages = shared_pool(), len(self._stages)
-        self._replay[3] = threads = min(self._threads or pool.size, pool.size)
+        self._replay[3] = threads = min(self._threads or pool.default_threads, pool.size)
         parts, observe, started = min(parts, stages), observer.get(), time.perf_counter()
         self._replay[4] = self._ticks.ctypes.data if observe else 0
         for first, stop in pairwise(stages * part // parts for part in range(parts + 1)):

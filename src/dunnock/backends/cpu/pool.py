@@ -3,6 +3,7 @@
 import ctypes
 import os
 import threading
+import time
 from functools import cache
 
 import numpy as np
@@ -10,21 +11,22 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import Isa, supported
-from dunnock.backends.cpu.kernels.dispatch import Board, Replay, Seat, Work
+from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Seat, Work
 
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
+_OFFER_SECONDS = 1e-4
 
 
 class Pool:
     """Runs one plan at a time, on the calling thread and on workers that sleep when idle."""
 
     def __init__(self, isa: Isa, size: int) -> None:
-        self.size = size
-        replay, work = compiler.load([Replay(isa), Work(isa)]).values()
+        self.size, self.default_threads = size, min(size, machine.default_threads())
+        replay, work, clock = compiler.load([Replay(isa), Work(isa), ReadClock(isa)]).values()
         self._replay, self._work = _Native(replay), _Native(work)
         self._board = machine.allocate(8 * (Board.SEATS + size * Seat.SIZE)).view(np.int64)
         self._address = self._board.ctypes.data
@@ -36,6 +38,8 @@ class Pool:
         self._board[Board.WAIT] = _address_of("PyThread_acquire_lock_timed")
         self._board[Board.WAKE] = _address_of("PyThread_release_lock")
         self._board[Board.OFFER] = machine.offer_core()
+        self._board[Board.OFFER_TICKS] = max(1, int(_OFFER_SECONDS * tick_rate(clock)))
+        self._board[Board.NAP] = machine.NAP_MICROSECONDS
         for seat in self._board[Board.SEATS :].reshape(size, Seat.SIZE):
             seat[Seat.LOCK] = lock = _new_lock()
             _take_lock(lock, 1)
@@ -62,6 +66,19 @@ class Pool:
             arguments = (None, self._started, self._address)
             self._started += 1
             threading.Thread(target=self._work, args=arguments, name="dunnock", daemon=True).start()
+
+
+def tick_rate(read_clock: int) -> float:
+    """Ticks a second, from the address of `ReadClock`. A try that is displaced comes out low."""
+    read, ticks, rates = _Native(read_clock), np.zeros(2, np.int64), []
+    for _ in range(3):
+        started = time.perf_counter()
+        read(None, 0, ticks.ctypes.data)
+        while time.perf_counter() - started < 2 * _OFFER_SECONDS:
+            pass
+        read(None, 0, ticks.ctypes.data + 8)
+        rates.append(int(ticks[1] - ticks[0]) / (time.perf_counter() - started))
+    return max(rates)
 
 
 def _address_of(function: str) -> int:

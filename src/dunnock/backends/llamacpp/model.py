@@ -51,7 +51,7 @@ def load_model(source: Source, config: ModelConfig) -> LlamaModel:
     paths = [header.file.path for header in checkpoint.headers]
     names = [entry.name for header in checkpoint.headers for entry in header.entries]
     has_head = any(name.startswith("cls.") for name in names)
-    threads = config.threads or machine.usable_cores()
+    threads = config.threads or machine.default_threads()
     facts = probe(paths, threads, has_head)
     weights = Weights(paths, offload=config.device is None)
     length = _length(checkpoint, weights, config.max_model_len)

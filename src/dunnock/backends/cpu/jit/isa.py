@@ -1,13 +1,13 @@
 """Instruction sets: all that differs between CPUs is in this file."""
 
 import os
-import platform
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Literal
 
 import llvmlite.binding as llvm
 
+from dunnock import machine
 from dunnock.backends.cpu.jit.trace import (
     BF16,
     F16,
@@ -248,8 +248,8 @@ ISAS = {  # the fastest first
 @cache
 def supported() -> tuple[Isa, ...]:
     """The instruction sets that this CPU runs, the fastest first."""
-    if (platform.system(), platform.machine()) == ("Darwin", "arm64"):
-        present = {"dotprod"}  # every Apple chip has it, and LLVM lists no features there
+    if llvm.get_process_triple().startswith(("aarch64", "arm64")):
+        present = {"dotprod"} if machine.has_arm_dot_product() else set()  # LLVM never lists it
     else:
         present = {name for name, on in llvm.get_host_cpu_features().items() if on}
     return tuple(isa for isa in ISAS.values() if present.issuperset(isa.features))

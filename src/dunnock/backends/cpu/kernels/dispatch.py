@@ -36,8 +36,6 @@ STAGE_CALLS = 4  # at most
 # A turn of a waiting loop takes 15 to 40 ns.
 _WORKER_TURNS = 30_000  # covers the Python between two steps
 _CALLER_TURNS = 10_000
-_NAP_MICROSECONDS = 50
-_TICKS_BETWEEN_OFFERS = 1 << 18  # about 0.1 ms on x86
 
 
 class Call(NamedTuple, Generic[Number]):
@@ -62,6 +60,8 @@ class Board(IntEnum):
     WAIT = 32  # PyThread_acquire_lock_timed, which is portable and needs no GIL
     WAKE = 33  # PyThread_release_lock
     OFFER = 34  # `machine.offer_core`
+    OFFER_TICKS = 35  # between two offers by one worker
+    NAP = 36  # `machine.NAP_MICROSECONDS`
     SEATS = 48
 
 
@@ -124,7 +124,11 @@ class Replay:
             self.isa.pause()
             turns.value += 1
             with when(turns.value > _CALLER_TURNS):  # leave the core to whoever is behind
-                _wait(board, constant(I64, 0), _NAP_MICROSECONDS)
+                nap = board.load(I64, Board.NAP)
+                with when(nap > 0):
+                    _wait(board, constant(I64, 0), nap)
+                with when(nap.equals(0)):
+                    call(board.follow(Board.OFFER), I32)
 
 
 @dataclass(frozen=True)
@@ -144,8 +148,18 @@ class Work:
             with when(turns.value > _WORKER_TURNS):
                 # A stage that starts just now misses this thread, and the next one wakes it.
                 (seat + 8 * Seat.ASLEEP).release(1)
-                _wait(board, item, -1)
+                _wait(board, item, constant(I64, -1))
                 turns.value = constant(I64, 0)
+
+
+@dataclass(frozen=True)
+class ReadClock:
+    """Store the count of ticks at `scratch`. An x86 ticks in gigahertz, an Apple chip at 24 MHz."""
+
+    isa: Isa
+
+    def run(self, item: Value, scratch: Address) -> None:
+        scratch.store(_now())
 
 
 def _now() -> Value:
@@ -160,9 +174,9 @@ def _has_items(range: Value) -> Value:
     return range & 0xFFFFFFFF < range >> 32
 
 
-def _wait(board: Address, thread: Value, microseconds: int) -> None:
+def _wait(board: Address, thread: Value, microseconds: Value) -> None:
     lock = _seat(board, thread).follow(Seat.LOCK)
-    call(board.follow(Board.WAIT), I32, lock, constant(I64, microseconds), constant(I32, 0))
+    call(board.follow(Board.WAIT), I32, lock, microseconds, constant(I32, 0))
 
 
 def _drain(board: Address, thread: Value, offered: Variable | None = None) -> None:
@@ -176,7 +190,8 @@ def _drain(board: Address, thread: Value, offered: Variable | None = None) -> No
                 _run(board, claim & 0xFFFFFFFF, thread)
                 finished.value += 1
             if offered:
-                with when((_now() - offered.value) // _TICKS_BETWEEN_OFFERS > 0):
+                # The division is unsigned, so a clock that went back counts as late too.
+                with when((_now() - offered.value) // board.load(I64, Board.OFFER_TICKS) > 0):
                     done.update("add", finished.value)
                     call(board.follow(Board.OFFER), I32)
                     finished.value, offered.value = constant(I64, 0), _now()
