@@ -50,6 +50,7 @@ PORTABLE = {
     "qwen35": {"family": "qwen35"},
     "qwen35-even": {"family": "qwen35", "linear_num_key_heads": 4, "rope_parameters": _MROPE},
     "qwen35-thirds": {"family": "qwen35", "linear_num_value_heads": 6, "tie_word_embeddings": True},
+    "gemma2": {"family": "gemma2"},
     "gemma3": {"family": "gemma3"},
     "gemma3-scaled": _GEMMA3_4B | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}},
     "gemma3-capped": {"family": "gemma3", "final_logit_softcapping": 3.0},
@@ -99,6 +100,8 @@ def from_transformers(source, tokens=TOKENS):
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+    if model.config.model_type == "gemma2":  # its default attention leaves out the cap on scores
+        model.set_attn_implementation("eager")
     with torch.no_grad():
         return model(torch.tensor([tokens]), use_cache=False).logits[0].numpy()
 

@@ -41,6 +41,17 @@ _FAMILIES = {
             "linear_num_value_heads": 4,
         },
     ),
+    "gemma2": (
+        "Gemma2ForCausalLM",
+        "gemma2",
+        _GEMMA
+        | {
+            "num_hidden_layers": 3,
+            "query_pre_attn_scalar": 32,
+            "attn_logit_softcapping": 1.5,
+            "final_logit_softcapping": 5.0,
+        },
+    ),
     "gemma3": (
         "Gemma3ForCausalLM",
         "gemma3_text",
@@ -132,7 +143,7 @@ _LLAMA = {
 def tiny_model(folder, family="llama", seed=0, **config_overrides):
     """Write a float32 model with a byte-level BPE tokenizer of 320 tokens, and return its folder.
 
-    `family` is a key of `_FAMILIES`. qwen35 and lfm2 are hybrids, gemma3 and gemma4 have a window
+    `family` is a key of `_FAMILIES`. qwen35 and lfm2 are hybrids, the Gemmas have a window
     of 24, and bert is an encoder, with a head if `architectures` asks for one. The overrides are
     keys of config.json.
     """

@@ -22,7 +22,7 @@ class _Tensors(dict):
 
 
 def random_weights(family, config, seed):
-    tensors = _Tensors(seed, 0 if family in ("gemma3", "qwen35") else 1)
+    tensors = _Tensors(seed, 0 if family in ("gemma2", "gemma3", "qwen35") else 1)
     {"gpt2": _gpt2, "bert": _bert}.get(family, _decoder)(tensors, family, config)
     return dict(tensors)
 

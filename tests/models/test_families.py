@@ -172,7 +172,18 @@ def test_any_value_of_any_setting_builds_or_gives_a_typed_error(tmp_path, gguf_p
 
 @pytest.mark.parametrize(
     "name",
-    ["qwen35", "gemma4", "lfm2", "phi4-long", "granite", "smollm3", "ministral3", "gpt2", "bert"],
+    [
+        "qwen35",
+        "gemma2",
+        "gemma4",
+        "lfm2",
+        "phi4-long",
+        "granite",
+        "smollm3",
+        "ministral3",
+        "gpt2",
+        "bert",
+    ],
 )
 def test_odd_settings_in_each_family_build_or_give_a_typed_error(tmp_path, name):
     head = {"family": "bert", "architectures": ["BertForSequenceClassification"]}

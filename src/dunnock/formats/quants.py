@@ -55,14 +55,16 @@ _LAYOUTS = {
     "NVFP4": _Layout(40, 64, 36),
     "Q1_0": _Layout(41, 128, 18),
     "Q2_0": _Layout(42, 64, 18),
+    "F8_E4M3": _Layout(43, 1, 1),
     "Q2_0_G128": _Layout(142, 128, 34),  # PrismML's PQ2_0; its first files call it type 42
     "TQ2_0_G128": _Layout(42, 128, 34),
 }
 # Safetensors types with no GGUF name, and their bytes. Checkpoints hold masks and ids in them.
-_OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E4M3": 1, "F8_E5M2": 1}
+_OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E5M2": 1}
 _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 
-DECODABLE = frozenset(_LAYOUTS.keys() - _NOT_WEIGHTS)
+FP8 = frozenset({"F8_E4M3", "F8_E5M2"})
+DECODABLE = FP8.union(_LAYOUTS.keys() - _NOT_WEIGHTS)
 # Type 42 is listed as llama.cpp means it; `ternary.py` finds out what a file means.
 GGUF_KINDS = {layout.type_id: kind for kind, layout in reversed(_LAYOUTS.items())}
 SAFETENSORS_KINDS = frozenset({k for k, v in _LAYOUTS.items() if v.values == 1} | {*_OTHER_SIZES})
@@ -140,7 +142,17 @@ def _levels(codes: Bytes, levels: tuple[int, ...]) -> Floats:
     return table.take(codes, axis=0).reshape(len(codes), codes.shape[1] * 8 // bits)
 
 
+def _e4m3_values() -> Floats:
+    """What each byte means: a sign, an exponent of four bits with a bias of 7, and a fraction."""
+    exponents, fractions = np.divmod(np.arange(128), 8)
+    sizes = np.where(exponents, (8 + fractions) * 2.0 ** (exponents - 10), fractions * 2.0**-9)
+    sizes[127] = np.nan  # there is no infinity
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
 _DECODERS: dict[str, Callable[[Bytes], Floats]] = {
+    "F8_E4M3": _e4m3_values().take,
+    "F8_E5M2": lambda b: _scales(np.pad(b, ((0, 0), (1, 0)))),  # the upper half of a float16
     "Q8_0": lambda b: _scales(b[:, :2]) * b[:, 2:].view(np.int8),
     "Q1_0": lambda b: _scales(b[:, :2]) * _levels(b[:, 2:], (-1, 1)),
     "Q2_0": lambda b: _scales(b[:, :2]) * _levels(b[:, 2:], (-1, 0, 1, 2)),

@@ -26,6 +26,7 @@ class Tensor:
     kind: str  # GGUF's name for the storage type, such as "BF16" or "Q4_K"
     shape: tuple[int, ...]
     read: Callable[[int, int], Bytes]  # (start, stop) -> [stop - start, row_bytes]; thread-safe
+    file_kind: str | None = None  # the type in the file, if `read` decodes that and scales it
 
     @property
     def rows(self) -> int:

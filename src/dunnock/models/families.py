@@ -10,6 +10,7 @@ from dunnock.formats.tensor import Tensor
 from dunnock.models import (
     bert,
     distilbert,
+    gemma2,
     gemma3,
     gemma4,
     gpt2,
@@ -29,6 +30,7 @@ from dunnock.models import (
 )
 from dunnock.models.family import Family
 from dunnock.models.network import Network
+from dunnock.models.quantization import read_quantization
 from dunnock.models.settings import Settings
 from dunnock.models.values import Values
 from dunnock.models.weights import Weights
@@ -38,6 +40,7 @@ FAMILIES = (
     qwen2.QWEN2,
     qwen3.QWEN3,
     qwen35.QWEN35,
+    gemma2.GEMMA2,
     gemma3.GEMMA3,
     gemma3.GEMMA_EMBEDDING,
     gemma4.GEMMA4,
@@ -64,8 +67,9 @@ _MULTIMODAL = {
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
 }
-# What each precision stores matrices as. The first two are the backend's business.
-PRECISIONS = {"auto": None, "f32": None, "bf16": "BF16", "q8_0": "Q8_0", "q4_0": "Q4_0"}
+PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")
+# A GGUF's keys for towers that see and hear, which text does not pass through.
+_OTHER_MODALITIES = ("vision.", "mm.", "audio.")
 
 
 @dataclass(frozen=True)
@@ -86,7 +90,7 @@ def build_network(
             f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}",
             param="precision",
         )
-    network = read_model(checkpoint, PRECISIONS[precision], max_model_len).network
+    network = read_model(checkpoint, precision, max_model_len).network
     if max_model_len is None:
         return network
     if not 1 <= max_model_len <= network.max_length:
@@ -99,15 +103,14 @@ def build_network(
 
 
 def read_model(
-    checkpoint: Checkpoint, kind: str | None = None, max_model_len: int | None = None
+    checkpoint: Checkpoint, precision: str = "f32", max_model_len: int | None = None
 ) -> Reading:
     family, values = _recognize(checkpoint)
     settings = Settings(checkpoint, values, family.setting_names, max_model_len)
-    if "quantization_config" in values:  # before its tensors are missed under their usual names
-        raise values.unsupported("quantization_config", "; use the original model or a GGUF of it")
+    scale_block = read_quantization(checkpoint.name, values)
     if not checkpoint.tensors:
         raise BadModel(f"{checkpoint.name} holds no weights")
-    weights = Weights(checkpoint, family.tensor_names, partial(_shrunk, kind))
+    weights = Weights(checkpoint, family.tensor_names, partial(_shrunk, precision), scale_block)
     network = family.build(settings, weights)
     settings.refuse_unread()
     weights.refuse_unread()
@@ -123,6 +126,8 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
         name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, sorted(by_name))
         prefix = f"{name}."
         own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
+        own = by_name[name].complete(own)
+        own = {key: value for key, value in own.items() if not key.startswith(_OTHER_MODALITIES)}
         return by_name[name], Values(checkpoint.name, own, prefix)
     config = checkpoint.json("config.json")
     if config is None:
@@ -142,8 +147,11 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, Values]:
     return by_type[name], Values(where, {**by_type[name].model_types[name], **given})
 
 
-def _shrunk(kind: str | None, matrix: Tensor) -> Tensor:
-    """`matrix` as `kind`, unless that saves no memory or its rows are not whole blocks."""
-    if kind is None or quants.bits_per_value(matrix.kind) <= quants.bits_per_value(kind):
+def _shrunk(precision: str, matrix: Tensor) -> Tensor:
+    """`matrix` at `precision`, unless that saves no memory or its rows are not whole blocks."""
+    kind = precision.upper()
+    if precision == "auto":  # no backend multiplies FP8, and Q8_0 is nearly as small
+        kind = "Q8_0" if matrix.file_kind else matrix.kind
+    if quants.bits_per_value(matrix.kind) <= quants.bits_per_value(kind):
         return matrix
     return matrix if matrix.columns % quants.block_size(kind)[0] else matrix.converted(kind)

@@ -19,3 +19,5 @@ class Family:
     tensor_names: TensorNames
     build: Callable[[Settings, Weights], Network]  # whatever it leaves unread is refused
     in_gguf: bool = True  # if not, GGUF has no such architecture
+    # Fills in the keys that some published GGUF files leave out.
+    complete: Callable[[dict[str, Any]], dict[str, Any]] = dict

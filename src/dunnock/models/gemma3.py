@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from dunnock.models.family import Family
 from dunnock.models.names import DECODER_NAMES, SETTING_NAMES, in_layers
 from dunnock.models.network import Network
+from dunnock.models.ops import Heads
 from dunnock.models.reader import Reader
 from dunnock.models.rope import RopeVariant
 from dunnock.models.settings import Settings
@@ -28,15 +30,28 @@ def _build(settings: Settings, weights: Weights, causal: bool = True) -> Network
     causal = causal and not settings.switch("use_bidirectional_attention")
     reader = Reader(settings, weights, replace(VARIANT, causal=causal))
     heads = reader.heads(sliding_except(settings, reader.depth, 6, -1))
-    # GGUF has no key for the scale, so llama.cpp tells the one exception by its depth.
-    usual = reader.width // heads[0].count if reader.depth == _DEPTH_OF_27B else heads[0].size
-    scalar = settings.stored.number("query_pre_attn_scalar", usual)
-    if scalar != usual:
-        settings.inexpressible.append(f"a query_pre_attn_scalar other than {usual}")
-    layers = reader.layers(replace(layer, scale=scalar**-0.5) for layer in heads)
+    scale = read_score_scale(reader, heads[0], _DEPTH_OF_27B)
+    layers = reader.layers(replace(layer, scale=scale) for layer in heads)
     family = "gemma3" if causal else "gemma-embedding"
     network = reader.network(family, layers, reader.embedding(reader.width**0.5))
     return replace(network, logit_cap=settings.optional("final_logit_softcapping"))
+
+
+def read_score_scale(reader: Reader, heads: Heads, depth_of_27b: int) -> float:
+    """GGUF has no key for it, so llama.cpp tells the one exception by its depth."""
+    usual = reader.width // heads.count if reader.depth == depth_of_27b else heads.size
+    scalar = reader.settings.stored.number("query_pre_attn_scalar", usual)
+    if scalar != usual:
+        reader.settings.inexpressible.append(f"a query_pre_attn_scalar other than {usual}")
+    return float(scalar**-0.5)
+
+
+def _complete(keys: dict[str, Any]) -> dict[str, Any]:
+    """Ollama's files of the models that see leave out what all of those have in common."""
+    if "mm.tokens_per_image" not in keys or "rope.freq_base" in keys:
+        return keys
+    usual = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
+    return usual | {"rope.scaling.factor": 8.0} | keys
 
 
 # The multimodal checkpoints leave out every setting that has its default.
@@ -51,9 +66,7 @@ DEFAULTS = {
     "tie_word_embeddings": True,
 }
 _SIZES = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
-_MODEL_TYPES = {
-    "gemma3_text": DEFAULTS | _SIZES | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
-}
+TEXT_DEFAULTS = DEFAULTS | _SIZES | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
 SETTINGS = SETTING_NAMES | {
     "hidden_activation": "hidden_activation",
     "attention.sliding_window_pattern": "sliding_window_pattern",
@@ -67,5 +80,7 @@ TENSORS = DECODER_NAMES.with_stems(
         post_ffw_norm="post_feedforward_layernorm",
     )
 )
-GEMMA3 = Family("gemma3", _MODEL_TYPES, SETTINGS, TENSORS, _build)
+GEMMA3 = Family(
+    "gemma3", {"gemma3_text": TEXT_DEFAULTS}, SETTINGS, TENSORS, _build, complete=_complete
+)
 GEMMA_EMBEDDING = Family("gemma-embedding", {}, SETTINGS, TENSORS, partial(_build, causal=False))

@@ -78,6 +78,7 @@ class Heads:
     # [count, 2 * reach + 1]. A scaled score gains the entry of its head at
     # `reach + clip(key position - query position, -reach, reach)`.
     distance_bias: Floats | None = None
+    score_cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`, before a bias
 
 
 @dataclass(frozen=True, eq=False)

@@ -150,7 +150,11 @@ def _from_gguf(
         yarn = Yarn(length, fast, slow, values.flag("rope.scaling.yarn_truncate", True))
         usual = _yarn_magnitude(factor)
         usual /= _yarn_magnitude(factor, settings.optional("rope.scaling.yarn_log_multiplier") or 0)
-        magnitude *= values.number("rope.scaling.yarn_attn_factor", usual)
+        # The converter writes both `attention_factor` and `attn_factor` under this key. The first
+        # is the magnitude itself, which YaRN never puts below 1. The second multiplies it.
+        stated = values.number("rope.scaling.yarn_attn_factor", usual)
+        is_multiplier = "rope.scaling.yarn_attn_factor" in values and stated < 1
+        magnitude *= stated * usual if is_multiplier else stated
         growth = variant.query_growth and settings.optional("attention.temperature_scale")
         rope = replace(rope, yarn=yarn, query_growth=growth or 0.0)
     if variant.long and _LONG in weights:
@@ -199,7 +203,7 @@ def _from_config(
         "max_position_embeddings": ...,
         **(axes if variant.partial else {}),
     }
-    values.refuse_unread(None, partial_rotary_factor=1, factor=1, **neutral)
+    values.refuse_unread(None, partial_rotary_factor=1, factor=1, extrapolation_factor=1, **neutral)
     return rope
 
 
@@ -227,7 +231,8 @@ def _yarn(values: Values, rope: RopeSettings, original: int, length: int) -> Rop
         magnitude /= _yarn_magnitude(factor, values.number("mscale_all_dim"))
     fast, slow = (values.number(*beta) for beta in _YARN_BETAS.items())
     yarn = Yarn(original, fast, slow, values.flag("truncate", True))
-    magnitude = values.number("attention_factor", magnitude)
+    # transformers ignores `attn_factor`. YaRN's authors, vLLM and SGLang multiply by it.
+    magnitude = values.number("attention_factor", magnitude * values.number("attn_factor", 1.0))
     return replace(rope, factor=factor, magnitude=magnitude, yarn=yarn)
 
 

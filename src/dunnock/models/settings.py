@@ -27,9 +27,6 @@ _GGUF_NEUTRAL = {
 }
 # A config.json holds all sorts of notes, so here the list is of the keys that change the result.
 _CONFIG_NEUTRAL = {
-    "quantization_config": None,
-    "quantization": None,
-    "compression_config": None,
     "per_layer_config": None,
     "dual_chunk_attention_config": None,
     "attention_chunk_size": None,

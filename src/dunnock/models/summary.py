@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from dataclasses import dataclass
 
+from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 from dunnock.models.families import read_model
 from dunnock.models.ops import Heads
@@ -36,7 +37,8 @@ def summarize(checkpoint: Checkpoint) -> Summary:
     network, tensors = reading.network, reading.weights.exported
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
-        sizes[tensor.kind] += tensor.nbytes
+        kind = tensor.file_kind or tensor.kind
+        sizes[kind] += tensor.rows * quants.row_bytes(kind, tensor.columns)
     heads = network.parts(Heads) or (Heads(0, 0, 0, 1.0),)
     return Summary(
         source=checkpoint.name,

@@ -26,6 +26,7 @@ class Variant:
     activation: Activation = "silu"  # what GGUF means, and config.json if it names none
     residual_scale: float = 1.0
     rope: RopeVariant | None = field(default_factory=RopeVariant)
+    slides: bool = False  # llama.cpp applies its window, as it does wherever RoPE is `local`
     # The activation inside a classifier of two layers.
     classifier_activation: DenseActivation = "relu"
     gguf_classifier: bool = False  # GGUF has a place for a classifier of whole texts

@@ -10,6 +10,7 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.formats.scales import with_scales_applied
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Linear
 
@@ -45,7 +46,11 @@ class Weights:
     """Tensors have GGUF's names. `exported` keeps each one that was taken, as GGUF lays it out."""
 
     def __init__(
-        self, checkpoint: Checkpoint, names: TensorNames, convert: Callable[[Tensor], Tensor]
+        self,
+        checkpoint: Checkpoint,
+        names: TensorNames,
+        convert: Callable[[Tensor], Tensor],
+        scale_block: Sequence[int] = (),
     ) -> None:
         self.exported: dict[str, Tensor] = {}
         self.exact: set[str] = set()  # those of `exported` that are never quantized
@@ -53,10 +58,12 @@ class Weights:
         self._from_gguf = isinstance(checkpoint, GgufCheckpoint)
         self._names = names
         self._convert = convert
-        self._tensors = dict(checkpoint.tensors)
+        self._tensors = with_scales_applied(checkpoint.name, checkpoint.tensors, scale_block)
         self._unread = set(self._tensors)
         self.bare = False
-        if not self._from_gguf:
+        if self._from_gguf:
+            self.skip("v.", "mm.", "a.")  # some files hold the towers for images and sound too
+        else:
             own = (name.removeprefix(_WRAPPER) for name in self._tensors)
             self.bare = not any(name.startswith(names.prefixes) for name in own)
             self._tensors = {names.plain(name): tensor for name, tensor in self._tensors.items()}

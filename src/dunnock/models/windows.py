@@ -45,7 +45,7 @@ def read_window(
     settings: Settings, variant: Variant, sliding: Sequence[bool], length: int
 ) -> int | None:
     """`Heads.window` for the layers that slide. One that hides nothing is None."""
-    native = bool(variant.rope and variant.rope.local)  # llama.cpp slides in just these families
+    native = variant.slides or bool(variant.rope and variant.rope.local)
     if not any(sliding) and not (native and settings.stored.get(settings.name(_WINDOW))):
         return None
     window = settings.count(_WINDOW)

@@ -10,7 +10,7 @@ from dunnock.models.values import Values
 from dunnock.pooling.modules import read_activation, read_modules, values_of
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.framing import chat_source, pair_template
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import Tokenizer, network_tokens
 
 _GGUF_METHODS = {0: (), 1: ("MEAN",), 2: ("CLS",), 3: ("LAST",), 4: ()}
 _GGUF_RANK = 4
@@ -76,7 +76,7 @@ def _from_folder(checkpoint: FolderCheckpoint, tokenizer: Tokenizer, recipe: Rec
         values_of(checkpoint, "sentence_bert_config.json"), tokenizer, recipe
     )
     recipe = _with_model_settings(checkpoint, recipe)
-    if not all(token < len(tokenizer) for token in recipe.verdict):
+    if not all(token < network_tokens(tokenizer) for token in recipe.verdict):
         raise BadModel(f"{checkpoint.name}: LogitScore names a token outside the vocabulary")
     return recipe
 

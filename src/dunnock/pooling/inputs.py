@@ -9,7 +9,7 @@ from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.chat import ChatTemplate
 from dunnock.text.framing import Frame, read_frame
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import Tokenizer, network_tokens
 
 MAX_CHARACTERS = 1 << 22  # in one text: tokenizing takes many times its size in memory
 
@@ -56,6 +56,13 @@ class Inputs:
         self._query: tuple[object, list[int]] = (object(), [])  # the last one, with its tokens
 
     def pieces(self, item: object) -> list[Piece]:
+        pieces, known = self._pieces(item), network_tokens(self._tokenizer)
+        if known < len(self._tokenizer):  # the text may spell a token that the network lacks
+            for piece in pieces:
+                token_ids(piece.tokens, known, InvalidRequest)
+        return pieces
+
+    def _pieces(self, item: object) -> list[Piece]:
         if isinstance(item, Pair):
             if self._recipe.pair_template is None:
                 return [self._pair(item)]

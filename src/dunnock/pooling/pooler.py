@@ -19,7 +19,7 @@ from dunnock.pooling.methods import MEAN_SQRT
 from dunnock.pooling.recipe import TASKS, Recipe
 from dunnock.pooling.task import Task
 from dunnock.text.chat import ChatTemplate
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import Tokenizer, network_tokens
 
 _log = logging.getLogger(__name__)
 _TOKEN_TASKS = ("token_embed", "token_classify")
@@ -79,7 +79,7 @@ class Pooler:
             use_activation=self._activates(None),
             dimensions=given.dimensions or recipe.dimensions,
         )
-        self._check(len(tokenizer))
+        self._check(network_tokens(tokenizer))
 
     def task(self, name: str, **options: Unpack[Options]) -> Task:
         """`score` here is a cross-encoder's, and its texts are `Pair`s."""

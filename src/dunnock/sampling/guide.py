@@ -14,7 +14,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from dunnock.errors import SamplingError, StringToTokenError
 from dunnock.sampling.filters import Mask
 from dunnock.sampling.grammars import Grammar, refusal
-from dunnock.text.tokenizer import Tokenizer, encode_within, special_tokens
+from dunnock.text.tokenizer import Tokenizer, encode_within, network_tokens, special_tokens
 
 _CACHED_GRAMMARS = 64
 _LIMITS = LLParserLimits(verbose_errors=False)
@@ -69,7 +69,7 @@ def compile_grammar(grammar: Grammar, tokenizer: Tokenizer) -> Guide:
     """A shared guide at the start of `grammar`, for answers to copy. Compiling frees the GIL."""
     with _compilers_lock:
         if tokenizer not in _compilers:
-            _compilers[tokenizer] = _compiler(proxy(tokenizer), len(tokenizer))
+            _compilers[tokenizer] = _compiler(proxy(tokenizer), network_tokens(tokenizer))
         compiler = _compilers[tokenizer]
     return compiler(grammar)
 
@@ -110,8 +110,8 @@ def _matcher(grammar: Grammar, vocabulary: LLTokenizer) -> LLMatcher:
 
 
 def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
-    ends = sorted(tokenizer.end_tokens)
-    special = special_tokens(tokenizer)
+    ends = sorted(token for token in tokenizer.end_tokens if token < size)
+    special = {token for token in special_tokens(tokenizer) if token < size}
     spellings = [tokenizer.token_to_bytes(token, special=True) for token in range(size)]
     table = {data: token for token, data in enumerate(spellings) if token not in special}
     longest = max(map(len, table), default=0)
@@ -124,7 +124,8 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
             ids = encode_within(tokenizer, text)
         except StringToTokenError:
             ids = []
-        if special.isdisjoint(ids) and b"".join(spellings[token] for token in ids) == data:
+        is_plain = special.isdisjoint(ids) and max(ids, default=0) < size
+        if is_plain and b"".join(spellings[token] for token in ids) == data:
             return ids
         ids, start = [], 0
         while start < len(data):

@@ -34,7 +34,8 @@ _ANNOTATIONS = {
 }
 _SAYS_NOTHING = (("uniqueItems", False), ("propertyNames", {"type": "string"}))
 _MOST_TAGGED = 128
-_ALTERNATIVES = {"$ref", "anyOf", "enum", "const"}
+_ALTERNATIVES = {"$ref", "anyOf"}
+_VALUES = {"enum", "const"}  # pydantic 2.9 writes both for a Literal
 _SHAPES = {"properties", "required", "items", "prefixItems", "additionalProperties"}
 
 
@@ -137,4 +138,4 @@ def _combines(node: Json) -> bool:
     keys = node.keys()
     if keys & {"allOf", "oneOf", "minProperties"}:
         return True
-    return len(keys & _ALTERNATIVES) + bool(keys & _SHAPES) > 1
+    return len(keys & _ALTERNATIVES) + bool(keys & _VALUES) + bool(keys & _SHAPES) > 1

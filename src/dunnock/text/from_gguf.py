@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Mapping
 from dataclasses import replace
-from enum import IntEnum
 from typing import Any
 
 import numpy as np
@@ -12,7 +11,8 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.text import specs
 from dunnock.text.splitters import SPLITTERS
-from dunnock.text.vocabulary import STAGES, TURN_ENDS, Json, Vocabulary, added_token
+from dunnock.text.token_types import END_KEYS, TokenType, end_texts, repaired
+from dunnock.text.vocabulary import STAGES, Json, Vocabulary, added_token
 
 PREFIX = "tokenizer.ggml."
 TEMPLATE = "tokenizer.chat_template"
@@ -36,20 +36,7 @@ _DEFAULT_ROLES = {
     "gemma4": {},
 }
 # Converters give these names to Gemma's vocabulary, though it is not over bytes.
-_GEMMA_SPLITTERS = ("gemma4", "granite-embed-multi-311m")
-# A GGUF has room for few end tokens, so llama.cpp also knows these by their text.
-_TEXT_ENDS = {*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<eos>"}
-
-
-class TokenType(IntEnum):
-    """The values of `tokenizer.ggml.token_type`."""
-
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
-    BYTE = 6
+_GEMMA_SPLITTERS = ("gemma4", "granite-embed-multi-311m", "mmbert")
 
 
 def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
@@ -70,9 +57,13 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if kind == "bert" and "bos_token" in roles and f"{PREFIX}cls_token_id" not in metadata:
         roles["cls_token"] = roles["bos_token"]  # as llama.cpp's converter writes it
 
+    architecture, templates = str(metadata.get("general.architecture")), read_templates(metadata)
+    is_mmbert = keys.get("pre", str, "") == "mmbert"
+    if DETAILS not in metadata and kind not in ("bert", "t5"):
+        types = repaired(tokens, types, roles, templates.values(), newlines=is_mmbert)
     is_added = np.isin(types, (TokenType.UNKNOWN, TokenType.CONTROL, TokenType.USER_DEFINED))
     # Phi-3's source tokenizer drops the whitespace after its markers, which no key records.
-    strips = metadata.get("general.architecture") == "phi3" and kind == "llama"
+    strips = architecture == "phi3" and kind == "llama"
     added = [
         added_token(
             token,
@@ -81,6 +72,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
                 "special": types[token] != TokenType.USER_DEFINED
                 or token == roles.get("eos_token"),
                 "rstrip": strips and tokens[token] not in ("<unk>", "<s>", "<|endoftext|>"),
+                "lstrip": is_mmbert and tokens[token] == "<mask>",
             },
         )
         for token in is_added.nonzero()[0].tolist()
@@ -93,8 +85,8 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     spec |= {"added_tokens": added, "post_processor": _framing(keys, kind, pieces, roles)}
 
     named = {role: str(pieces[token]) for role, token in roles.items()}
-    texts = _TEXT_ENDS | ({"<|tool_response>"} if kind == "gemma4" else set())
-    ends = {keys.token(f"{name}_token_id", len(tokens)) for name in ("eot", "eom")}
+    texts = end_texts(kind)
+    ends = {keys.token(f"{name}_token_id", len(tokens)) for name in END_KEYS}
     ends |= {roles.get("eos_token"), *(t["id"] for t in added if t["content"] in texts)}
     if DETAILS in metadata:
         details = json.loads(metadata[DETAILS])
@@ -104,7 +96,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     for token in (types == TokenType.UNUSED).nonzero()[0].tolist():
         pieces[token] = None
     ids = frozenset(token for token in ends if token is not None)
-    return Vocabulary(spec, pieces, named, ids, read_templates(metadata))
+    return Vocabulary(spec, pieces, named, ids, templates)
 
 
 def read_templates(metadata: Mapping[str, Any]) -> dict[str, str]:
@@ -141,7 +133,8 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
         lowercase = keys.get("normalizer.lowercase", bool, not cased)
         strip_accents = keys.get("normalizer.strip_accents", bool, lowercase)
         return specs.wordpiece(table, unknown or "[UNK]", lowercase, strip_accents)
-    prefix = keys.get("add_space_prefix", bool, kind == "llama")
+    is_gemma = str(keys.metadata.get("general.architecture")).startswith("gemma")
+    prefix = keys.get("add_space_prefix", bool, kind == "llama" and not is_gemma)
     scores = keys.numbers("scores", len(pieces), 0.0).tolist()
     if kind == "t5":
         charsmap = keys.get("precompiled_charsmap", np.ndarray, np.empty(0, np.uint8)).tobytes()
@@ -156,10 +149,11 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
     else:
         normal = (types == TokenType.NORMAL).nonzero()[0].tolist()
         merges = specs.merges_by_score({pieces[i]: i for i in normal}, scores)
-    if not (scheme := keys.get("metaspace.prepend_scheme", str, "")):
+    splits = keys.get("pre", str, "") == "mmbert"  # each space starts a word
+    if not (scheme := "always" if splits else keys.get("metaspace.prepend_scheme", str, "")):
         return specs.sentencepiece(table, merges, unknown, prefix)
     spec = specs.sentencepiece(table, merges, unknown, scheme != "never")
-    return spec | {"normalizer": None, "pre_tokenizer": specs.metaspace(scheme, split=False)}
+    return spec | {"normalizer": None, "pre_tokenizer": specs.metaspace(scheme, split=splits)}
 
 
 def _framing(keys: "_Keys", kind: str, pieces: list[Any], roles: dict[str, int]) -> Json | None:
@@ -169,7 +163,8 @@ def _framing(keys: "_Keys", kind: str, pieces: list[Any], roles: dict[str, int])
     if kind == "bert":
         return specs.framing(pieces, token("cls_token"), token("sep_token"), [], 1)
     bos = SPLITTERS[keys.get("pre", str, "default")].bos if kind == "gpt2" else kind != "t5"
-    before = token("bos_token") if keys.get("add_bos_token", bool, bos) else []
+    # Early files of Gemma 4 say that it takes no BOS, without which it writes nonsense.
+    before = token("bos_token") if keys.get("add_bos_token", bool, bos) or kind == "gemma4" else []
     after = token("eos_token") if keys.get("add_eos_token", bool, kind == "t5") else []
     between = token("sep_token") if keys.get("add_sep_token", bool, False) else []
     return specs.framing(pieces, before, after, between, 0)

@@ -9,10 +9,11 @@ import numpy as np
 from dunnock.errors import UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 from dunnock.text.framing import read_frame
-from dunnock.text.from_gguf import DETAILS, PREFIX, ROLE_KEYS, TEMPLATE, TokenType
+from dunnock.text.from_gguf import DETAILS, PREFIX, ROLE_KEYS, TEMPLATE
 from dunnock.text.specs import SPACE
 from dunnock.text.speller import BYTE_PIECE
 from dunnock.text.splitters import GPT2, SPLITTERS
+from dunnock.text.token_types import TokenType
 from dunnock.text.tokenizer import Tokenizer, reading_vocabulary
 from dunnock.text.vocabulary import STAGES, Json, Vocabulary, frame, steps
 

@@ -51,11 +51,15 @@ _GROUPS = {
     ),
     "glm4": Splitter((_words(_THREE_DIGITS),), whole_words=True),
     "dbrx smaug-bpe chatglm-bpe": Splitter((_words(_THREE_DIGITS),)),
-    "qwen2 deepseek-r1-qwen": Splitter((_words(_DIGIT),), nfc=True),
+    "qwen2 deepseek-r1-qwen f2llmv2": Splitter((_words(_DIGIT),), nfc=True),
     "stablelm2 hunyuan": Splitter((_words(_DIGIT),)),
     "qwen35": Splitter((_QWEN35,), nfc=True),
     "tekken pixtral": Splitter((_cased_words(_DIGIT),), whole_words=True, bos=True),
     "gpt-4o llama4": Splitter((_cased_words(_THREE_DIGITS, _ENDINGS + "?"),)),
+    "granite-embed-multi-97m": Splitter(
+        (_cased_words(_THREE_DIGITS, _ENDINGS + "?"),), whole_words=True
+    ),
+    "minicpm5": Splitter((_THREE_DIGITS, _words(_DIGIT + "+")), whole_words=True),
     "deepseek-coder": Splitter(_DEEPSEEK_CODER),
     "deepseek-v3 hunyuan-dense": Splitter(_DEEPSEEK_V3),
     "default": Splitter((r"[\p{P}$+<=>^~|]+", GPT2, r"\p{N}+", "[0-9][0-9][0-9]")),

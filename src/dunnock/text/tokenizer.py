@@ -37,6 +37,7 @@ class Tokenizer:
         spec = vocabulary.spec
         self._pieces = vocabulary.pieces
         self._size = max(len(self._pieces), size or 0)
+        self._rows = size or self._size  # Gemma 3 1B has an image token that its network lacks
         self._encoder = Encoder(spec, len(self._pieces))
         self._speller = Speller(spec["decoder"])
         self._roles = dict(vocabulary.roles)
@@ -57,7 +58,7 @@ class Tokenizer:
         self._frame_lengths = len(self._before), len(after)
         # Configs often keep a default id from a larger vocabulary, which can never be generated.
         self._declared_ends = frozenset(
-            token for token in map(operator.index, vocabulary.end_tokens) if 0 <= token < self._size
+            token for token in map(operator.index, vocabulary.end_tokens) if 0 <= token < self._rows
         )
         if wait:
             self._encoder.wait()
@@ -156,6 +157,11 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
 def encode_within(tokenizer: Tokenizer, text: str) -> list[int]:
     """The ids of `text` where it goes on from other text, so with nothing added before it."""
     return tokenizer._encoder.encode_between(["", text])[1]
+
+
+def network_tokens(tokenizer: Tokenizer) -> int:
+    """How many tokens the model has a logit for. Its tokenizer may know more."""
+    return tokenizer._rows
 
 
 def special_tokens(tokenizer: Tokenizer) -> frozenset[int]:

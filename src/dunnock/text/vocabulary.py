@@ -22,10 +22,11 @@ TURN_ENDS = (
     "<｜end▁of▁sentence｜>",
 )
 # Some files leave these unflagged. They are special all the same, or a message could forge a turn.
-_TURN_MARKERS = {
+TURN_MARKERS = {
     *TURN_ENDS,
     "<|im_start|>",
     "<start_of_turn>",
+    "<|turn>",
     "<|system|>",
     "<|user|>",
     "<|assistant|>",
@@ -51,7 +52,7 @@ def added_token(token: int, content: str, flags: Mapping[str, Any]) -> Json:
         flag: bool(flags.get(flag))
         for flag in ("single_word", "lstrip", "rstrip", "normalized", "special")
     }
-    entry["special"] |= content in _TURN_MARKERS
+    entry["special"] |= content in TURN_MARKERS
     return {"id": token, "content": content, **entry}
 
 

@@ -48,6 +48,7 @@ def prepared(vector, position, norm, rope):
         {},
         {"window": 5},
         {"causal": False},
+        {"score_cap": 0.7},
         {"causal": False, "window": 5, "distance_bias": normal(4, 7)},
         {
             "rope": Rope(np.float32([1, 0.3, 0.01]), 1.2),
@@ -71,6 +72,8 @@ def test_attention(options):
                     continue
                 key = prepared(keys[start + other, head // 2], other, heads.key_norm, heads.rope)
                 score = 0.3 * query @ key
+                if heads.score_cap:
+                    score = heads.score_cap * math.tanh(score / heads.score_cap)
                 if heads.distance_bias is not None:
                     score += heads.distance_bias[head, 3 + max(-3, min(other - own, 3))]
                 total += math.exp(score)

@@ -43,6 +43,7 @@ def cases():
     yield "prefill", networks.products("Q5_K", 1024, 64), "bfloat16", "f16", 70
     yield "usual", networks.attention(16, 8, 128, normed=True), "bfloat16", "f16", 41
     yield "q8_0", networks.CAUSAL["window"], "bfloat16", "q8_0", 41
+    yield "capped", networks.CAUSAL["capped"], "bfloat16", "f16", 41
     yield "widest", networks.attention(8, 1, 512), "bfloat16", "f16", 41
     yield "exact", networks.BIDIRECTIONAL["biased"], "float32", "f32", 40
     yield "gelu", networks.ROWWISE["gelu"], "bfloat16", "f16", 1

@@ -134,6 +134,7 @@ CAUSAL = {
     "window": attention(2, 1, 96, window=9),
     "window of one": attention(1, 1, 8, window=1),
     "scaled": attention(2, 1, 32, **_SCALED),
+    "capped": attention(4, 2, 16, window=9, score_cap=1.5),
     "borrowed": borrowing(None),
     "borrowed window": borrowing(20),
 }

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dunnock import SamplingParams, errors
+from dunnock import ModelConfig, SamplingParams, errors
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.core.executor import Capacity
 from dunnock.core.sequences import Chunk, Limits
@@ -15,6 +15,7 @@ from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.sampling.sampler import Sampler
 from tests.backends.torch import networks
 from tests.backends.torch.test_ops import program
+from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.heavy
 LIMITS = Limits(n_ctx=128, n_batch=64, n_seq_max=4, kv_type="f32")
@@ -129,10 +130,10 @@ def test_only_exhaustion_is_called_that(message, plain, monkeypatch):
         program(networks.hybrid(), plain)
 
 
-def test_weights_that_cannot_fit_are_refused_before_they_are_read(plain, monkeypatch):
+def test_weights_that_cannot_fit_are_refused_before_they_are_read(plain, monkeypatch, tmp_path):
     monkeypatch.setattr(type(plain), "available_memory", lambda self: 1000)
     with pytest.raises(errors.ModelLoaderError, match="the weights take"):
-        program(networks.hybrid(), plain)
+        ModelConfig(backend="torch", device="cpu").load(tiny_model(tmp_path))
 
 
 @pytest.mark.parametrize(

@@ -171,7 +171,7 @@ class Recorder:
             )
 
         bias, sight = heads.distance_bias, (heads.window or _UNLIMITED) - 1
-        attend = Attend(cache, group, biased=bias is not None)
+        attend = Attend(cache, group, biased=bias is not None, score_cap=heads.score_cap)
         out = self._rows(queries.count, queries.width)
         results: dict[str, Argument] = {
             "spare": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),

@@ -150,6 +150,8 @@ def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Flo
     keys, values = np.repeat(seen, heads.count // heads.kv_count, axis=2).transpose(1, 2, 0, 3)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(0, 2, 1)  # [heads, queries, keys]
     scores *= np.float32(heads.scale)
+    if heads.score_cap is not None:
+        scores = np.float32(heads.score_cap) * np.tanh(scores / np.float32(heads.score_cap))
     distance = np.arange(positions[-1] + 1 - len(seen), positions[-1] + 1) - positions[:, None]
     if heads.distance_bias is not None:
         reach = heads.distance_bias.shape[1] // 2

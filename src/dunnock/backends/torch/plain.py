@@ -156,6 +156,11 @@ class PlainOps(StepOps):
             reach = bias.shape[1] // 2
             mask = (mask + bias[:, reach + distance.clamp(-reach, reach)])[None]
         keys, values = seen.permute(1, 2, 0, 3)[:, None]
+        if (cap := heads.score_cap) is not None:  # PyTorch's attention has no place for one
+            group = heads.count // heads.kv_count
+            keys, values = (each[0].repeat_interleave(group, 0) for each in (keys, values))
+            scores = cap * (queries.transpose(0, 1) @ keys.mT * (heads.scale / cap)).tanh()
+            return ((scores + mask.squeeze(0)).softmax(-1) @ values).transpose(0, 1)
         mixed = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None], keys, values, mask, scale=heads.scale, enable_gqa=True
         )

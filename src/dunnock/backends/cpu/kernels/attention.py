@@ -28,7 +28,15 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
-from dunnock.backends.cpu.kernels.math import fade, fold, maximum, minimum, outer_sum, total
+from dunnock.backends.cpu.kernels.math import (
+    fade,
+    fold,
+    maximum,
+    minimum,
+    outer_sum,
+    soft_cap,
+    total,
+)
 from dunnock.backends.cpu.kernels.product import LINE
 from dunnock.core.executor import PAGE_TOKENS
 
@@ -100,6 +108,7 @@ class Attend:
     cache: HeadCache
     group: int
     biased: bool
+    score_cap: float | None = None
 
     @property
     def isa(self) -> Isa:
@@ -185,6 +194,10 @@ class Attend:
                     # In two loops, so that the CPU can work on several rows at once.
                     for r in loop(0, height):
                         own = scores + r * (4 * SPAN)
+                        if cap := self.score_cap:
+                            for start in loop(first, end, PAGE_TOKENS):
+                                place = own + 4 * (start % SPAN)
+                                place.store(soft_cap(self.isa, place.load(_PAGE), cap))
                         for start in loop(first, end, PAGE_TOKENS) if self.biased else ():
                             add_bias(top + r, start, own + 4 * (start % SPAN))
                         largest = _largest_seen(own, (first, end), seen(top + r, top + r, span))

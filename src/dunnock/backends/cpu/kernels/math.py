@@ -99,6 +99,12 @@ def fade(isa: Isa, x: Value) -> Value:
     return select(x < _EXP_FLOOR, 0.0, series * (shifted.view(I32) << 23).view(F32))
 
 
+def soft_cap(isa: Isa, x: Value, cap: float) -> Value:
+    """cap * tanh(x / cap)"""
+    grown = exp(isa, x * (2 / cap))
+    return (grown - 1.0) / (grown + 1.0) * cap
+
+
 def softplus(isa: Isa, x: Value) -> Value:
     """log(1 + exp(x)), through log(1 + e) = 2 * atanh(e / (2 + e))."""
     e = exp(isa, 0.0 - magnitude(x))

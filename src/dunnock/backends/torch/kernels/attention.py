@@ -36,7 +36,7 @@ def _attend(
     queries, positions, offsets, bias, scale, target, log_totals,
     cache, scales, table, stride, RING: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
-    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr,
+    CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr, CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     """`target` is [tokens, heads, SPLITS, SIZE], and `log_totals` is without the last axis."""
@@ -71,6 +71,8 @@ def _attend(
             cell = cells(sequence, tl.minimum(position, high - 1), table, stride, RING)
             k = _stored(cache, scales, 2 * cell * KV + kv_head, SIZE, TILE).to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
+            if CAP > 0:  # CAP * tanh(scores / CAP)
+                scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
             distance = position[None, :] - (start + token)[:, None]
             if bias is not None:
                 entry = REACH + tl.minimum(tl.maximum(distance, -REACH), REACH)
@@ -132,7 +134,8 @@ def attend(
         *(queries, inputs.positions, inputs.offsets, bias, float(heads.scale), parts, log_totals),
         *(cache.values, cache.scales, *Places.of(cache, heads, inputs)),
         *(heads.kv_count, group, heads.size, heads.causal, min(heads.window or 0, 2**30)),
-        *(0 if bias is None else bias.shape[1] // 2, rows, fitting, tile, splits),
+        *(0 if bias is None else bias.shape[1] // 2, heads.score_cap or 0.0),
+        *(rows, fitting, tile, splits),
         num_stages=2 if tile * queries.element_size() <= 1024 else 1,
     )
     if log_totals is not None:

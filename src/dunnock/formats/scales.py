@@ -1,0 +1,68 @@
+"""Matrices in FP8, and others whose values are multiplied by a scale in another tensor."""
+
+import re
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from dunnock.errors import BadModel, UnsupportedModel
+from dunnock.formats import quants
+from dunnock.formats.tensor import Bytes, Tensor
+
+# What a matrix's scale is called, in place of ".weight". In spite of its name, the first
+# multiplies too. The last is GGUF's.
+_SCALES = (".weight_scale_inv", ".weight_scale", ".scale")
+# These say how a GPU rounds activations and the KV cache to FP8, which we do not do.
+_UNUSED = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale(_ub)?$")
+
+
+def with_scales_applied(
+    source: str, tensors: Mapping[str, Tensor], block: Sequence[int] = ()
+) -> dict[str, Tensor]:
+    """The tensors, with each such matrix read as its true values in F32, and its scale gone.
+
+    `block` is the rows and columns that share a scale, if the settings give them.
+    """
+    result = {name: tensor for name, tensor in tensors.items() if not _UNUSED.search(name)}
+    for name, tensor in tensors.items():
+        names = (name.removesuffix(".weight") + ending for ending in _SCALES)
+        found = [each for each in names if each in tensors and name.endswith(".weight")]
+        if found and len(tensor.shape) == 2 and tensor.kind in quants.DECODABLE:
+            result[name] = _scaled(source, tensor, result.pop(found[0]), block)
+        elif tensor.kind in quants.FP8 and name in result:
+            result[name] = _scaled(source, tensor, Tensor.of("", np.ones(1, np.float32)), ())
+    return result
+
+
+def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) -> Tensor:
+    if scale.kind not in ("F32", "F16", "BF16"):
+        raise UnsupportedModel(
+            f"{source}: the scale {scale.name!r} has type {scale.kind}, which is not supported; "
+            "use the original model or a GGUF of it"
+        )
+    # One scale for all, one for each row, or a grid with one for each block.
+    # ModelOpt puts an axis of one after each of the grid's.
+    counts = scale.shape[::2] if scale.shape[1::2] == (1, 1) else scale.shape
+    grid, sizes = (*counts, 1, 1)[:2], (matrix.rows, matrix.columns)
+    steps = [_step(*each) for each in zip(sizes, grid, block or (0, 0), strict=True)]
+    if len(counts) > 2 or not all(steps):
+        raise BadModel(
+            f"{source}: the scale {scale.name!r} has shape {list(scale.shape)}, "
+            f"which does not fit a matrix of {list(matrix.shape)}"
+        )
+    columns = np.arange(matrix.columns) // steps[1] if grid[1] > 1 else [0]
+
+    def read(start: int, stop: int) -> Bytes:
+        factors = scale.floats().reshape(grid)[np.arange(start, stop) // steps[0]][:, columns]
+        with np.errstate(all="ignore"):  # a damaged scale shows in the logits
+            values = quants.decode(matrix.read(start, stop), matrix.kind) * factors
+        return np.ascontiguousarray(values).view(np.uint8)
+
+    return Tensor(matrix.name, "F32", matrix.shape, read, file_kind=matrix.kind)
+
+
+def _step(size: int, scales: int, block: int) -> int:
+    """How many values along an axis share a scale, or 0 if so many `scales` cannot fit."""
+    if block and scales == (size + block - 1) // block:
+        return block
+    return size // scales if scales and size % scales == 0 else 0
