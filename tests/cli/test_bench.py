@@ -1,6 +1,8 @@
 import json
 import statistics
 
+import pytest
+
 from dunnock.backends.reference.executor import ReferenceExecutor
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
@@ -34,6 +36,7 @@ def test_mistakes():
     assert "for the cpu backend" in dunnock("bench", "--profile").err
 
 
+@pytest.mark.heavy
 def test_a_profile_counts_the_products_of_the_timed_runs():
     flags = ("--backend", "cpu", "--prompt", 10, "--generate", 2, "--profile")
     result = json.loads(dunnock("bench", *flags, "--json").out)

@@ -1,19 +1,15 @@
 """`info`, `pull` and `quantize`, run as a user runs them."""
 
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 from safetensors.numpy import load_file
 
+from dunnock.backends.cpu.jit.isa import choose
+from dunnock.machine import default_threads
 from tests import mock_hub
+from tests.cli.commands import typed as dunnock
 from tests.tiny import tiny_model
-
-
-def dunnock(*arguments):
-    command = [sys.executable, "-c", "from dunnock.cli import main; main()", *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, check=False)
 
 
 def test_quantize_then_info(tmp_path):
@@ -21,8 +17,8 @@ def test_quantize_then_info(tmp_path):
     tensors = load_file(folder / "model.safetensors").values()
     matrices, vectors = (sum(t.size for t in tensors if t.ndim == axes) for axes in (2, 1))
     written = dunnock("quantize", folder, out, "--type", "q4_0")
-    assert (written.returncode, written.stdout) == (0, "")
-    assert json.loads(dunnock("info", out, "--json").stdout) == {
+    assert (written.code, written.out) == (0, "")
+    assert json.loads(dunnock("info", out, "--json").out) == {
         "source": str(out),
         "format": "gguf",
         "family": "qwen3",
@@ -39,19 +35,22 @@ def test_quantize_then_info(tmp_path):
         "max_model_len": 512,
         "tied_embeddings": True,
         "kv_bytes_per_token": 512,
+        "instruction_set": choose().name,
+        "threads": default_threads(),
     }
-    lines = dunnock("info", folder).stdout.splitlines()
+    lines = dunnock("info", folder).out.splitlines()
     assert {"Format      safetensors", f"Parameters  {matrices + vectors:,}"} <= set(lines)
+    assert dunnock("info").out == f"{lines[-1]}\n" and f"{choose().name} kernels" in lines[-1]
 
 
 def test_pull_then_offline(tmp_path, monkeypatch):
     files = {path.name: path.read_bytes() for path in tiny_model(tmp_path / "model").iterdir()}
     with mock_hub.serving(monkeypatch, tmp_path / "cache") as hub:
         hub.publish(files)
-        folder = Path(dunnock("pull", "org/repo").stdout.strip())
+        folder = Path(dunnock("pull", "org/repo").out.strip())
         assert {path.name: path.read_bytes() for path in folder.iterdir()} == files
         hub.requests = 0
-        assert "Family      llama" in dunnock("info", "org/repo").stdout
+        assert "Family      llama" in dunnock("info", "org/repo").out
         assert hub.requests == 0
 
 
@@ -63,6 +62,6 @@ def test_a_mistake_gets_one_message(tmp_path):
         (["quantize", damaged, tmp_path / "out.gguf", "--type", "Q9"], "'Q9'"),
     ]:
         result = dunnock(*arguments)
-        assert (result.returncode, result.stdout) == (1, "")
-        (message,) = result.stderr.splitlines()
+        assert (result.code, result.out) == (1, "")
+        (message,) = result.err.splitlines()
         assert cause in message

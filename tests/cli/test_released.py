@@ -3,7 +3,7 @@
 import pytest
 from typer.main import get_command
 
-from dunnock.cli import app
+from dunnock.cli.app import app
 from tests.contexts import tiny_folder
 from tests.server.serving import serving
 
@@ -27,7 +27,7 @@ COMMANDS = {
     "bench MODEL": f"{MODEL} --prompt --generate --depth --batch --json --profile",
     "perplexity MODEL FILE": f"{MODEL} --base --chunk-size --chunks --json",
     "info MODEL": "--json",
-    "pull MODEL": "",
+    "pull MODEL": "--backend",
     "quantize MODEL OUT": "--type",
 }
 

@@ -54,6 +54,7 @@ def test_version_2(path):
     np.testing.assert_array_equal(checkpoint.tensors["c"].floats(), TENSORS["c"])
 
 
+@pytest.mark.heavy
 def test_a_file_with_only_a_vocabulary(shared_data):
     checkpoint = open_checkpoint(shared_data / "vocab" / "gpt-2.gguf")
     assert len(checkpoint.metadata["tokenizer.ggml.tokens"]) == 50257
@@ -134,11 +135,32 @@ def test_a_name_that_occurs_twice(path, name):
 
 
 @pytest.mark.parametrize(
-    "source", ["", "absent", "models/absent.gguf", "a\0b", "x" * 5000, "a/b/c"]
+    "source",
+    [
+        "",
+        "absent.gguf",
+        "C:\\absent",
+        "https://a.org/b",
+        "models/absent.gguf",
+        "a\0b",
+        "x" * 5000,
+        "a/b/c",
+    ],
 )
 def test_no_such_source(source):
     with pytest.raises(InvalidPath, match="not a file, a folder or a Hub id"):
         open_checkpoint(source)
+
+
+def test_a_closed_file_opens_again_unless_it_has_changed(path):
+    checkpoint = open_checkpoint(write(path, {}, TENSORS))
+    values, [file] = checkpoint.tensors["c"].floats(), checkpoint.files
+    file.close()
+    assert (checkpoint.tensors["c"].floats() == values).all()
+    file.close()
+    write(path, {"more": "x" * 100}, TENSORS)
+    with pytest.raises(BadModel, match="has changed"):
+        checkpoint.tensors["c"].floats()
 
 
 def test_a_file_that_shrinks_after_it_is_opened(path):

@@ -3,6 +3,7 @@ import shutil
 
 import numpy as np
 import pytest
+from huggingface_hub import scan_cache_dir
 from safetensors.numpy import save
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
@@ -192,11 +193,97 @@ def test_no_such_model(hub, ggufs, source, cause):
     assert not hub.downloads
 
 
-def test_a_repository_of_pickles_is_refused_before_any_download(hub):
-    hub.publish({"config.json": b"{}", "pytorch_model.bin": b"x"})
-    with pytest.raises(UnsupportedModel, match="no weights as"):
+@pytest.mark.parametrize(
+    ("source", "stem"),
+    [
+        ("repo", "m-Q4_K_M"),
+        ("hf.co/org/repo:F16", "m.f16"),
+        ("hf.co/org/repo:latest", "m-Q4_K_M"),
+        ("hf://org/repo", "m-Q4_K_M"),
+        ("HuggingFace.co/org/repo/", "m-Q4_K_M"),
+        ("https://huggingface.co/repo", "m-Q4_K_M"),
+        ("https://www.huggingface.co/org/repo?library=llama-cpp#usage", "m-Q4_K_M"),
+        ("https://huggingface.co/org/repo?show_file_info=m-BF16.gguf", "m-BF16"),
+        ("https://huggingface.co/org/repo/discussions/3", "m-Q4_K_M"),
+        ("https://huggingface.co/org/repo/tree/main", "m-Q4_K_M"),
+        ("https://huggingface.co/org/repo/tree/main/images", "m-Q4_K_M"),
+        ("https://huggingface.co/org/repo/tree/main/Q8_0", "m-Q8_0"),
+        ("https://huggingface.co/org/repo/blob/main/README.md", "m-Q4_K_M"),
+        ("https://huggingface.co/org/repo/blob/main/m-BF16.gguf", "m-BF16"),
+        ("https://huggingface.co/org/repo/resolve/main/m-BF16.gguf?download=true", "m-BF16"),
+        ("https://huggingface.co/org/repo/blob/refs%2Fpr%2F2/new.gguf", "m-IQ4_NL"),
+        ("https://huggingface.co/org/repo/tree/refs/pr/2", "m-IQ4_NL"),
+    ],
+)
+def test_ids_and_addresses_as_people_write_them(hub, ggufs, source, stem):
+    hub.publish({"new.gguf": ggufs["m-IQ4_NL.gguf"]}, "refs/pr/2")
+    assert open_checkpoint(source).metadata["stem"] == stem
+
+
+HELPERS = "mtp-m-Q8_0 dflash-m-Q8_0 eagle3-m-Q8_0 dspark-m-Q8_0 imatrix m.imatrix mmproj-Q8_0"
+
+
+@pytest.mark.parametrize(
+    ("stems", "tag", "chosen"),
+    [
+        (f"m-Q8_0 {HELPERS}", ":Q8_0", "m-Q8_0"),
+        (f"m-IQ2_S {HELPERS}", "", "m-IQ2_S"),
+        (f"m-F16 m-mtp-Q8_0 MTP/m-Q8_0-MTP {HELPERS}", ":Q8_0", None),
+        ("m-Q8_0 m-Q8_0-MTP m-imatrix-Q8_0", ":Q8_0", "m-Q8_0"),
+        ("m-mtp-Q8_0 m-mtp-F16", ":Q8_0", "m-mtp-Q8_0"),  # whole models that have such a head
+        ("m-Q8_0 m-Q4_K_M-imatrix", ":Q4_K_M", "m-Q4_K_M-imatrix"),
+        ("m-q8_0 m-q8_0-00001-of-00002 m-q8_0-00002-of-00002", ":Q8_0", "m-q8_0"),
+        ("m-q5_0 parts/m-q5_0-00001-of-00002 parts/m-q5_0-00002-of-00002", "", "m-q5_0"),
+        ("Q8_0/m-00001-of-00002 Q8_0/m-00002-of-00002 Q4_0/m", ":Q8_0", "Q8_0/m-00001-of-00002"),
+        ("m-Q8_0 imatrix-Q8_0", ":Q8_0", "m-Q8_0"),
+        ("m-Q8_0 m-MXFP4-imatrix", ":MXFP4", "m-MXFP4-imatrix"),
+        ("m-nomtp-Q8_0 m-Q4_0", ":Q8_0", "m-nomtp-Q8_0"),
+        ("MTP-7B-Q4_K_M", "", "MTP-7B-Q4_K_M"),
+        ("m-Q6_K m-DFlash-Q8_0 m-Q8_0-mtp m-Q8_0-MTP", "", "m-Q6_K"),
+        ("m-F16 m-Q8_0", "", "m-Q8_0"),
+        ("m-F32 m-F16", "", "m-F16"),
+        ("m-IQ2_S m-IQ3_S", "", None),
+    ],
+)
+def test_the_model_is_told_from_the_files_beside_it(hub, stems, tag, chosen):
+    hub.publish({f"{stem}.gguf": stem.encode() for stem in stems.split()})
+    if chosen:
+        assert locate(f"org/repo{tag}").read_text() == chosen
+    else:
+        with pytest.raises(InvalidPath, match="name one as org/repo:FILE"):
+            locate(f"org/repo{tag}")
+
+
+PICKLED = {"config.json": b'{"version": 1}', "pytorch_model.bin": b"x"}
+
+
+def test_pickles_are_refused_with_a_way_out_and_leave_a_sound_cache(hub, tmp_path):
+    main = hub.publish(PICKLED)
+    for author, parent in (("a-stranger", main), ("SFconvertbot", "0" * 40)):
+        commit = hub.publish(PICKLED | {"model.safetensors": WEIGHTS}, author)
+        hub.pulls.append((author, commit, parent))
+    (tmp_path / "cache/models--org--repo/.dunnock").mkdir(parents=True)  # as 0.1.0 left it
+    with pytest.raises(UnsupportedModel, match=r"only in a pickle.*refs/pr.*save_pretrained"):
         open_checkpoint("org/repo")
-    assert not hub.downloads
+    assert not hub.downloads and not scan_cache_dir(tmp_path / "cache").warnings
+
+
+def test_pickles_give_way_to_the_hubs_own_conversion(hub, tmp_path):
+    main = hub.publish(PICKLED)
+    commit = hub.publish(PICKLED | {"model.safetensors": WEIGHTS}, "refs/pr/1")
+    hub.pulls.append(("SFconvertbot", commit, main))
+    assert list(open_checkpoint("org/repo").tensors) == ["w"]
+    assert sorted(hub.downloads) == ["config.json", "model.safetensors"]
+    hub.requests = 0
+    assert (version(), hub.requests) == (1, 0)
+    cache = scan_cache_dir(tmp_path / "cache")
+    assert not cache.warnings and [repo.refs for repo in cache.repos] == [{}]
+
+    hub.publish(PICKLED | {"README.md": b"newer than the conversion"})
+    assert locate("org/repo", refresh=True).name == commit
+    hub.publish(NEEDED | {"config.json": b'{"version": 2}'})
+    locate("org/repo", refresh=True)
+    assert version() == 2
 
 
 @pytest.mark.parametrize(

@@ -2,29 +2,43 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from dunnock.cli.options import ModelSource
+if TYPE_CHECKING:
+    from dunnock.models.summary import Summary
 
 
 def info(
-    model: ModelSource,
+    model: Annotated[
+        str | None, typer.Argument(metavar="MODEL", help="Without one, describe only the CPU.")
+    ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Describe a model, and check that it loads."""
+    """Describe a model, check that it loads, and name the kernels that this CPU gets."""
+    from dunnock.backends.cpu.jit.isa import choose
     from dunnock.formats.checkpoint import open_checkpoint
+    from dunnock.machine import default_threads
+    from dunnock.models.families import read_model
     from dunnock.models.summary import summarize
 
-    summary = summarize(open_checkpoint(model))
+    summary = None if model is None else summarize(open_checkpoint(model, judge=read_model))
+    isa, threads = choose().name, default_threads()
     if as_json:
-        print(json.dumps(asdict(summary)))
+        cpu = {"instruction_set": isa, "threads": threads}
+        print(json.dumps((asdict(summary) if summary else {}) | cpu))
         return
+    rows = (_rows(summary) if summary else {}) | {"CPU": f"{isa} kernels, {threads} threads"}
+    for label, text in rows.items():
+        print(f"{label:<12}{text}")
+
+
+def _rows(summary: "Summary") -> dict[str, str]:
     types = (f"{kind} {_size(size)}" for kind, size in summary.tensor_types.items())
     bits = 8 * summary.weight_bytes / summary.parameters
     window = f", sliding window {summary.sliding_window:,}" if summary.sliding_window else ""
-    rows = {
+    return {
         "Model": summary.source,
         "Format": summary.format,
         "Family": summary.family,
@@ -37,8 +51,6 @@ def info(
         "Context": f"{summary.max_model_len:,} tokens{window}",
         "KV cache": f"{_size(summary.kv_bytes_per_token)} a token at 16 bits",
     }
-    for label, text in rows.items():
-        print(f"{label:<12}{text}")
 
 
 def _size(count: int) -> str:

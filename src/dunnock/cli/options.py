@@ -17,7 +17,8 @@ ModelSource = Annotated[
     str,
     Argument(
         metavar="MODEL",
-        help="A GGUF file, a Hugging Face folder, or a Hub id such as org/repo or org/repo:Q4_K_M.",
+        help="A GGUF file, a Hugging Face folder, a Hub id such as org/repo or org/repo:Q4_K_M, "
+        "or the address of a model's page.",
     ),
 ]
 PoolerJson = Annotated[
@@ -45,7 +46,7 @@ class ModelFlags(Flags):
     precision: Annotated[
         str | None, Option(help="auto (the default), f32, bf16, q8_0 or q4_0.")
     ] = None
-    threads: Annotated[int | None, Option(help="By default, one for each usable core.")] = None
+    threads: Annotated[int | None, Option(help="By default, one for each fast core.")] = None
     max_model_len: Annotated[
         int | None, Option(help="The most tokens in prompt and answer together.")
     ] = None

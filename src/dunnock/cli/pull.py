@@ -1,12 +1,23 @@
 """`dunnock pull`"""
 
+from functools import partial
+from typing import Annotated
+
+from typer import Option
+
 from dunnock.cli.options import ModelSource
 
+_BACKEND = "The backend that will run it. With llamacpp, a GGUF of any architecture is downloaded."
 
-def pull(model: ModelSource) -> None:
+
+def pull(model: ModelSource, backend: Annotated[str, Option(help=_BACKEND)] = "cpu") -> None:
     """Download a model or its newest commit, and print where it is."""
+    from dunnock.core.config import ModelConfig, find_backend
+    from dunnock.core.paged import read_network
     from dunnock.formats.checkpoint import locate, open_checkpoint
 
-    path = locate(model, refresh=True)
-    open_checkpoint(path)  # so that a damaged download shows now
+    is_ours = find_backend(backend).name in ("cpu", "reference", "torch")
+    judge = partial(read_network, config=ModelConfig()) if is_ours else None
+    path = locate(model, refresh=True, judge=judge)
+    open_checkpoint(path, weights=is_ours or path.is_dir())  # so that a damaged download shows now
     print(path)

@@ -8,12 +8,15 @@ from dunnock.checks import one_of, whole
 from dunnock.errors import InvalidPath, InvalidRequest
 
 if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
     from dunnock.core.model import Model
 
 Source = str | os.PathLike[str]
 
 PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")
 _MOST_THREADS = 1024
+_backends: "dict[str, EntryPoint]" = {}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,15 +41,20 @@ class ModelConfig:
 
     def load(self, source: Source) -> "Model":
         """Load a GGUF file, a Hugging Face folder or a model on the Hub."""
-        from importlib.metadata import entry_points
-
         if not isinstance(source, str | os.PathLike):
             raise InvalidPath(f"a model source is a path or a Hub id, not {type(source).__name__}")
-        backends = entry_points(group="dunnock.backends")
-        one_of("backend", self.backend, sorted(backends.names), InvalidRequest)
-        model: Model = backends[self.backend].load()(source, self)
+        model: Model = find_backend(self.backend).load()(source, self)
         return model
 
     def load_gguf(self, path: Source) -> "Model":
         """Load a GGUF file, or a split one by any of its shards."""
         return self.load(path)
+
+
+def find_backend(name: str) -> "EntryPoint":
+    from importlib.metadata import entry_points
+
+    if not (isinstance(name, str) and name in _backends):  # this reads every package's metadata
+        _backends.update({each.name: each for each in entry_points(group="dunnock.backends")})
+    one_of("backend", name, sorted(_backends), InvalidRequest)
+    return _backends[name]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dunnock import machine
 from dunnock.core import layout
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.executor import Program
@@ -14,7 +15,7 @@ from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.core.whole_sequences import WholeSequences
-from dunnock.errors import InvalidRequest, UnsupportedModel
+from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.models.families import build_network
 from dunnock.models.network import Network
@@ -23,7 +24,7 @@ from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat import read_chat_template
-from dunnock.text.tokenizer import finish_tokenizer, read_tokenizer
+from dunnock.text.tokenizer import Tokenizer, finish_tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -44,14 +45,8 @@ class PagedModel(Model):
         return kind(self.network, self.program, limits)
 
 
-def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network], Program]) -> Model:
-    """Load a model for a backend on the CPU, which `compile` stands for."""
-    if config.device not in (None, "cpu"):
-        raise InvalidRequest(
-            f"the {config.backend} backend runs on the device 'cpu', not {config.device!r}",
-            param="device",
-        )
-    checkpoint = open_checkpoint(source)
+def read_network(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Network, Tokenizer, Recipe]:
+    """Refuses what no backend on `Ops` can run. The tokenizer is still being built."""
     try:
         network = build_network(
             checkpoint, precision=config.precision, max_model_len=config.max_model_len
@@ -71,7 +66,39 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
         classifier=network.classifier,
         layers=network.projection,
     )
-    recipe = read_recipe(checkpoint, tokenizer, bare)
+    return network, tokenizer, read_recipe(checkpoint, tokenizer, bare)
+
+
+def require_memory(weight_bytes: int) -> None:
+    """Memory is taken only as it is touched, so the system would kill a load halfway instead."""
+    if weight_bytes <= machine.available_memory():
+        return
+    if weight_bytes > (free := machine.memory_with_swap()):
+        raise ModelLoaderError(
+            f"the weights take {weight_bytes / 1e9:.2f} GB, and {free / 1e9:.2f} GB of memory is "
+            "available: close other programs, or use a smaller model, --precision q4_0, or a GGUF "
+            "with fewer bits"
+        )
+
+
+def load_paged(
+    source: Source,
+    config: ModelConfig,
+    compile: Callable[[Network], Program],
+    check: Callable[[Network], None] = lambda network: None,
+) -> Model:
+    """Load a model for a backend on the CPU, which `compile` stands for.
+
+    `check` may refuse a network from its shapes, and does so before any weights are downloaded.
+    """
+    if config.device not in (None, "cpu"):
+        raise InvalidRequest(
+            f"the {config.backend} backend runs on the device 'cpu', not {config.device!r}",
+            param="device",
+        )
+    checkpoint = open_checkpoint(source, judge=lambda early: check(read_network(early, config)[0]))
+    network, tokenizer, recipe = read_network(checkpoint, config)
+    check(network)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
     model = PagedModel(
@@ -85,12 +112,14 @@ def load_paged(source: Source, config: ModelConfig, compile: Callable[[Network],
         max_model_len=network.max_length,
         identity=_identity(checkpoint, network, config.precision),
         generates=recipe.generates,
-        is_causal=is_causal,
-        has_states=is_causal and bool(network.states),
+        is_causal=recipe.causal,
+        has_states=recipe.causal and bool(network.states),
         network=network,
         program=compile(network),
     )
     finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
+    for file in checkpoint.files:  # or Windows would let nobody replace or delete them
+        file.close()
     return model
 
 

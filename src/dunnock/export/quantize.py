@@ -2,9 +2,8 @@
 
 import logging
 import os
-import uuid
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Mapping
+from contextlib import closing
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -18,6 +17,7 @@ from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoi
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.families import read_model
 from dunnock.progress import track
+from dunnock.writing import replacing
 
 # Each type that can be written, with llama.cpp's number for a file that is mostly of it.
 FILE_TYPES = {
@@ -43,7 +43,7 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
     kind = kind.upper()
     if not out.parent.is_dir():
         raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
-    write_checkpoint(open_checkpoint(source), out, kind)
+    write_checkpoint(open_checkpoint(source, judge=read_model), out, kind)
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
@@ -65,7 +65,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
         type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # it lacks Q2_0
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, type_id)
     pieces = [(name, piece) for name, tensor in tensors.items() for piece in tensor.pieces()]
-    with _draft_of(out) as draft, closing(writer):
+    with replacing(out) as draft, closing(writer):
         writer.write_header_to_file(draft)
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
@@ -134,14 +134,3 @@ def _convert(tensor: Tensor, start: int, stop: int, kind: str) -> Bytes:
 
 def _pad(file: BinaryIO, alignment: int) -> None:
     file.write(bytes(-file.tell() % alignment))
-
-
-@contextmanager
-def _draft_of(path: Path) -> Iterator[Path]:
-    """A path beside `path` that takes its place if the block succeeds."""
-    draft = path.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        yield draft
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)

@@ -3,15 +3,18 @@
 import hashlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
 from dunnock.formats import gguf_file, hub, safetensors_file
-from dunnock.formats.files import parse_json, read_text
+from dunnock.formats.files import File, Opener, parse_json, read_text
 from dunnock.formats.gguf_header import Header
+from dunnock.formats.hub_source import HubSource
 from dunnock.formats.tensor import Tensor
 
 _SAMPLED_ROWS = 4
@@ -22,6 +25,10 @@ class GgufCheckpoint:
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     headers: tuple[Header, ...] = field(repr=False)  # one for each shard
+
+    @property
+    def files(self) -> Sequence[File]:
+        return [header.file for header in self.headers]
 
     @property
     def metadata(self) -> Mapping[str, Any]:
@@ -38,6 +45,7 @@ class FolderCheckpoint:
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     folder: Path
+    files: Sequence[File] = field(default=(), repr=False, kw_only=True)  # that hold `tensors`
 
     def text(self, name: str) -> str | None:
         """The text of a file in the folder, or None if there is no such file."""
@@ -58,31 +66,58 @@ class FolderCheckpoint:
 
 
 Checkpoint = GgufCheckpoint | FolderCheckpoint
+# Raises if a model is of no use. Before a download it sees true names and shapes, but no values.
+Judge = Callable[[Checkpoint], object]
 
 
-def open_checkpoint(source: str | os.PathLike[str], *, weights: bool = True) -> Checkpoint:
+def open_checkpoint(
+    source: str | os.PathLike[str], *, weights: bool = True, judge: Judge | None = None
+) -> Checkpoint:
     """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
     name = os.fspath(source)
+    files: list[File] = []
+
+    def opener(path: Path) -> File:
+        files.append(File(path))
+        return files[-1]
+
     try:
-        path = locate(name, weights=weights)
+        path = locate(name, weights=weights, judge=judge)
         if path.is_dir():
-            tensors = safetensors_file.read_folder(path) if weights else {}
-            return FolderCheckpoint(name, tensors, path)
+            tensors = safetensors_file.read_folder(path, opener) if weights else {}
+            return FolderCheckpoint(name, tensors, path, files=files)
         headers = tuple(gguf_file.read_headers(path, first_only=not weights))
     except OSError as error:  # merely looking for a file fails in a folder that is closed to us
         raise ModelLoaderError(f"cannot read {name}: {error}") from error
     return GgufCheckpoint(name, gguf_file.read_tensors(headers) if weights else {}, headers)
 
 
-def locate(source: str, *, weights: bool = True, refresh: bool = False) -> Path:
-    """The source's file or folder on this machine, downloaded if need be."""
+def locate(
+    source: str, *, weights: bool = True, refresh: bool = False, judge: Judge | None = None
+) -> Path:
+    """The source's file or folder on this machine, downloaded if need be and `judge` agrees."""
     # Unlike Path's, these two functions raise nothing for a name that no file could have.
     path = os.path.expanduser(source)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return Path(path).absolute()
-    if remote := hub.HubSource.parse(source):
-        return hub.fetch(remote, weights=weights, refresh=refresh)
+    if remote := HubSource.parse(source):
+        inspect = partial(_inspect, source, judge) if judge else None
+        return hub.fetch(remote, weights=weights, refresh=refresh, inspect=inspect)
     raise InvalidPath(f"{source!r} is not a file, a folder or a Hub id such as org/repo")
+
+
+def _inspect(name: str, judge: Judge, path: Path, opener: Opener | None) -> None:
+    if opener is None:
+        with suppress(BadModel):  # it has no weights yet
+            judge(FolderCheckpoint(name, {}, path))
+    elif not path.is_dir():
+        headers = tuple(gguf_file.read_headers(path, opener))
+        judge(GgufCheckpoint(name, gguf_file.read_tensors(headers), headers))
+    elif (path / safetensors_file.INDEX).exists():
+        judge(FolderCheckpoint(name, safetensors_file.read_shards(path, opener), path))
+    else:
+        tensors = safetensors_file.read_file(path / safetensors_file.SINGLE, opener)
+        judge(FolderCheckpoint(name, tensors, path))
 
 
 def _fingerprint(settings: bytes, tensors: Mapping[str, Tensor]) -> str:

@@ -8,6 +8,7 @@ import json
 import os
 import threading
 import weakref
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,21 +23,30 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 class File:
-    """An open file that any thread may read. It closes when its last tensor is gone."""
+    """A file that any thread may read. It closes on `close`, or when its last tensor is gone."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        try:
-            if not path.is_file():  # opening a pipe would wait for ever
-                raise InvalidPath(f"{path} is not a file")
-            self._stream = path.open("rb", buffering=0)
-        except OSError as error:
-            raise ModelLoaderError(f"cannot read {path}: {error.strerror}") from error
-        weakref.finalize(self, self._stream.close)
         self._lock = threading.Lock()
-        self.size = os.fstat(self._stream.fileno()).st_size
+        self.size, self._modified = self._open()
         if self.read(0, min(self.size, len(_LFS_POINTER))).tobytes() == _LFS_POINTER:
             raise BadModel(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+    def _open(self) -> tuple[int, int]:
+        """Returns its size and time of change."""
+        try:
+            if not self.path.is_file():  # opening a pipe would wait for ever
+                raise InvalidPath(f"{self.path} is not a file")
+            self._stream = self.path.open("rb", buffering=0)
+        except OSError as error:
+            raise ModelLoaderError(f"cannot read {self.path}: {error.strerror}") from error
+        weakref.finalize(self, self._stream.close)
+        status = os.fstat(self._stream.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def close(self) -> None:
+        """A later `read` opens it again."""
+        self._stream.close()
 
     def require(self, end: int, what: str) -> None:
         if end > self.size:
@@ -47,6 +57,10 @@ class File:
 
     def read(self, offset: int, size: int) -> Bytes:
         self.require(offset + size, "its data")
+        with self._lock:
+            if self._stream.closed and self._open() != (self.size, self._modified):
+                self.close()
+                raise BadModel(f"{self.path} has changed since it was loaded")
         data = np.empty(size, np.uint8)
         done = 0
         while done < size:
@@ -77,6 +91,9 @@ class File:
         tensor = Tensor(name, kind, shape, read)
         self.require(offset + tensor.nbytes, f"tensor {name!r}")
         return tensor
+
+
+Opener = Callable[[Path], File]  # raises `InvalidPath` if there is no such file
 
 
 def read_text(path: Path) -> str:

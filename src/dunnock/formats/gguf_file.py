@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from dunnock.errors import BadModel, UnsupportedModel
+from dunnock.errors import BadModel, InvalidPath, UnsupportedModel
 from dunnock.formats import quants, ternary
-from dunnock.formats.files import File
+from dunnock.formats.files import File, Opener
 from dunnock.formats.gguf_header import Header, read_header
 from dunnock.formats.tensor import Tensor
 
@@ -22,9 +22,9 @@ def shard_names(name: str) -> list[str]:
     return [f"{stem}-{number:05}-of-{count}{suffix}" for number in range(1, int(count) + 1)]
 
 
-def read_headers(path: Path, *, first_only: bool = False) -> list[Header]:
+def read_headers(path: Path, opener: Opener = File, *, first_only: bool = False) -> list[Header]:
     """The headers of the set that `path` belongs to. The first one holds the metadata."""
-    given = read_header(File(path))
+    given = read_header(opener(path))
     count = _split_value(given, "count", 1)
     if count <= 1:
         return [given]
@@ -37,9 +37,10 @@ def read_headers(path: Path, *, first_only: bool = False) -> list[Header]:
     headers = []
     for index, name in enumerate(names[:1] if first_only else names):
         shard = path.with_name(name)
-        if not shard.exists():
-            raise BadModel(f"shard {index + 1} of {count} is missing: {shard}")
-        header = given if name == path.name else read_header(File(shard))
+        try:
+            header = given if name == path.name else read_header(opener(shard))
+        except InvalidPath:
+            raise BadModel(f"shard {index + 1} of {count} is missing: {shard}") from None
         if (_split_value(header, "no", 0), _split_value(header, "count", 1)) != (index, count):
             raise BadModel(f"{shard} is not shard {index + 1} of {count}, as its name says")
         headers.append(header)

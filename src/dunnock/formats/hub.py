@@ -8,48 +8,29 @@ it needs from that list is there.
 import json
 import logging
 import re
-import uuid
+from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from shutil import rmtree
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
+from dunnock.formats.files import File, Opener
 from dunnock.formats.gguf_file import shard_names
-from dunnock.formats.hub_files import choose_gguf, folder_files
-from dunnock.formats.safetensors_file import stays_inside
+from dunnock.formats.hub_files import choose_gguf, folder_files, is_pickled, is_setting
+from dunnock.formats.hub_preview import NoPreview, RemoteFile
+from dunnock.formats.hub_source import HubSource
+from dunnock.formats.safetensors_file import INDEX, stays_inside
+from dunnock.writing import keep_in_cache
 
-_SOURCE = re.compile(
-    r"(?P<repo>\w[\w.-]{0,95}/\w[\w.-]{0,95})"
-    r"(@(?P<revision>[^:@]+))?(:(?P<selector>[^:@]+))?(@(?P<late_revision>[^:@]+))?",
-    re.ASCII,
-)
+_log = logging.getLogger(__name__)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 15
+_CONVERTER = "SFconvertbot"  # the Hub's own account, which adds safetensors in pull requests
 
-
-@dataclass(frozen=True)
-class HubSource:
-    repo: str
-    revision: str
-    selector: str | None  # a GGUF file's name or type
-
-    @staticmethod
-    def parse(text: str) -> "HubSource | None":
-        match = _SOURCE.fullmatch(text)
-        if not match or (match["revision"] and match["late_revision"]):
-            return None
-        if text == match["repo"] and text.lower().endswith((".gguf", ".safetensors")):
-            return None  # a mistyped path, such as models/small.gguf
-        revision = match["revision"] or match["late_revision"] or "main"
-        if not stays_inside(revision):
-            return None
-        return HubSource(match["repo"], revision, match["selector"])
-
-    @property
-    def cache(self) -> Path:
-        from huggingface_hub import constants
-
-        return Path(constants.HF_HUB_CACHE) / f"models--{self.repo.replace('/', '--')}"
+# May refuse a model before its weights are downloaded. It gets the model's path, and a way to open
+# the weights on the Hub. A folder is shown once before that, with no opener and only its config.
+Inspect = Callable[[Path, Opener | None], None]
 
 
 @dataclass(frozen=True)
@@ -58,6 +39,7 @@ class _Snapshot:
     commit: str
     files: frozenset[str]  # all of the repository's, downloaded or not
     weights: bool
+    is_converted: bool = False  # it is a pull request that adds safetensors to the revision
 
     @property
     def folder(self) -> Path:
@@ -74,6 +56,12 @@ class _Snapshot:
             needed = folder_files(self.source.repo, self.files, self.folder, self.weights)
         return [name for name in needed if not (self.folder / name).exists()]
 
+    def open_remote(self, path: Path) -> File:
+        name = path.relative_to(self.folder).as_posix()
+        if name not in self.files:
+            raise InvalidPath(f"{self.source.repo} has no {name}")
+        return RemoteFile(self.source.repo, self.commit, name)
+
     def has_model(self) -> bool:
         try:
             self.missing()
@@ -85,8 +73,16 @@ class _Snapshot:
         return self.has_model() and self.folder.is_dir() and not self.missing()
 
 
-def fetch(source: HubSource, *, weights: bool = True, refresh: bool = False) -> Path:
+def fetch(
+    source: HubSource,
+    *,
+    weights: bool = True,
+    refresh: bool = False,
+    inspect: Inspect | None = None,
+) -> Path:
     """The model's folder or GGUF file. The Hub is asked if the cache lacks it, or to `refresh`."""
+    if [path.name for path in source.cache.glob("*")] == [".dunnock"]:
+        rmtree(source.cache, ignore_errors=True)  # release 0.1.0 left it, and it reads as damage
     cached, listed = _cached(source, weights)
     if cached and cached.complete():
         if listed and not refresh:
@@ -95,46 +91,77 @@ def fetch(source: HubSource, *, weights: bool = True, refresh: bool = False) -> 
             snapshot = _list(source, weights, None if refresh else cached.commit)
         except ModelLoaderError as error:
             if refresh:
-                logging.getLogger(__name__).warning("keeping the cached copy: %s", error)
+                _log.warning("keeping the cached copy: %s", error)
             return cached.target()
     elif cached and listed and not refresh and cached.has_model():
         snapshot = cached  # a download goes on at the commit where it began
     else:
         snapshot = _list(source, weights)
-    for _ in ("files", "the shards that their index lists"):
-        for name in snapshot.missing():
-            _download(snapshot, name)
+    ref = source.cache / "refs" / source.revision
+    if weights and is_pickled(snapshot.files):
+        snapshot = _converted(snapshot) or snapshot
+        if not snapshot.is_converted and cached and cached.complete():
+            _log.warning("keeping the cached copy: the newest commit has no safetensors")
+            return cached.target()
+    if snapshot.is_converted:
+        ref = _own_ref(source)  # other programs must not take this commit for the branch's
+    try:
+        _fill(snapshot, inspect)
+    finally:
+        if snapshot.folder.is_dir():  # the Hub's tools take a cache without one for damaged
+            listing = json.dumps(sorted(snapshot.files))
+            keep_in_cache(_listing(source, snapshot.commit), listing.encode())
     # Last of all, so that a refresh that breaks off leaves the older commit in use.
     if source.revision != snapshot.commit:
-        _remember(source.cache / "refs" / source.revision, snapshot.commit)
+        keep_in_cache(ref, snapshot.commit.encode())
+    if weights and not snapshot.is_converted:
+        with suppress(OSError):
+            _own_ref(source).unlink()
     return snapshot.target()
+
+
+def _fill(snapshot: _Snapshot, inspect: Inspect | None) -> None:
+    """Download what is missing, with the largest files last."""
+    is_folder = snapshot.target() == snapshot.folder
+    needs_weights = any(not is_setting(name) or name == INDEX for name in snapshot.missing())
+    if inspect and is_folder and needs_weights and "config.json" in snapshot.files:
+        if "config.json" in snapshot.missing():
+            _download(snapshot, "config.json")
+        inspect(snapshot.folder, None)
+    for name in snapshot.missing():
+        if is_setting(name):
+            _download(snapshot, name)
+    if inspect and snapshot.missing():
+        with suppress(NoPreview):
+            inspect(snapshot.target(), snapshot.open_remote)
+    for name in snapshot.missing():  # by now the index has named its shards
+        _download(snapshot, name)
 
 
 def _listing(source: HubSource, commit: str) -> Path:
     return source.cache / ".dunnock" / f"{commit}.files-v1.json"
 
 
-def _remember(path: Path, text: str) -> None:
-    with suppress(OSError):  # a read-only cache still serves what it has
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(f".{uuid.uuid4().hex}")
-        draft.write_text(text)
-        draft.replace(path)
+def _own_ref(source: HubSource) -> Path:
+    """Holds the commit that adds safetensors to the revision, where it has none itself."""
+    return source.cache / ".dunnock" / "converted" / source.revision
 
 
 def _cached(source: HubSource, weights: bool) -> tuple[_Snapshot | None, bool]:
     """The cache's snapshot of the revision, and whether its list of files is the Hub's own."""
-    commit = source.revision
+    commit, is_converted = source.revision, False
     with suppress(OSError, ValueError):
         commit = (source.cache / "refs" / source.revision).read_text().strip()
+    with suppress(OSError, ValueError):
+        commit, is_converted = _own_ref(source).read_text(), True
     if not _COMMIT.fullmatch(commit):
         return None, False
     with suppress(OSError, ValueError, TypeError):
         files = frozenset(map(str, json.loads(_listing(source, commit).read_text())))
-        return _Snapshot(source, commit, files, weights), True
+        return _Snapshot(source, commit, files, weights, is_converted), True
     folder = source.cache / "snapshots" / commit
     files = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
-    return _Snapshot(source, commit, files, weights), False
+    return _Snapshot(source, commit, files, weights, is_converted), False
 
 
 def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snapshot:
@@ -152,9 +179,22 @@ def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snaps
     if not _COMMIT.fullmatch(str(info.sha)):
         raise ModelLoaderError(f"the Hub named no commit for {repo}")
     names = (sibling.rfilename for sibling in info.siblings or ())
-    snapshot = _Snapshot(source, str(info.sha), frozenset(filter(stays_inside, names)), weights)
-    _remember(_listing(source, snapshot.commit), json.dumps(sorted(snapshot.files)))
-    return snapshot
+    return _Snapshot(source, str(info.sha), frozenset(filter(stays_inside, names)), weights)
+
+
+def _converted(snapshot: _Snapshot) -> _Snapshot | None:
+    """The converter's pull request on top of this commit, which transformers would use too."""
+    from huggingface_hub import HfApi
+
+    repo, api = snapshot.source.repo, HfApi()
+    with suppress(Exception):  # the refusal that follows names the other ways
+        requests = api.get_repo_discussions(repo, author=_CONVERTER, discussion_status="open")
+        for request in requests:
+            if request.author == _CONVERTER and request.git_reference:  # anyone can open one
+                own, parent, *_ = api.list_repo_commits(repo, revision=request.git_reference)
+                if parent.commit_id == snapshot.commit:
+                    return replace(_list(snapshot.source, True, own.commit_id), is_converted=True)
+    return None
 
 
 def _download(snapshot: _Snapshot, name: str) -> None:

@@ -1,14 +1,22 @@
 """Which of a repository's files a model needs."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 from dunnock.errors import InvalidPath, UnsupportedModel
 from dunnock.formats.gguf_file import shard_names
-from dunnock.formats.safetensors_file import INDEX, SINGLE, read_index
+from dunnock.formats.safetensors_file import CONVERTING, INDEX, SINGLE, read_index
 
-_DEFAULT_TYPE = "Q4_K_M"
+# With no type named, the first of these that a repository has. llama.cpp's are the first two.
+_DEFAULT_TYPES = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "BF16", "F16", "F32")
+# Beside its models, a repository may hold projectors for images, draft heads and importance
+# matrices. A whole model may have such a word in its name too, to say what it was made with.
+_DRAFT = "mtp|dflash|eagle3|dspark"
+_NO_MODEL = re.compile(rf"(?i:mmproj)|(^|/)({_DRAFT})[-_.][^/]*$")
+_LIKELY_DRAFT = re.compile(r"(^|[-_./])(mtp|(?i:dflash|eagle3|dspark))[-_./]|(^|/)MTP/")
+_SECOND_CHOICE = re.compile(r"(^|[-_./])mtp[-_./]", re.IGNORECASE)
+_TYPE = re.compile(r"(^|[-_./])([it]?q[1-8]_\w+|b?f16|f32|(mx|nv)fp4\w*)[-_./]", re.IGNORECASE)
 _SETTINGS = (
     "config.json",
     "generation_config.json",
@@ -31,29 +39,75 @@ _MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors)")
 def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str | None:
     """The GGUF file (or first shard) that is meant. None means the repository as a folder."""
     ggufs = sorted(name for name in files if name.lower().endswith(".gguf"))
-    models = [n for n in ggufs if "mmproj" not in n.lower() and shard_names(n)[0] == n]
+    models = _models(ggufs)
     if selector is None and (SINGLE in files or INDEX in files or not models):
         return None
-    if selector is None and len(models) == 1:
-        return models[0]
-    wanted = (selector or _DEFAULT_TYPE).lower()
-    if wanted.endswith(".gguf"):
+    if selector is None:
+        models = _unless(_SECOND_CHOICE.search, models)
+        choices = (_of_type(models, kind) for kind in _DEFAULT_TYPES)
+        found = next(filter(None, choices), None) or _wholes_first(models)
+    elif selector.lower().endswith(".gguf"):
         found = [name for name in ggufs if name == selector]
-        found = found or [name for name in ggufs if f"/{name.lower()}".endswith(f"/{wanted}")]
+        found = found or [n for n in ggufs if f"/{n.lower()}".endswith(f"/{selector.lower()}")]
     else:
-        # A whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M.
-        word = rf"(^|[-._/]){re.escape(wanted)}"
-        last = re.compile(word + r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$")
-        found = [name for name in models if last.search(name.lower())]
-        found = found or [name for name in models if re.search(word + "[-./]", name.lower())]
-        # Unsloth's UD-Q4_K_M is another file than the plain one beside it.
-        found = [name for name in found if f"ud-{wanted}" not in name.lower()] or found
+        found = _of_type(models, selector)
     if len(found) == 1:
         return shard_names(found[0])[0]
     problem = "several GGUF files" if found else "no GGUF file"
-    choices = ", ".join(found or models)
-    advice = f"; name one as {repo}:FILE, from {choices}" if choices else ""
-    raise InvalidPath(f"{repo} has {problem} for {selector or _DEFAULT_TYPE!r}{advice}")
+    wanted = "" if selector is None else f" for {selector!r}"
+    listed = ", ".join(found or models)
+    advice = f"; name one as {repo}:FILE, from {listed}" if listed else ""
+    raise InvalidPath(f"{repo} has {problem}{wanted}{advice}")
+
+
+def _models(ggufs: list[str]) -> list[str]:
+    """The files that hold a model, or its first shard."""
+    firsts = [name for name in ggufs if shard_names(name)[0] == name]
+    models = [name for name in firsts if not (_NO_MODEL.search(name) or _is_matrix(name))]
+    return _unless(_LIKELY_DRAFT.search, models)
+
+
+def _is_matrix(name: str) -> bool:
+    return "imatrix" in _whole_name(name) and not _TYPE.search(name)
+
+
+def _of_type(models: list[str], kind: str) -> list[str]:
+    # A whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M.
+    word = rf"(^|[-._/]){re.escape(kind.lower())}"
+    found = [name for name in models if re.search(word + "[-./]", name.lower())]
+    found = _unless(_SECOND_CHOICE.search, found)
+    found = _unless(lambda name: "imatrix" in _whole_name(name), found)
+    found = _unless(lambda name: not re.search(word + r"\.gguf$", _whole_name(name)), found)
+    # Unsloth's UD-Q4_K_M is another file than the plain one beside it.
+    return _wholes_first(_unless(lambda name: f"ud-{kind}".lower() in name.lower(), found))
+
+
+def _wholes_first(names: list[str]) -> list[str]:
+    """Without the shards of a model that is also there as one file."""
+    wholes = {_whole_name(name) for name in names if len(shard_names(name)) == 1}
+    return [n for n in names if len(shard_names(n)) == 1 or _whole_name(n) not in wholes]
+
+
+def _whole_name(name: str) -> str:
+    return re.sub(r"^.*/|-[0-9]{5}-of-[0-9]{5}", "", name.lower())
+
+
+def _unless(is_unwanted: Callable[[str], object], names: list[str]) -> list[str]:
+    """The other names, if there are any."""
+    return [name for name in names if not is_unwanted(name)] or names
+
+
+def is_setting(name: str) -> bool:
+    """Whether a file that a model needs is one of the small ones around its weights."""
+    return name in (*_SETTINGS, *_OLDER_TOKENIZERS, INDEX) or bool(_MODULE_FILE.fullmatch(name))
+
+
+def is_pickled(files: Collection[str]) -> bool:
+    """Whether PyTorch's own format is the only one that the repository has its weights in."""
+    has_others = (
+        SINGLE in files or INDEX in files or any(n.lower().endswith(".gguf") for n in files)
+    )
+    return not has_others and any(name.startswith("pytorch_model") for name in files)
 
 
 def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool) -> list[str]:
@@ -67,6 +121,12 @@ def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool)
         return names
     if SINGLE in files:
         return [*names, SINGLE]
+    if is_pickled(files):
+        raise UnsupportedModel(
+            f"{repo} has its weights only in a pickle, which can run code, and the Hub shows no "
+            f"conversion of this commit. If a pull request adds safetensors, name it as in "
+            f"{repo}@refs/pr/7. {CONVERTING}"
+        )
     if INDEX not in files:
         raise UnsupportedModel(f"{repo} has no weights as {SINGLE}, its shards, or GGUF")
     shards = read_index(folder).values() if (folder / INDEX).exists() else ()

@@ -5,11 +5,15 @@ from typing import Any
 
 from dunnock.errors import BadModel, InvalidPath, UnsupportedModel
 from dunnock.formats import quants
-from dunnock.formats.files import MAX_HEADER_BYTES, File, parse_json, read_text
+from dunnock.formats.files import MAX_HEADER_BYTES, File, Opener, parse_json, read_text
 from dunnock.formats.tensor import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+CONVERTING = (
+    "Use a GGUF of the model, or have transformers save it as safetensors: "
+    "from_pretrained(MODEL).save_pretrained(FOLDER), for its class and for its tokenizer"
+)
 _MAX_AXES = 8
 
 
@@ -31,19 +35,23 @@ def read_index(folder: Path) -> dict[str, str]:
     return shards
 
 
-def read_folder(folder: Path) -> dict[str, Tensor]:
+def read_folder(folder: Path, opener: Opener = File) -> dict[str, Tensor]:
     if (folder / SINGLE).exists():
-        return read_file(folder / SINGLE)
+        return read_file(folder / SINGLE, opener)
     if not (folder / INDEX).exists():
         if pickled := next(folder.glob("pytorch_model*.bin"), None):
-            raise UnsupportedModel(f"{pickled} is a pickle; only safetensors and GGUF are read")
+            raise UnsupportedModel(f"{pickled} is a pickle, which can run code. {CONVERTING}")
         if gguf := min(folder.glob("*.gguf"), default=None):
             raise InvalidPath(f"{folder} is a folder of GGUF files; name one, such as {gguf}")
         raise BadModel(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
+    return read_shards(folder, opener)
+
+
+def read_shards(folder: Path, opener: Opener) -> dict[str, Tensor]:
     index = read_index(folder)
     tensors: dict[str, Tensor] = {}
     for shard in sorted(set(index.values())):
-        for name, tensor in _read_shard(folder / shard).items():
+        for name, tensor in _read_shard(folder / shard, opener).items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise BadModel(f"{folder / shard} repeats tensor {name!r}")
     for name, shard in index.items():
@@ -52,15 +60,16 @@ def read_folder(folder: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def _read_shard(path: Path) -> dict[str, Tensor]:
+def _read_shard(path: Path, opener: Opener) -> dict[str, Tensor]:
     try:
-        return read_file(path)
+        return read_file(path, opener)
     except InvalidPath as error:
         raise BadModel(f"a shard that {INDEX} lists is missing: {path}") from error
 
 
-def read_file(path: Path) -> dict[str, Tensor]:
-    file = File(path)
+def read_file(path: Path, opener: Opener = File) -> dict[str, Tensor]:
+    file = opener(path)
+    path = file.path
     start = 8 + int.from_bytes(file.read(0, 8).tobytes(), "little")
     if start > MAX_HEADER_BYTES:
         raise BadModel(f"{path} is damaged or not safetensors: it claims a {start:,}-byte header")

@@ -2,24 +2,28 @@
 
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import choose
-from dunnock.backends.cpu.weights import Weights
+from dunnock.backends.cpu.weights import Weights, packed_size
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
-from dunnock.core.paged import load_paged
+from dunnock.core.paged import load_paged, require_memory
 from dunnock.errors import UnsupportedModel
 from dunnock.models.network import Network
 from dunnock.models.ops import DeltaRule, Heads
 
 
 def load(source: Source, config: ModelConfig) -> Model:
-    def compile(network: Network) -> CpuProgram:
+    isa, exact = choose(), config.precision == "f32"
+
+    def check(network: Network) -> None:
         sizes = [heads.size for heads in network.parts(Heads)]
         sizes += [n for rule in network.parts(DeltaRule) for n in (rule.key_size, rule.value_size)]
         if odd := [size for size in sizes if size % 8]:
             raise UnsupportedModel(
                 f"the cpu backend needs a head size that is a multiple of 8, not {odd[0]}"
             )
-        weights = Weights(network, choose(), exact=config.precision == "f32")
-        return CpuProgram(network, weights, config.threads)
+        require_memory(packed_size(network, isa, exact))
 
-    return load_paged(source, config, compile)
+    def compile(network: Network) -> CpuProgram:
+        return CpuProgram(network, Weights(network, isa, exact), config.threads)
+
+    return load_paged(source, config, compile, check)

@@ -65,7 +65,8 @@ class Matrix:
             for first, (plane, offset) in enumerate(places[:turn]):
                 dealt = units[:, :, first::turn]
                 place = targets[plane][..., offset : offset + dealt[0, 0].nbytes]
-                place.view(dealt.dtype).reshape(dealt.shape, copy=False)[:] = dealt
+                # Splitting an axis never copies, so this writes to `memory`.
+                place.view(dealt.dtype).reshape(dealt.shape)[:] = dealt
             before += field.size
 
 
@@ -74,10 +75,7 @@ class Weights:
 
     def __init__(self, network: Network, isa: Isa, exact: bool) -> None:
         self.isa, self._exact = isa, exact
-        multiplied = {linear.weight for linear in network.parts(Linear)}
-        matrices = {
-            tensor: self._matrix(tensor, tensor in multiplied) for tensor in network.tensors
-        }
+        matrices = _matrices(network, isa, exact)
         _report_conversions(matrices)
 
         ends = np.cumsum([-(-matrix.size // LINE) * LINE for matrix in matrices.values()])
@@ -95,16 +93,6 @@ class Weights:
     def product(self, layout: type[Layout]) -> Product:
         return Product(arithmetic_for(self.isa, layout, self._exact), layout)
 
-    def _matrix(self, tensor: Tensor, multiplied: bool) -> Matrix:
-        if tensor.kind not in LAYOUTS:
-            tensor = tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if self._exact else "Q8_0"))
-        layout = LAYOUTS[tensor.kind]
-        if not multiplied:
-            return Matrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
-        if tensor.kind == "F32" and self.isa.fast_words and not self._exact:
-            layout = Int16
-        return Matrix(tensor, layout, self.product(layout).panel_rows, self.isa.streams)
-
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
         try:
@@ -117,6 +105,28 @@ class Weights:
                 job.result()
         finally:
             readers.shutdown(cancel_futures=True)
+
+
+def packed_size(network: Network, isa: Isa, exact: bool) -> int:
+    """The bytes that `Weights` would take."""
+    return sum(matrix.size for matrix in _matrices(network, isa, exact).values())
+
+
+def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, Matrix]:
+    multiplied = {linear.weight for linear in network.parts(Linear)}
+
+    def matrix(tensor: Tensor, is_multiplied: bool) -> Matrix:
+        if tensor.kind not in LAYOUTS:
+            tensor = tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if exact else "Q8_0"))
+        layout = LAYOUTS[tensor.kind]
+        if not is_multiplied:
+            return Matrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
+        if tensor.kind == "F32" and isa.fast_words and not exact:
+            layout = Int16
+        panel_rows = Product(arithmetic_for(isa, layout, exact), layout).panel_rows
+        return Matrix(tensor, layout, panel_rows, isa.streams)
+
+    return {tensor: matrix(tensor, tensor in multiplied) for tensor in network.tensors}
 
 
 def _report_conversions(matrices: dict[Tensor, Matrix]) -> None:

@@ -3,8 +3,12 @@
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
-from dunnock.core.paged import load_paged
+from dunnock.core.paged import load_paged, require_memory
+from dunnock.models.network import Network
 
 
 def load(source: Source, config: ModelConfig) -> Model:
-    return load_paged(source, config, ReferenceProgram)
+    def check(network: Network) -> None:
+        require_memory(sum(4 * tensor.rows * tensor.columns for tensor in network.tensors))
+
+    return load_paged(source, config, ReferenceProgram, check)

@@ -5,6 +5,7 @@ from functools import partial
 
 from dunnock.backends.torch.device import Device, choose
 from dunnock.backends.torch.executor import TorchProgram
+from dunnock.backends.torch.weights import check_room
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.paged import PagedModel, load_paged
 
@@ -19,7 +20,8 @@ class TorchModel(PagedModel):
 
 def load_model(source: Source, config: ModelConfig) -> TorchModel:
     device = choose(config)
-    model = load_paged(source, replace(config, device=None), partial(TorchProgram, device=device))
+    compile, check = partial(TorchProgram, device=device), partial(check_room, device=device)
+    model = load_paged(source, replace(config, device=None), compile, check)
     parts = {field.name: getattr(model, field.name) for field in fields(model)}
     parts["config"] = config
     return TorchModel(**parts, device=device)

@@ -43,6 +43,23 @@ class Share(NamedTuple):
     columns: slice
 
 
+def check_room(network: Network, device: Device) -> None:
+    """Where memory is taken only as it is touched, nothing else would refuse in time."""
+    needed = sum(
+        t.nbytes if _stays_quantized(t, device) else t.rows * t.columns * device.dtype.itemsize
+        for t in network.tensors
+    )
+    if needed > (free := device.available_memory()):
+        raise ModelLoaderError(
+            f"the weights take {needed / 1e9:.2f} GB on {device.place}, "
+            f"and {free / 1e9:.2f} GB of its memory is available: {CURE}"
+        )
+
+
+def _stays_quantized(tensor: Tensor, device: Device) -> bool:
+    return bool(device.processors) and tensor.kind in FORMATS
+
+
 class Weights:
     def __init__(self, network: Network, device: Device) -> None:
         self._device = device
@@ -50,7 +67,7 @@ class Weights:
         hidden = network.body(survey)
         if network.head is not None:
             survey.linear(hidden, network.head, residual=hidden)
-        self._check_room(list(survey.uses))
+        self._report_expansions(network.tensors)
         self._vectors = {
             id(array): device.upload(array.astype(np.float32))
             for array in network.parts(np.ndarray)
@@ -64,23 +81,9 @@ class Weights:
         """The device's copy of one of the network's arrays."""
         return None if array is None else self._vectors[id(array)]
 
-    def _stays_quantized(self, tensor: Tensor) -> bool:
-        return bool(self._device.processors) and tensor.kind in FORMATS
-
-    def _check_room(self, tensors: list[Tensor]) -> None:
-        """Where memory is taken only as it is touched, nothing else would refuse in time."""
-        device = self._device
-        needed = sum(
-            t.nbytes if self._stays_quantized(t) else t.rows * t.columns * device.dtype.itemsize
-            for t in tensors
-        )
-        if needed > (free := device.available_memory()):
-            raise ModelLoaderError(
-                f"the weights take {needed / 1e9:.2f} GB on {device.place}, "
-                f"and {free / 1e9:.2f} GB of its memory is available: {CURE}"
-            )
+    def _report_expansions(self, tensors: Sequence[Tensor]) -> None:
         rare = {tensor.kind for tensor in tensors} - FORMATS.keys() - _DENSE.keys()
-        if rare and device.processors:
+        if rare and self._device.processors:
             logging.getLogger(__name__).warning(
                 "there is no kernel for %s, so those weights are expanded", ", ".join(sorted(rare))
             )
@@ -112,14 +115,14 @@ class Weights:
                     if plane is not None:
                         plane[row + start : row + stop] = part
             row += tensor.rows
-        kind = first.kind if self._stays_quantized(first) else None
+        kind = first.kind if _stays_quantized(first, self._device) else None
         coded = kind is not None and FORMATS[kind].codebook
         codebook = self._device.upload(np.array(CODEBOOK, np.float32)) if coded else None
         return Matrix(rows, first.columns, kind, Planes(*whole), codebook)
 
     def _piece(self, tensor: Tensor, start: int, stop: int) -> Planes:
         device, stored = self._device, tensor.read(start, stop)
-        if self._stays_quantized(tensor):
+        if _stays_quantized(tensor, device):
             blocks = device.upload(stored).view(-1, quants.block_size(tensor.kind)[1])
             return take_apart(blocks, FORMATS[tensor.kind], stop - start)
         if tensor.kind in _DENSE:
