@@ -3,6 +3,7 @@
 import inspect
 import os
 import tomllib
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,6 +23,7 @@ def model_entries(
 ) -> list[ModelEntry]:
     """The models in order. `flags` are options for all of them, and a model's table wins."""
     entries: dict[str, ModelEntry] = {}
+    own: defaultdict[str, set[str]] = defaultdict(set)  # the options in each model's table
     for argument in arguments:
         name, source = _name_and_source(argument)
         if name in entries:
@@ -38,15 +40,21 @@ def model_entries(
             )
         entry = entries.get(name) or ModelEntry(name, source or name)
         entries[name] = replace(entry, options={**flags, **table})
+        own[name].update(table)
     if not entries:
         raise InvalidRequest("name a model to serve, on the command line or in a --config file")
+    if len(entries) > 1:
+        return [
+            replace(each, shared=frozenset(flags) - own[name]) for name, each in entries.items()
+        ]
     return list(entries.values())
 
 
 def _name_and_source(argument: str) -> tuple[str, str]:
-    if "=" not in argument or os.path.exists(argument):  # noqa: PTH110 (it never raises)
+    name, equals, source = argument.partition("=")
+    is_address = "/" in name and "?" in name  # as in org/repo/resolve/main/a.gguf?download=true
+    if not equals or is_address or os.path.exists(argument):  # noqa: PTH110 (it never raises)
         return argument, argument
-    name, _, source = argument.partition("=")
     if not name or not source:
         raise InvalidRequest(f"expected SOURCE or NAME=SOURCE, not {argument!r}")
     return name, source

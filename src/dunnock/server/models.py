@@ -1,5 +1,6 @@
 """The models of one process, and which of them a request means."""
 
+import logging
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -26,6 +27,7 @@ class ModelEntry:
     source: str
     options: Mapping[str, Any] = field(default_factory=dict)
     shared_pooler_config: PoolerConfig | None = None  # the server's, for its pooling models
+    shared: frozenset[str] = frozenset()  # the options that were given for several models at once
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
         options = {"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options}
         with _naming(entry):
             truncates = flag("truncate", options.pop("truncate", False))
-            llm = ServedLLM(entry.source, **options)
+            llm = _load(entry, options)
         created = int(time.time())
         served.append(ServedModel(entry.name, llm, llm.tasks, created, truncates=truncates))
     # Language models count as pooling models only where there are no others.
@@ -109,6 +111,20 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
             with _naming(entry):
                 llm.use_pooler_config(config)
     return Models(served)
+
+
+def _load(entry: ModelEntry, options: dict[str, Any]) -> ServedLLM:
+    """A length that was given for all models is only a ceiling for one that takes less."""
+    try:
+        return ServedLLM(entry.source, **options)
+    except InvalidRequest as error:
+        if error.param != "max_model_len" or "max_model_len" not in entry.shared:
+            raise
+    del options["max_model_len"]
+    llm = ServedLLM(entry.source, **options)
+    why = "%s keeps its own limit of %d tokens, which is below --max-model-len"
+    logging.getLogger(__name__).warning(why, entry.name, llm.max_model_len)
+    return llm
 
 
 @contextmanager
