@@ -1,3 +1,4 @@
+import gc
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -6,6 +7,17 @@ import pytest
 
 from dunnock.engine.policy import Policy
 from dunnock.text import sandbox
+from tests import templates
+
+SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+
+# Python's collector would otherwise walk the test runner's own objects again and again.
+gc.set_threshold(20_000)
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -32,13 +44,29 @@ def one_date():
         yield clock
 
 
+@pytest.fixture(autouse=True)
+def no_hub(request, monkeypatch):
+    """Any word may be a Hub id, and no quick test may reach the real Hub."""
+    if not request.node.get_closest_marker("heavy"):
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+
+
 @pytest.fixture(scope="session")
 def shared_data():
-    """Outside files that are not part of the project."""
-    folder = Path(__file__).parents[2] / "shared" / "data"
-    if not folder.is_dir():
+    """Outside files that are not part of the project. Only heavy tests may need them."""
+    if not SHARED_DATA.is_dir():
         pytest.skip("needs the outside test files in ../shared/data")
-    return folder
+    return SHARED_DATA
+
+
+@pytest.fixture(params=["ours", pytest.param("published", marks=pytest.mark.heavy)])
+def template(request):
+    """Gives a model's chat template by name: our imitation of it, and then the published one."""
+    if request.param == "ours":
+        return templates.IMITATIONS.__getitem__
+    folder = request.getfixturevalue("shared_data") / "templates"
+    return lambda name: (folder / f"{templates.PUBLISHED[name]}.jinja").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="session")

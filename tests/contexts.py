@@ -43,8 +43,12 @@ _KINDS = {
 }
 
 
-@cache
 def tiny_folder(seed=0, kind="plain"):
+    return _tiny_folder(seed, kind)
+
+
+@cache
+def _tiny_folder(seed, kind):
     return tiny_model(Path(_FOLDER.name) / f"{kind}-{seed}", seed=seed, **_KINDS[kind])
 
 

@@ -1,4 +1,4 @@
-"""Tiny models with published chat templates, and a way to put words in their mouths."""
+"""Tiny models with chat templates, and a way to put words in their mouths."""
 
 import json
 
@@ -14,18 +14,6 @@ MARKERS = [
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
     *("<|tool_call_start|>", "<|tool_call_end|>"),
 ]
-TEMPLATES = {
-    "qwen3": "Qwen-Qwen3-0.6B",
-    "qwen2.5": "Qwen-Qwen2.5-7B-Instruct",
-    "qwen3.5": "Qwen3.5-4B",
-    "llama": "meta-llama-Llama-3.2-3B-Instruct",
-    "mistral": "mistralai-Ministral-3-14B-Reasoning-2512",
-    "gemma4": "google-gemma-4-31B-it",
-    "lfm": "LFM2.5-Instruct",
-    "smollm3": "HuggingFaceTB-SmolLM3-3B",
-    "gemma2": "google-gemma-2-2b-it",
-    "phi": "microsoft-Phi-3.5-mini-instruct",
-}
 # Enough of a template to be known as one that reasons and takes tools, with no outside file.
 THINKER = (
     "{# <tool_call> <think> </think> #}{{ tools | tojson if tools else '' }}"
@@ -47,10 +35,6 @@ def tool(name="weather", parameters=WEATHER, **more):
 
 def hermes(city):
     return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
-
-
-def template(shared_data, name):
-    return (shared_data / "templates" / f"{TEMPLATES[name]}.jinja").read_text(encoding="utf-8")
 
 
 def talker(folder, source=THINKER, markers="added"):

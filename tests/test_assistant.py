@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field, field_validator
 
 from dunnock import LLM, Assistant, SamplingParams
 from dunnock.errors import ContextLengthExceeded, InferenceError, InvalidRequest
-from tests.talking import script, talker, template
+from tests.talking import script, talker
 from tests.tiny import TEMPLATE
 
 GREEDY = SamplingParams(temperature=0, max_tokens=8)
@@ -145,8 +145,8 @@ def test_a_mistake_leaves_the_conversation_as_it_was(llm):
     assert assistant.messages == []
 
 
-def test_reasoning_and_a_template_that_wants_roles_to_alternate(shared_data, tmp_path, monkeypatch):
-    with LLM(talker(tmp_path, template(shared_data, "mistral")), backend="reference") as llm:
+def test_reasoning_and_a_template_that_wants_roles_to_alternate(template, tmp_path, monkeypatch):
+    with LLM(talker(tmp_path, template("mistral")), backend="reference") as llm:
         script(monkeypatch, llm.tokenizer, "[THINK]Hm[/THINK]Yes")
         answer = Assistant(llm).user("A long text").ask("Is it long?")
     assert (answer.reasoning, answer.text, answer.is_complete) == ("Hm", "Yes", True)

@@ -109,6 +109,7 @@ answer()
     assert (done.returncode, done.stdout) == (0, answer * (2 + (first == "answer"))), done.stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform == "win32", reason="a process cannot send itself Ctrl-C there")
 @pytest.mark.parametrize(
     ("command", "function"),

@@ -232,7 +232,16 @@ _edits = st.one_of(
 )
 
 
-@pytest.mark.parametrize("which", MODELS, ids="-".join)
+@pytest.mark.parametrize(
+    "which",
+    [
+        each
+        if each.values[0] == ("cpu", "plain")
+        else pytest.param(*each.values, marks=pytest.mark.heavy)
+        for each in MODELS
+    ],
+    ids="-".join,
+)
 @settings(
     derandomize=True,
     deadline=None,

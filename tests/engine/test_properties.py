@@ -182,7 +182,7 @@ def meet_every_fate(machine):
         pytest.param("reference", "plain", 10, marks=pytest.mark.heavy),
         ("cpu", "plain", 30),
         pytest.param("cpu", "windowed", 20, marks=pytest.mark.heavy),
-        ("cpu", "hybrid", 20),
+        pytest.param("cpu", "hybrid", 20, marks=pytest.mark.heavy),
     ],
 )
 def test_each_request_ends_once_with_the_output_that_it_has_alone(backend, kind, examples, caplog):

@@ -41,12 +41,11 @@ def watched(request):
 
 
 def test_the_next_turn_of_a_long_chat_computes_little_more_than_the_last_exchange(
-    shared_data, tmp_path
+    template, tmp_path
 ):
     for file in tiny_folder(kind="hybrid").iterdir():
         (tmp_path / file.name).write_bytes(file.read_bytes())
-    template = (shared_data / "templates" / "Qwen3.5-4B.jinja").read_text()
-    (tmp_path / "chat_template.jinja").write_text(template)
+    (tmp_path / "chat_template.jinja").write_text(template("qwen3.5"))
     watched = Watched(ModelConfig().load(tmp_path))
     encode = watched.model.chat_template.encode
     story = " ".join(np.random.default_rng(0).choice(["the", "bird", "sings", "and"], 1990))

@@ -7,7 +7,7 @@ import pytest
 from dunnock import LLM, AsyncLLM, SamplingParams
 from dunnock.errors import InvalidRequest
 from tests.sampling.test_constraints import SHORT, SMALL, hot, record
-from tests.talking import HI, MARKERS, TEMPLATES, hermes, script, talker, template, tool
+from tests.talking import HI, MARKERS, hermes, script, talker, tool
 
 OFF = {"chat_template_kwargs": {"enable_thinking": False}}
 FLAT = {
@@ -47,10 +47,12 @@ def cities(answer):
     return [json.loads(call.arguments)["city"] for call in answer.tool_calls]
 
 
-@pytest.mark.parametrize("name", sorted(TEMPLATES.keys() - {"qwen2.5", "phi", "smollm3"}))
-def test_a_random_models_forced_calls_fit_their_schemas(shared_data, tmp_path, name):
+@pytest.mark.parametrize(
+    "name", ["gemma2", "gemma4", "lfm", "llama", "mistral", "qwen3", "qwen3.5"]
+)
+def test_a_random_models_forced_calls_fit_their_schemas(template, tmp_path, name):
     markers = "added" if name.startswith("qwen") else "special"
-    with opened(tmp_path, template(shared_data, name), markers) as llm:
+    with opened(tmp_path, template(name), markers) as llm:
         # Without this, a random model would hardly ever end a string.
         ends = llm.tokenizer.encode('"<|"|></parameter>\n', add_special=False)
         for seed, choice in enumerate(["get", "get", "get_all", "now", "required"]):
@@ -98,10 +100,10 @@ def without_note(declared):
     ids=lambda value: value[:8],
 )
 def test_a_grammar_leaves_a_well_made_call_alone(
-    shared_data, tmp_path, monkeypatch, name, output, markers
+    template, tmp_path, monkeypatch, name, output, markers
 ):
     options = {"chat_template_kwargs": {"enable_thinking": True}}
-    with opened(tmp_path, template(shared_data, name), markers) as llm:
+    with opened(tmp_path, template(name), markers) as llm:
         script(monkeypatch, llm.tokenizer, output)
         for strict, choice in ((False, "auto"), (True, "auto"), (False, "required")):
             tools = [tool(strict=strict)]
@@ -149,8 +151,8 @@ def test_reasoning_stays_free_under_a_schema(llm, monkeypatch):
     jsonschema.validate(json.loads(answer.text), ANSWER)
 
 
-def test_a_template_that_opens_the_think_block(shared_data, tmp_path, monkeypatch):
-    with opened(tmp_path, template(shared_data, "qwen3.5")) as llm:
+def test_a_template_that_opens_the_think_block(template, tmp_path, monkeypatch):
+    with opened(tmp_path, template("qwen3.5")) as llm:
         script(monkeypatch, llm.tokenizer, "Free words\n</think>\n\nNo JSON")
         answer = llm.chat(HI, hot(json_schema=ANSWER))
         assert answer.reasoning == "Free words"

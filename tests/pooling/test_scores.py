@@ -1,6 +1,7 @@
 """Classifiers, rerankers and rewards."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -140,6 +141,7 @@ def test_qwen3_reranker(tmp_path):
             llm.score("x" * 600, TEXT, truncate_prompt_tokens=-1)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="a symbolic link needs a privilege there")
 def test_qwen3_reranker_is_known_by_its_folder_or_by_a_link_to_it(tmp_path, monkeypatch):
     copy = with_yes_and_no(tiny_model(tmp_path / "copy", "qwen3"))
     (tmp_path / "my-reranker").symlink_to(copy)

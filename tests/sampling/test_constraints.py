@@ -52,6 +52,7 @@ SCHEMAS = [
     {"allOf": [record(a=SMALL), record(b=SHORT)], "maxProperties": 2},
     {"type": "object", "additionalProperties": False},
     Home.model_json_schema(),
+    record(kind={"const": "cat", "enum": ["cat"]}),
 ]
 OPEN_SCHEMAS = [
     {"type": "object"},
@@ -248,6 +249,7 @@ def test_every_kind_of_tokenizer(tmp_path, document):
         check(walk(tokenizer, PERSON, seed), PERSON)
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["llama-spm", "gpt-2", "deepseek-coder"])
 def test_vocabularies_from_gguf(shared_data, name):
     tokenizer = Tokenizer.load(shared_data / "vocab" / f"{name}.gguf")

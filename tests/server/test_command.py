@@ -10,11 +10,13 @@ import sys
 import httpx
 import pytest
 
+from dunnock.backends.cpu.jit.isa import choose
 from tests.server.serving import PATIENCE, TEXT
 
 SERVE = [sys.executable, "-m", "dunnock", "serve"]
 
 
+@pytest.mark.heavy
 @pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
 def test_it_serves_its_models_and_drains_on_sigterm(folder, tmp_path):
     config = tmp_path / "models.toml"
@@ -24,6 +26,7 @@ def test_it_serves_its_models_and_drains_on_sigterm(folder, tmp_path):
     environment = os.environ | {"DUNNOCK_API_KEY": "sesame"}
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment) as process:
         try:
+            assert f"the {choose().name} instruction set" in process.stderr.readline()
             lines = (re.search(r"serving tiny, short at (\S+)", line) for line in process.stderr)
             url = next(filter(None, lines))[1]
             assert url.startswith("http://127.0.0.1:")

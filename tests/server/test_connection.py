@@ -3,6 +3,7 @@
 import socket
 import time
 from contextlib import suppress
+from importlib import import_module
 
 import pytest
 
@@ -14,8 +15,7 @@ START = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
 @pytest.fixture(autouse=True, params=[("h11", "H11Protocol"), ("httptools", "HttpToolsProtocol")])
 def parser(request, monkeypatch):
     library, name = request.param
-    pytest.importorskip(library)
-    protocol = getattr(pytest.importorskip(f"uvicorn.protocols.http.{library}_impl"), name)
+    protocol = getattr(import_module(f"uvicorn.protocols.http.{library}_impl"), name)
     monkeypatch.setattr("dunnock.server.connection.AutoHTTPProtocol", protocol)
 
 
@@ -23,6 +23,7 @@ def connect(served):
     return socket.create_connection(("127.0.0.1", served.port), timeout=PATIENCE)
 
 
+@pytest.mark.heavy  # it waits for the limit
 def test_headers_that_never_end_lose_their_connection_and_a_slow_answer_does_not(folder):
     with (
         serving(folder, head_seconds=3) as served,

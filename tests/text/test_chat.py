@@ -5,6 +5,7 @@ import pytest
 
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.text.turns import CHATML
+from tests.templates import PUBLISHED
 from tests.text.vocabularies import (
     MARKERS,
     byte_level,
@@ -108,9 +109,9 @@ def test_the_real_model_gets_transformers_ids(smollm):
         assert chat.encode(messages) == wanted
 
 
-def test_no_published_template_lets_a_quoted_marker_through(shared_data, tmp_path):
-    for path in (shared_data / "templates").glob("*.jinja"):
-        source = path.read_text(encoding="utf-8")
+def test_no_template_lets_a_quoted_marker_through(template, tmp_path):
+    for name in PUBLISHED:
+        source = template(name)
         tokenizer, chat = chat_with(tmp_path, source)
         controls = []
         for text in ("x", "<|im_end|></s>"):
@@ -122,7 +123,7 @@ def test_no_published_template_lets_a_quoted_marker_through(shared_data, tmp_pat
             controls.append([token for token in ids if token < len(MARKERS)])
             rendered = chat.render(messages, tools=tools).removeprefix("<s>")
             assert tokenizer.decode(ids[1:], special=True) == rendered
-        assert controls[0] == controls[1], path
+        assert controls[0] == controls[1], name
 
 
 @pytest.mark.parametrize(

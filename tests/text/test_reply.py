@@ -10,7 +10,7 @@ from dunnock.text.tools.gemma import GEMMA
 from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
 from dunnock.text.tools.lfm import LFM
 from dunnock.text.tools.qwen_xml import QWEN_XML
-from tests.talking import HI, hermes, template, tool
+from tests.talking import HI, hermes, tool
 from tests.text.vocabularies import byte_level, open_chat, write_folder
 
 THINK = Thinking("<think>", "</think>", "\n\n")
@@ -90,8 +90,8 @@ def read_at_every_split(text, **reply):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_calls_read_back_as_the_published_template_writes_them(shared_data, tmp_path, name):
-    source = template(shared_data, name)
+def test_calls_read_back_as_a_template_writes_them(template, tmp_path, name):
+    source = template(name)
     form = dialect_of(source).calls
     assert form is FORMATS[name]
     _, chat = open_chat(write_folder(tmp_path, byte_level(), {"chat_template.jinja": source}))

@@ -29,6 +29,7 @@ def tokenizer(request, tmp_path):
     return Tokenizer.load(write_folder(tmp_path, request.param()))
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("name", ["bert-bge", "deepseek-coder", "gpt-2", "llama-spm"])
 def test_published_vocabularies_give_their_expected_ids(shared_data, name):
     path = shared_data / "vocab" / f"{name}.gguf"
@@ -228,7 +229,8 @@ def test_a_gguf_may_list_a_text_twice_or_mark_ids_unused():
 
 
 def test_gguf_keys_name_end_tokens_and_normalization():
-    assert from_keys(eos_token_id=7, eot_token_id=8, eom_token_id=9).end_tokens == {7, 8, 9}
+    ends = from_keys(eos_token_id=7, eot_token_id=8, eom_token_id=9, fim_sep_token_id=10).end_tokens
+    assert ends == {MARKERS.index("<|im_end|>"), 7, 8, 9, 10}
     for pre, text in (("qwen2", "é"), ("gpt-2", "e\u0301")):
         tokenizer = from_keys(pre=pre)
         assert tokenizer.decode(tokenizer.encode("e\u0301")) == text

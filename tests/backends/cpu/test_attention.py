@@ -28,6 +28,7 @@ CAUSAL = {
     "scaled": heads(
         2, 1, 32, query_scales=np.linspace(1, 2, 1024), value_norm=Norm(np.ones(32, "f4"), 0.1)
     ),
+    "capped": heads(2, 1, 16, window=70, score_cap=1.5),
     "window of one": heads(2, 2, 8, window=1),
 }
 BIDIRECTIONAL = {
@@ -38,7 +39,7 @@ BIDIRECTIONAL = {
 SEQUENCES = [np.arange(600), np.arange(600, 601), np.arange(610, 643), np.arange(300, 557)]
 
 
-@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize("name", CAUSAL)
 def test_causal_attention_matches_the_reference_however_it_is_fed(name, isa):
     net = attention_network(np.random.default_rng(1), CAUSAL[name])
@@ -56,7 +57,7 @@ def test_causal_attention_matches_the_reference_however_it_is_fed(name, isa):
     np.testing.assert_array_equal(crowd[8], whole[3])
 
 
-@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize("name", BIDIRECTIONAL)
 def test_bidirectional_attention_matches_the_reference_alone_and_in_company(name, isa):
     net = attention_network(np.random.default_rng(2), BIDIRECTIONAL[name])
@@ -68,7 +69,7 @@ def test_bidirectional_attention_matches_the_reference_alone_and_in_company(name
         np.testing.assert_array_equal(run(program, [sequence], kv_type="f32")[0], result)
 
 
-@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize("window", [None, 50])
 def test_a_q8_0_cache_matches_the_reference_however_it_is_fed(window, isa):
     net = attention_network(np.random.default_rng(3), heads(4, 2, 96, pairs=0, window=window))

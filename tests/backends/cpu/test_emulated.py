@@ -1,29 +1,38 @@
 """The NEON kernels, compiled and run by an arm64 Python under qemu."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.logits import from_dunnock, mean_kl
+from tests.other_pythons import OtherPython
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.heavy
 
-ROOT = Path(__file__).parents[3]
-UNAVAILABLE = 3  # the set-up script's exit status
-
-# Under qemu LLVM reads the host's /proc/cpuinfo, and so finds none of the emulated features.
 PRELUDE = """
 import platform, sys
-import llvmlite.binding
-llvmlite.binding.get_host_cpu_features = lambda: {"dotprod": True}
 from dunnock.backends.cpu.jit.isa import choose
 assert (platform.machine(), choose().name) == ("aarch64", "neon")
+"""
+# Arm has a register that gives the rate of its clock.
+CLOCK = """
+import ctypes
+from dataclasses import dataclass
+from dunnock.backends.cpu import pool
+from dunnock.backends.cpu.jit import compiler, trace
+
+@dataclass(frozen=True)
+class Rate:
+    isa: object
+    def run(self, item, out):
+        out.store(trace.instruction(trace.I64, 'call i64 asm "mrs $0, cntfrq_el0", "=r"()'))
+
+rate = ctypes.c_int64()
+compiler.llvm.initialize_native_asmparser()
+pool._Native(*compiler.load([Rate(choose())]).values())(None, 0, ctypes.addressof(rate))
+print(pool.shared_pool()._board[pool.Board.OFFER_TICKS] / rate.value)
 """
 
 PRODUCTS = "test_product.py::test_products_are_right_and_have_the_same_bits_at_every_batch_size"
@@ -58,29 +67,19 @@ np.save(out, whole)
 @pytest.fixture(scope="module")
 def emulate():
     """Runs a program with its arguments, and gives what it printed."""
-    if sys.platform != "linux":
-        pytest.skip("qemu runs another CPU's programs only on Linux")
-    set_up = subprocess.run(
-        [ROOT / ".ci" / "arm64-python", sys.executable], capture_output=True, text=True
-    )
-    if set_up.returncode == UNAVAILABLE:  # any other failure is a failure, as with no network
-        pytest.skip(set_up.stderr.strip())
-    assert set_up.returncode == 0, set_up.stderr
-    environment = os.environ | {
-        "PYTHONPATH": f"{ROOT / 'src'}:{ROOT}",
-        "DUNNOCK_ISA": "neon",
-        "OPENBLAS_NUM_THREADS": "1",
-    }
+    python = OtherPython("arm64-python")
+    return lambda program, *arguments: python.output("-c", PRELUDE + program, *arguments)
 
-    def emulate(program, *arguments):
-        command = [set_up.stdout.strip(), "-c", PRELUDE + program, *arguments]
-        done = subprocess.run(
-            command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900
-        )
-        assert done.returncode == 0, done.stdout + done.stderr
-        return done.stdout
 
-    return emulate
+def test_each_arm_cpu_gets_the_kernels_that_it_can_run():
+    python, info = OtherPython("arm64-python"), ("-m", "dunnock", "info")
+    assert "neon kernels" in python.output(*info)
+    assert "neon kernels" in python.output(*info, DUNNOCK_ISA="neon")
+    assert "generic kernels" in python.output(*info, QEMU_CPU="cortex-a72")  # a Raspberry Pi 4
+
+
+def test_workers_offer_their_core_at_least_every_tenth_of_a_millisecond_on_a_slow_clock(emulate):
+    assert 0 < float(emulate(CLOCK)) < 1.01e-4
 
 
 def test_the_kernels_own_tests_pass(emulate):

@@ -21,14 +21,23 @@ from tests.backends.cpu.harness import (
 )
 
 
+def kinds(quick, among=LAYOUTS):
+    """Each type's kernel takes a second or more to compile, so `make test` has only some."""
+    return [pytest.param(kind, marks=() if kind in quick else pytest.mark.heavy) for kind in among]
+
+
+COMMON = {*ONE_OF_EACH, "Q4_0", "Q4_K"}
+QUANTIZED = [kind for kind, layout in LAYOUTS.items() if issubclass(layout, Quantized)]
+
+
 def shape(kind):
     """No multiple of any panel, and wider than one stage."""
     block = quants.block_size(kind)[0]
     return 77, 1027 if block == 1 else 1024 + block
 
 
-@pytest.mark.parametrize("isa", isas())
-@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("isa", isas(quick=()))
+@pytest.mark.parametrize("kind", kinds(COMMON))
 def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
     random, (rows, columns) = np.random.default_rng(0), shape(kind)
     weight = random_tensor(random, kind, rows, columns)
@@ -47,8 +56,8 @@ def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa
         np.testing.assert_array_equal(pieces, whole[:34])
 
 
-@pytest.mark.parametrize("isa", isas())
-@pytest.mark.parametrize("kind", [k for k, v in LAYOUTS.items() if issubclass(v, Quantized)])
+@pytest.mark.parametrize("isa", isas(quick=()))
+@pytest.mark.parametrize("kind", kinds(COMMON, QUANTIZED))
 def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     (values, size), columns = quants.block_size(kind), 256
     # As float16 scales, these byte pairs are all finite; as codes they reach both ends.
@@ -69,7 +78,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
 
 
-@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("isa", isas(quick=()))
 def test_f32_rows_times_themselves_do_not_overflow(isa):
     """No dot product is larger for its lengths. The rows run from one spike to all alike."""
     random, columns = np.random.default_rng(5), 384
@@ -82,7 +91,7 @@ def test_f32_rows_times_themselves_do_not_overflow(isa):
     assert (np.abs(result - x.astype(np.float64) @ values.T) < 3e-4 * lengths).all()
 
 
-@pytest.mark.parametrize("kind", LAYOUTS)
+@pytest.mark.parametrize("kind", kinds({"F32", "BF16", "Q8_0"}))
 def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind):
     random, (rows, columns) = np.random.default_rng(1), shape(kind)
     weight = random_tensor(random, kind, rows, columns)
@@ -120,7 +129,7 @@ def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
     assert f"no kernels for {kind}: those tensors run as {held}" in caplog.text
 
 
-@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize(
     ("kind", "error"),
     [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2), ("Q1_0", 1e-2)],

@@ -1,0 +1,88 @@
+"""Chat templates by model: the published ones, which are outside files, and short imitations.
+
+An imitation has ChatML's turns, and writes calls and reasoning as its model does.
+"""
+
+PUBLISHED = {
+    "qwen3": "Qwen-Qwen3-0.6B",
+    "qwen2.5": "Qwen-Qwen2.5-7B-Instruct",
+    "qwen3.5": "Qwen3.5-4B",
+    "llama": "meta-llama-Llama-3.2-3B-Instruct",
+    "mistral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "gemma4": "google-gemma-4-31B-it",
+    "lfm": "LFM2.5-Instruct",
+    "smollm3": "HuggingFaceTB-SmolLM3-3B",
+    "gemma2": "google-gemma-2-2b-it",
+    "phi": "microsoft-Phi-3.5-mini-instruct",
+}
+
+
+def _imitation(call, before="", between="", after="", opening="", start=""):
+    """`call` writes the function `f`. `opening` follows the prompt for an answer."""
+    content = (
+        "(m.content or '').split('</think>')[-1]" if "<think>" in opening else "m.content or ''"
+    )
+    return (
+        start + "{% if tools %}<|im_start|>system\n{{ tools | tojson }}<|im_end|>{% endif %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+        f"{{{{ {content} }}}}"
+        f"{{% if m.tool_calls %}}{before}{{% for each in m.tool_calls %}}"
+        f"{{% set f = each.function %}}{call}{{{{ '' if loop.last else {between!r} }}}}"
+        f"{{% endfor %}}{after}{{% endif %}}<|im_end|>{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}<|im_start|>assistant\n{opening}{{% endif %}}"
+    )
+
+
+_HERMES = (
+    "<tool_call>\n{{ {'name': f.name, 'arguments': f.arguments} | tojson }}\n</tool_call>",
+    "",
+    "\n",
+)
+_NO_THOUGHT = "{{ '<think>\\n\\n</think>\\n\\n' if enable_thinking is false else %r }}"
+_XML = (
+    "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments.items() %}"
+    "<parameter={{ key }}>\n{{ value if value is string else value | tojson }}\n</parameter>\n"
+    "{% endfor %}</function>\n</tool_call>"
+)
+_GEMMA_VALUE = (
+    '{% macro write(x) %}{% if x is string %}<|"|>{{ x }}<|"|>'
+    "{% elif x is mapping %}{{ '{' }}{% for key in x %}{{ key }}:{{ write(x[key]) }}"
+    "{{ '' if loop.last else ',' }}{% endfor %}{{ '}' }}"
+    "{% elif x is iterable %}[{% for item in x %}{{ write(item) }}{{ '' if loop.last else ',' }}"
+    "{% endfor %}]{% else %}{{ x | tojson }}{% endif %}{% endmacro %}"
+)
+_PYTHON = (
+    "{{ f.name }}({% for key, value in f.arguments.items() %}{{ key }}="
+    "{{ value | tojson if value is string or value is mapping else value }}"
+    "{{ '' if loop.last else ', ' }}{% endfor %})"
+)
+_ALTERNATING = (
+    "{# [/THINK] #}{% for m in messages if m.role in ('user', 'assistant') and not m.tool_calls %}"
+    "{% if (m.role == 'user') != (loop.index is odd) %}{{ raise_exception('take turns') }}"
+    "{% endif %}{% endfor %}"
+)
+_NO_TOOLS = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+IMITATIONS = {
+    "qwen3": _imitation(*_HERMES, opening=_NO_THOUGHT % ""),
+    "qwen2.5": _imitation(*_HERMES),
+    "qwen3.5": _imitation(_XML, between="\n", opening=_NO_THOUGHT % "<think>\n"),
+    "llama": _imitation(
+        "{{ {'name': f.name, 'parameters': f.arguments} | tojson }}",
+        start='{# "parameters": dictionary #}',
+    ),
+    "mistral": _imitation(
+        "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", start=_ALTERNATING
+    ),
+    "gemma4": _imitation(
+        "<|tool_call>call:{{ f.name }}{{ write(f.arguments) }}<tool_call|>",
+        opening="{{ '' if enable_thinking else '<|channel>thought\\n<channel|>' }}",
+        start=_GEMMA_VALUE,
+    ),
+    "lfm": _imitation(_PYTHON, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
+    "smollm3": _NO_TOOLS,
+    "gemma2": _NO_TOOLS,
+    "phi": _NO_TOOLS,
+}
