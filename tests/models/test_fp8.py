@@ -1,5 +1,6 @@
 """FP8 weights, as each of their publishers stores them, beside the float model that they mean."""
 
+import hashlib
 import json
 import struct
 
@@ -11,6 +12,7 @@ from dunnock import ModelConfig
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.export.quantize import write_gguf
 from dunnock.formats import quants
+from dunnock.formats.checkpoint import open_checkpoint
 from tests import gguf_files, logits
 from tests.cli.commands import typed
 from tests.models.test_families import edit_config, edit_tensors
@@ -165,3 +167,23 @@ def test_against_transformers(tmp_path):
     np.testing.assert_allclose(
         logits.from_dunnock(folder), logits.from_transformers(folder), atol=2e-4
     )
+
+
+def test_a_routers_scale_is_not_taken_for_damage(tmp_path):
+    """Gemma 4 with experts has one, and its refusal must name the backend that runs it."""
+    keys, tensors = parts(tiny_model(tmp_path, "gemma4"))
+    tensors |= {
+        "blk.0.ffn_gate_inp.weight": np.ones((4, 64)),
+        "blk.0.ffn_gate_inp.scale": np.ones(64),
+    }
+    with pytest.raises(UnsupportedModel, match=r"ffn_gate_inp.*--backend llamacpp"):
+        logits.from_dunnock(gguf_files.write(tmp_path / "m.gguf", keys, tensors))
+
+
+@pytest.mark.heavy
+def test_on_llama_cpp_a_file_keeps_the_identity_that_the_first_release_gave_it(tmp_path):
+    """Dumps and batch outputs carry it. That release could read only the header."""
+    path, _ = ggufs(tmp_path)
+    files = hashlib.sha256(open_checkpoint(path).headers[0].digest).hexdigest()
+    identity = ModelConfig(backend="llamacpp").load(path).identity
+    assert identity == hashlib.sha256(f"{files} llamacpp".encode()).digest()

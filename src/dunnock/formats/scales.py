@@ -26,12 +26,17 @@ def with_scales_applied(
     result = {name: tensor for name, tensor in tensors.items() if not _UNUSED.search(name)}
     for name, tensor in tensors.items():
         names = (name.removesuffix(".weight") + ending for ending in _SCALES)
-        found = [each for each in names if each in tensors and name.endswith(".weight")]
+        found = [each for each in names if name.endswith(".weight") and _is_scale(tensors, each)]
         if found and len(tensor.shape) == 2 and tensor.kind in quants.DECODABLE:
             result[name] = _scaled(source, tensor, result.pop(found[0]), block)
         elif tensor.kind in quants.FP8 and name in result:
             result[name] = _scaled(source, tensor, Tensor.of("", np.ones(1, np.float32)), ())
     return result
+
+
+def _is_scale(tensors: Mapping[str, Tensor], name: str) -> bool:
+    """GGUF's is one number. A vector of that name, as Gemma 4's router has, scales its inputs."""
+    return name in tensors and (not name.endswith(".scale") or tensors[name].shape == (1,))
 
 
 def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) -> Tensor:

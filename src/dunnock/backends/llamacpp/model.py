@@ -114,7 +114,9 @@ def _open(source: str) -> GgufCheckpoint:
             "name a GGUF, as in org/repo:Q4_K_M"
         )
     headers = tuple(gguf_file.read_headers(locate(source)))
-    known = all(e.type_id in quants.GGUF_KINDS for header in headers for e in header.entries)
+    # Tensors count in the identity that stored files carry only if release 0.1.0 knew their types.
+    types = quants.GGUF_KINDS.keys() - {quants.type_id("F8_E4M3")}
+    known = all(entry.type_id in types for header in headers for entry in header.entries)
     return GgufCheckpoint(source, gguf_file.read_tensors(headers) if known else {}, headers)
 
 
