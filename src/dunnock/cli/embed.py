@@ -74,7 +74,7 @@ def embed(
     check_output(output)
     if not is_piped and output.exists() and output.samefile(file):
         raise InvalidRequest(f"{output} is the input too, and would be lost")
-    total = bad = 0
+    bad = 0
     with (
         texts.open_text(0 if is_piped else file, encoding) as source,
         replacing(output, keep_draft=True) as partial,
@@ -89,7 +89,6 @@ def embed(
                 draft = Draft(partial, output.suffix, embedder.dimensions, embedder.identity)
                 with closing(draft.fill(rows, embedder.embed_rows)) as outcomes:
                     for line, why in track(outcomes, "Embedding", _lines_in(file)):
-                        total += 1
                         if why is not None:
                             bad += 1
                             notice(f"line {line}: {why}")
@@ -98,7 +97,7 @@ def embed(
     draft.forget()
     if bad:
         raise InvalidRequest(
-            f"{bad} of {total} rows have no vector; "
+            f"{bad} of {draft.count} rows have no vector; "
             f"they keep their places in {output}, beside the others"
         )
 

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 from dunnock.checks import one_of, whole
 from dunnock.errors import InvalidPath, InvalidRequest
+from dunnock.formats.quants import PRECISIONS
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -14,7 +15,6 @@ if TYPE_CHECKING:
 
 Source = str | os.PathLike[str]
 
-PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")
 _MOST_THREADS = 1024
 _backends: "dict[str, EntryPoint]" = {}
 

@@ -12,8 +12,7 @@ from dunnock.formats.safetensors_file import CONVERTING, INDEX, SINGLE, read_ind
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "BF16", "F16", "F32")
 # Beside its models, a repository may hold projectors for images, draft heads and importance
 # matrices. A whole model may have such a word in its name too, to say what it was made with.
-_DRAFT = "mtp|dflash|eagle3|dspark"
-_NO_MODEL = re.compile(rf"(?i:mmproj)|(^|/)({_DRAFT})[-_.][^/]*$")
+_NO_MODEL = re.compile(r"(?i:mmproj)|(^|/)(mtp|dflash|eagle3|dspark)[-_.][^/]*$")
 _LIKELY_DRAFT = re.compile(r"(^|[-_./])(mtp|(?i:dflash|eagle3|dspark))[-_./]|(^|/)MTP/")
 _SECOND_CHOICE = re.compile(r"(^|[-_./])mtp[-_./]", re.IGNORECASE)
 _TYPE = re.compile(r"(^|[-_./])([it]?q[1-8]_\w+|b?f16|f32|(mx|nv)fp4\w*)[-_./]", re.IGNORECASE)

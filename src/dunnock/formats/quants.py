@@ -63,6 +63,7 @@ _LAYOUTS = {
 _OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E5M2": 1}
 _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 
+PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")  # that a model can be loaded at
 FP8 = frozenset({"F8_E4M3", "F8_E5M2"})
 DECODABLE = FP8.union(_LAYOUTS.keys() - _NOT_WEIGHTS)
 # Type 42 is listed as llama.cpp means it; `ternary.py` finds out what a file means.

@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -51,6 +52,10 @@ class _Npy:
 class _JsonLines:
     dimensions: int
 
+    @cached_property
+    def _numbers(self) -> str:
+        return ",".join(["%.9g"] * self.dimensions)  # they read back as the same float32
+
     def header(self, count: int) -> bytes:
         return b""
 
@@ -58,8 +63,7 @@ class _JsonLines:
         if row.vector is None:
             value = f'null,"error":{json.dumps(row.error)}'
         else:
-            numbers = ",".join(["%.9g"] * self.dimensions)  # they read back as the same float32
-            value = f"[{numbers % tuple(row.vector.tolist())}]"
+            value = f"[{self._numbers % tuple(row.vector.tolist())}]"
         return f'{{"index":{index},"line":{row.line},"embedding":{value}}}\n'.encode()
 
 

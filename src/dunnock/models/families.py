@@ -67,7 +67,6 @@ _MULTIMODAL = {
     "lfm2_vl": "lfm2",
     "mistral3": "mistral",
 }
-PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")
 # A GGUF's keys for towers that see and hear, which text does not pass through.
 _OTHER_MODALITIES = ("vision.", "mm.", "audio.")
 
@@ -85,9 +84,9 @@ def build_network(
     checkpoint: Checkpoint, *, precision: str = "auto", max_model_len: int | None = None
 ) -> Network:
     """The checkpoint's network, with every shape checked. Its matrices stay in their files."""
-    if precision not in PRECISIONS:
+    if precision not in quants.PRECISIONS:
         raise InvalidRequest(
-            f"precision must be one of {', '.join(PRECISIONS)}, not {precision!r}",
+            f"precision must be one of {', '.join(quants.PRECISIONS)}, not {precision!r}",
             param="precision",
         )
     network = read_model(checkpoint, precision, max_model_len).network
