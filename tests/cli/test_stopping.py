@@ -15,27 +15,13 @@ from dunnock.writing import locked
 from tests.cli import commands
 from tests.cli.commands import dunnock, typed
 from tests.contexts import tiny_folder
-from tests.jobs.batches import ended, request, results, start, write
+from tests.jobs.batches import at_call, ended, request, results, start, write
 from tests.pooling.folders import close, embedder
 from tests.server.serving import PATIENCE
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 TEXTS = [f"bird {number}" for number in range(40)]
 EXACT = ("--precision", "f32")
-HEARING = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
-# Holds a command at its nth call of a function, as if a signal had found it there.
-PAUSING = """
-import itertools, pkgutil, time
-owner, calls = pkgutil.resolve_name({0!r}), itertools.count(1)
-function = getattr(owner, {1!r})
-def pausing(*arguments):
-    if next(calls) == {2}:
-        print("paused", flush=True)
-        while True:
-            time.sleep(0.05)
-    return function(*arguments)
-setattr(owner, {1!r}, pausing)
-"""
 STOPS = {"SIGINT": 130, "SIGTERM": -15, "SIGKILL": -9}
 
 
@@ -51,7 +37,7 @@ def source(tmp_path):
 
 
 def paused(place, *arguments):
-    process = start(*arguments, first=HEARING + PAUSING.format(*place), stdout=subprocess.PIPE)
+    process = start(*arguments, first=at_call(*place), stdout=subprocess.PIPE)
     assert process.stdout.readline() == "paused\n"
     return ended(process)
 
@@ -186,9 +172,9 @@ def test_a_bad_row_of_the_earlier_run_is_reported_again(tmp_path, monkeypatch):
 def test_a_stopped_quantize_leaves_nothing_that_piles_up(tmp_path, name):
     arguments = "quantize", tiny_folder(), tmp_path / "out.gguf"
     program = f"import sys; sys.argv[1:] = {[*map(str, arguments)]}"
-    place = PAUSING.format("dunnock.export.quantize", "_convert", 3)
+    place = at_call("dunnock.export.quantize", "_convert", 3)
     for _ in range(2):
-        with ended(start("", first=HEARING + place + program, stdout=subprocess.PIPE)) as process:
+        with ended(start("", first=place + program, stdout=subprocess.PIPE)) as process:
             assert process.stdout.readline() == "paused\n"
             process.send_signal(getattr(signal, name))
             assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == (
@@ -201,20 +187,7 @@ def test_a_stopped_quantize_leaves_nothing_that_piles_up(tmp_path, name):
     assert typed(*arguments).code == 0 and names(tmp_path) == ["out.gguf"]
 
 
-# Sends Ctrl-C from inside a function, or from a finalizer that runs there.
-INSIDE = """
-import itertools, pkgutil
-owner, calls = pkgutil.resolve_name({0!r}), itertools.count(1)
-function = getattr(owner, {1!r})
-class Finalized:
-    def __del__(self):
-        signal.raise_signal(signal.SIGINT)
-def interrupting(*arguments, **options):
-    if next(calls) == 3:
-        {2}
-    return function(*arguments, **options)
-setattr(owner, {1!r}, interrupting)
-"""
+# Ctrl-C comes from inside a function, or from a finalizer that runs there.
 RAISE = "signal.raise_signal(signal.SIGINT)"
 
 
@@ -233,7 +206,8 @@ RAISE = "signal.raise_signal(signal.SIGINT)"
 )
 def test_ctrl_c_anywhere_in_a_batch_ends_it_quietly(tmp_path, place):
     source, out = write(tmp_path / "in.jsonl", map(request, map(str, range(400)))), tmp_path / "out"
-    with ended(start("batch", source, "-o", out, first=HEARING + INSIDE.format(*place))) as process:
+    owner, name, action = place
+    with ended(start("batch", source, "-o", out, first=at_call(owner, name, 3, action))) as process:
         told = process.communicate(timeout=PATIENCE)[1]
     assert process.returncode == 130
     assert all(line.startswith("dunnock: stopped at") for line in told.splitlines()), told

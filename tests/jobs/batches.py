@@ -8,6 +8,25 @@ from contextlib import contextmanager
 from tests.cli.commands import arguments
 from tests.server.serving import TEXT
 
+_AT_CALL = """
+import itertools, pkgutil, signal, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
+def pause():
+    print("paused", flush=True)
+    while True:
+        time.sleep(0.05)
+class Finalized:
+    def __del__(self):
+        signal.raise_signal(signal.SIGINT)
+owner, calls = pkgutil.resolve_name({owner!r}), itertools.count(1)
+function = getattr(owner, {name!r})
+def watched(*arguments, **options):
+    if next(calls) == {nth}:
+        {action}
+    return function(*arguments, **options)
+setattr(owner, {name!r}, watched)
+"""
+
 
 def request(custom_id, url=TEXT, **body):
     body = body or {"prompt": f"Hello {custom_id}", "max_tokens": 3, "temperature": 0}
@@ -44,6 +63,11 @@ def by_id(path):
     found = results(path)
     assert len({each["id"] for each in found}) == len(found)
     return {each["id"]: steady(each) for each in found}
+
+
+def at_call(owner, name, nth, action="pause()"):
+    """Python that acts at a function's nth call. By default it holds still there for a signal."""
+    return _AT_CALL.format(owner=owner, name=name, nth=nth, action=action)
 
 
 def start(command, *rest, first="", **options):

@@ -16,25 +16,13 @@ from dunnock.jobs.lines import MAX_ROW_CHARACTERS
 from dunnock.jobs.responder import Reply, Request, Responder
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
-from tests.jobs.batches import by_id, ended, request, results, start, steady, write
+from tests.jobs.batches import at_call, by_id, ended, request, results, start, steady, write
 from tests.server.serving import CHAT, HELLO, PATIENCE, TEXT, Steps, serving
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and resource limits")
 FOUR = [request(name) for name in "abcd"]
 # Holds a job at its fifth new result, while other requests are under way.
-PAUSING = """
-import itertools, signal, time
-from dunnock.jobs.batch_output import Output
-signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job inherits none
-add, calls = Output.add, itertools.count(1)
-def pausing(*arguments):
-    if next(calls) == 5:
-        print("paused", flush=True)
-        while True:
-            time.sleep(0.05)
-    return add(*arguments)
-Output.add = pausing
-"""
+PAUSING = at_call("dunnock.jobs.batch_output.Output", "add", 5)
 
 
 @pytest.fixture
