@@ -55,7 +55,8 @@ def cut_short(monkeypatch, rows, *arguments):
     from dunnock.jobs import vectors
 
     def write_all(file, offset, data, write_all=vectors.write_all, left=iter(range(rows))):  # noqa: B008
-        if data.startswith(b"[") and next(left, None) is None:
+        is_record = offset > 0 and str(file.name).endswith(".resume")
+        if is_record and next(left, None) is None:
             raise OSError("the disk is full")
         write_all(file, offset, data)
 
