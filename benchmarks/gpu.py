@@ -30,13 +30,13 @@ from dunnock.backends.torch.model import TorchModel  # noqa: E402
 from dunnock.core.sequences import Chunk  # noqa: E402
 from dunnock.formats.checkpoint import FolderCheckpoint  # noqa: E402
 from dunnock.formats.tensor import Tensor  # noqa: E402
-from dunnock.models.families import build_network  # noqa: E402
+from dunnock.models.registry import build_network  # noqa: E402
 from dunnock.pooling.recipe import Recipe  # noqa: E402
-from dunnock.text import specs  # noqa: E402
-from dunnock.text.chat import ChatTemplate  # noqa: E402
-from dunnock.text.splitters import SPLITTERS  # noqa: E402
-from dunnock.text.tokenizer import Tokenizer  # noqa: E402
-from dunnock.text.vocabulary import Vocabulary  # noqa: E402
+from dunnock.text.chat.template import ChatTemplate  # noqa: E402
+from dunnock.text.tokenizer import specs  # noqa: E402
+from dunnock.text.tokenizer.splitters import SPLITTERS  # noqa: E402
+from dunnock.text.tokenizer.tokenizer import Tokenizer  # noqa: E402
+from dunnock.text.tokenizer.vocabulary import Vocabulary  # noqa: E402
 
 _QWEN3 = {
     "vocab_size": 151936,

@@ -15,7 +15,7 @@ import pytest
 
 from dunnock import ModelConfig
 from dunnock.engine import generation
-from dunnock.models import gemma3
+from dunnock.models.families import gemma3
 from tests.server.serving import serving
 
 ROOT = Path(__file__).parents[1]

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from dunnock.llm.blocking import LLM
     from dunnock.pooling.config import PoolerConfig
     from dunnock.sampling.params import SamplingParams
-    from dunnock.text.tokenizer import Tokenizer
+    from dunnock.text.tokenizer.tokenizer import Tokenizer
     from dunnock.text.tools.calls import ToolCall
 
 from dunnock import errors as errors
@@ -63,7 +63,7 @@ _MODULES = {
     "RequestState": "engine.request",
     "SamplingParams": "sampling.params",
     "Scheduler": "engine.scheduler",
-    "Tokenizer": "text.tokenizer",
+    "Tokenizer": "text.tokenizer.tokenizer",
     "ToolCall": "text.tools.calls",
 }
 

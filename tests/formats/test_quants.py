@@ -77,7 +77,7 @@ def test_one_and_two_bit_encoding_agrees_with_ggml(kind):
 
 def test_common_types_do_not_wait_for_the_gguf_package():
     code = """if True:
-        import sys, numpy, dunnock.models.families
+        import sys, numpy, dunnock.models.registry
         from dunnock.formats.tensor import Tensor
         for kind in ("F16", "BF16", "Q8_0"):
             Tensor.of("t", numpy.ones((2, 32))).converted(kind).floats()

@@ -9,8 +9,8 @@ from safetensors.numpy import load_file, save_file
 from dunnock.errors import BadModel, InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
-from dunnock.models.families import build_network
 from dunnock.models.ops import Heads, Rope
+from dunnock.models.registry import build_network
 from tests import gguf_files, logits
 from tests.tiny import tiny_model
 

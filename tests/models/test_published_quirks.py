@@ -10,7 +10,7 @@ from dunnock import LLM, SamplingParams, Tokenizer
 from dunnock.errors import InvalidRequest, UnsupportedModel
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
-from dunnock.text.from_gguf import DETAILS
+from dunnock.text.tokenizer.from_gguf import DETAILS
 from tests import gguf_files, logits
 from tests.text.vocabularies import sentencepiece, write_folder
 from tests.tiny import tiny_model

@@ -118,7 +118,7 @@ def test_logs_carry_the_request_id_and_none_of_the_text(served, caplog, monkeypa
     good = served.http.post(f"{TEXT}?q={secret}", json={"prompt": secret, "model": secret})
     assert good.json()["id"] == f"cmpl-{good.headers['x-request-id']}"
     replies = [good, served.http.get(f"/{secret}"), served.http.post(TEXT, json={secret: 1})]
-    monkeypatch.setattr("dunnock.server.routes.tokens.encode_prompt", fail)
+    monkeypatch.setattr("dunnock.server.openai.tokens.encode_prompt", fail)
     replies.append(served.http.post("/tokenize", json={"prompt": secret}))
     assert error_of(replies[-1], 500)["type"] == "server_error"
     for reply, route in zip(replies, (TEXT, "-", TEXT, "/tokenize"), strict=True):

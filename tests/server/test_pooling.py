@@ -7,7 +7,7 @@ import pytest
 from dunnock import PoolerConfig
 from dunnock.server.config import model_entries
 from dunnock.server.models import ModelEntry, load_models
-from dunnock.server.routes import pooling
+from dunnock.server.pooling import vectors as pooling
 from tests.pooling.folders import TEXTS, classifier, close, embedder, opened
 from tests.server.serving import HELLO, Steps, error_of, serving, until
 

@@ -103,7 +103,7 @@ def test_streams_and_small_requests_pass_a_large_body(served, monkeypatch):
         assert release.wait(PATIENCE)
         return [5]
 
-    monkeypatch.setattr("dunnock.server.routes.tokens.encode_prompt", slowly)
+    monkeypatch.setattr("dunnock.server.openai.tokens.encode_prompt", slowly)
     with ExitStack() as stack:
         body = {"prompt": "a" * 100_000}
         large = [stack.enter_context(served.send("/tokenize", body)) for _ in range(40)]

@@ -2,8 +2,8 @@ import gguf
 import numpy as np
 import pytest
 
-from dunnock.text.gguf_vocabulary import _write
-from dunnock.text.tokenizer import Tokenizer, read_tokenizer
+from dunnock.export.vocabulary import _write
+from dunnock.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 from tests.text.test_gguf_vocabulary import llama_cpp_ids
 from tests.text.vocabularies import gguf_with
 

@@ -2,11 +2,11 @@ import pytest
 
 from dunnock.errors import UnsupportedModel
 from dunnock.formats.checkpoint import open_checkpoint
-from dunnock.text import specs
-from dunnock.text.framing import read_frame
-from dunnock.text.from_gguf import DETAILS
-from dunnock.text.splitters import SPLITTERS
-from dunnock.text.tokenizer import Tokenizer, read_tokenizer
+from dunnock.text.tokenizer import specs
+from dunnock.text.tokenizer.framing import read_frame
+from dunnock.text.tokenizer.from_gguf import DETAILS
+from dunnock.text.tokenizer.splitters import SPLITTERS
+from dunnock.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 from tests.text.vocabularies import (
     PLAIN_TEXTS,
     TEXTS,

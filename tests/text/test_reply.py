@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from dunnock.text.dialect import dialect_of
-from dunnock.text.reply import Reply, ReplyReader, Thinking
+from dunnock.text.chat.dialect import dialect_of
+from dunnock.text.chat.reply import ReplyFormat, ReplyReader, Thinking
 from dunnock.text.tools.calls import read_tools
 from dunnock.text.tools.gemma import GEMMA
 from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
@@ -72,7 +72,7 @@ NOT_CALLS = [
 
 
 def read(pieces, **reply):
-    reader = ReplyReader(Reply(tools=read_tools(TOOLS), **reply))
+    reader = ReplyReader(ReplyFormat(tools=read_tools(TOOLS), **reply))
     for piece in pieces:
         reader.push(piece)
     reader.push("", last=True)
@@ -158,7 +158,7 @@ def test_damaged_output_reads_the_same_however_it_is_split():
     ("form", "call"), [(MISTRAL, "now[ARGS]{}"), (OLDER_MISTRAL, '[{"name": "now"}]')]
 )
 def test_mistrals_templates_get_the_ids_that_they_insist_on(form, call):
-    reader = ReplyReader(Reply(calls=form, tools=read_tools(TOOLS)))
+    reader = ReplyReader(ReplyFormat(calls=form, tools=read_tools(TOOLS)))
     reader.push(f"[TOOL_CALLS]{call}" * 2, last=True)
     first, second = (each.id for each in reader.calls)
     assert first != second and len(first) == 9 and first.isalnum()

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from dunnock.text.stream import TextStream
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer.stream import TextStream
+from dunnock.text.tokenizer.tokenizer import Tokenizer
 from tests.text.vocabularies import TEXTS, byte_level, sentencepiece, write_folder
 
 

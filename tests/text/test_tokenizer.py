@@ -12,7 +12,12 @@ from dunnock.errors import (
     UnsupportedModel,
 )
 from dunnock.formats.checkpoint import open_checkpoint
-from dunnock.text.tokenizer import Tokenizer, encode_prompt, finish_tokenizer, read_tokenizer
+from dunnock.text.tokenizer.tokenizer import (
+    Tokenizer,
+    encode_prompt,
+    finish_tokenizer,
+    read_tokenizer,
+)
 from tests.text.vocabularies import (
     MARKERS,
     TEXTS,

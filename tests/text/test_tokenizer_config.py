@@ -3,8 +3,8 @@
 import pytest
 
 from dunnock.errors import BadModel
-from dunnock.text import specs
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.tokenizer import specs
+from dunnock.text.tokenizer.tokenizer import Tokenizer
 from tests.text.vocabularies import byte_level, write_folder
 
 WORDS = ["[UNK]", "[CLS]", "[SEP]", "[PAD]", "[MASK]", "the", "The", "e", "é", "É", "中", "##中"]

@@ -6,10 +6,10 @@ from types import SimpleNamespace
 
 import gguf
 
+from dunnock.export.vocabulary import write_vocabulary
 from dunnock.formats.checkpoint import GgufCheckpoint, open_checkpoint
-from dunnock.text.chat import read_chat_template
-from dunnock.text.gguf_vocabulary import write_vocabulary
-from dunnock.text.tokenizer import read_tokenizer
+from dunnock.text.chat.template import read_chat_template
+from dunnock.text.tokenizer.tokenizer import read_tokenizer
 
 PLAIN_TEXTS = [
     "Hello world",

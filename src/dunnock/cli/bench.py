@@ -27,7 +27,7 @@ def bench(
 ) -> None:
     """Time prefill and decode apart, as llama-bench does."""
     from dunnock.core.config import ModelConfig
-    from dunnock.engine.benchmark import measure
+    from dunnock.measuring.benchmark import measure
 
     if not prompt and not generate:
         raise InvalidRequest("--prompt and --generate are both 0, so there is nothing to time")

@@ -20,7 +20,7 @@ def info(
     from dunnock.backends.cpu.jit.isa import choose
     from dunnock.formats.checkpoint import open_checkpoint
     from dunnock.machine import default_threads
-    from dunnock.models.families import read_model
+    from dunnock.models.registry import read_model
     from dunnock.models.summary import summarize
 
     summary = None if model is None else summarize(open_checkpoint(model, judge=read_model))

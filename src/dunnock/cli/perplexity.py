@@ -28,7 +28,7 @@ def perplexity(
 ) -> None:
     """Measure perplexity on a text, as llama-perplexity does."""
     from dunnock.core.config import ModelConfig
-    from dunnock.engine.perplexity import measure
+    from dunnock.measuring.perplexity import measure
 
     text, options = _read(file), flags.given()
     kv_type = options.pop("kv_type", "auto")

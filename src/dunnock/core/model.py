@@ -10,8 +10,8 @@ from dunnock.core.config import ModelConfig
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import SamplingParams
-from dunnock.text.chat import ChatTemplate
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.chat.template import ChatTemplate
+from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

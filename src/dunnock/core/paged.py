@@ -17,14 +17,14 @@ from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.core.whole_sequences import WholeSequences
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
-from dunnock.models.families import build_network
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Rope
+from dunnock.models.registry import build_network
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
-from dunnock.text.chat import read_chat_template
-from dunnock.text.tokenizer import Tokenizer, finish_tokenizer, read_tokenizer
+from dunnock.text.chat.template import read_chat_template
+from dunnock.text.tokenizer.tokenizer import Tokenizer, finish_tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -18,9 +18,9 @@ from dunnock.sampling.logprobs import logprob_of
 from dunnock.sampling.params import SamplingParams, resolve
 from dunnock.sampling.prepared import Prepared, with_guide
 from dunnock.sampling.sampler import Sampler
-from dunnock.text.reply import Reply, ReplyReader
-from dunnock.text.stream import TextStream
-from dunnock.text.tokenizer import encode_prompt
+from dunnock.text.chat.reply import ReplyFormat, ReplyReader
+from dunnock.text.tokenizer.stream import TextStream
+from dunnock.text.tokenizer.tokenizer import encode_prompt
 
 Listener = Callable[[Delta | Failure], None]
 
@@ -102,7 +102,7 @@ class Generation(Job):
         self._listener = listener
         ends = model.tokenizer.end_tokens
         self._sampler = Sampler(params, prompt=tokens, end_tokens=ends, choice=choice)
-        reply, guide = Reply(), None
+        reply, guide = ReplyFormat(), None
         if isinstance(params, Prepared):
             reply, guide = params.reply, params.guide
         self._guide = guide and guide.copy()

@@ -8,10 +8,10 @@ import numpy as np
 
 from dunnock.errors import UnsupportedModel
 from dunnock.export.pooling import export_pooling
+from dunnock.export.vocabulary import write_vocabulary
 from dunnock.formats.checkpoint import FolderCheckpoint, GgufCheckpoint
-from dunnock.models.families import Reading
+from dunnock.models.registry import Reading
 from dunnock.sampling.params import read_defaults
-from dunnock.text.gguf_vocabulary import write_vocabulary
 
 _Type = gguf.GGUFValueType
 # These describe a file's storage, so a new file gets its own.

@@ -4,11 +4,11 @@ import logging
 
 from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.models.classifier import Dense
-from dunnock.models.families import Reading
 from dunnock.models.ops import Heads
+from dunnock.models.registry import Reading
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
-from dunnock.text.tokenizer import read_tokenizer
+from dunnock.text.tokenizer.tokenizer import read_tokenizer
 
 _POOLING_TYPES: dict[tuple[str, ...], int] = {("MEAN",): 1, ("CLS",): 2, ("LAST",): 3}
 _RANK = 4

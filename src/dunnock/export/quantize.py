@@ -15,7 +15,7 @@ from dunnock.export.metadata import copy_metadata, translate_metadata
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
-from dunnock.models.families import read_model
+from dunnock.models.registry import read_model
 from dunnock.progress import track
 from dunnock.writing import replacing
 

@@ -25,8 +25,8 @@ from dunnock.pooling.pooler import Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.sampling.prepared import prepared
-from dunnock.text.prompting import next_turn
-from dunnock.text.tokenizer import Tokenizer
+from dunnock.text.chat.prompting import next_turn
+from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
 Messages = Sequence[Mapping[str, Any]]

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
-from dunnock.models.families import read_model
 from dunnock.models.ops import Heads
+from dunnock.models.registry import read_model
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from pathlib import PurePath
 
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, FolderCheckpoint, GgufCheckpoint
-from dunnock.models.values import Values
+from dunnock.models.loading.values import Values
 from dunnock.pooling.modules import read_activation, read_modules, values_of
 from dunnock.pooling.recipe import Recipe
-from dunnock.text.framing import chat_source, pair_template
-from dunnock.text.tokenizer import Tokenizer, network_tokens
+from dunnock.text.tokenizer.framing import chat_source, pair_template
+from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
 
 _GGUF_METHODS = {0: (), 1: ("MEAN",), 2: ("CLS",), 3: ("LAST",), 4: ()}
 _GGUF_RANK = 4

@@ -7,9 +7,9 @@ from typing import NamedTuple
 from dunnock.checks import shown, token_ids
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.pooling.recipe import Recipe
-from dunnock.text.chat import ChatTemplate
-from dunnock.text.framing import Frame, read_frame
-from dunnock.text.tokenizer import Tokenizer, network_tokens
+from dunnock.text.chat.template import ChatTemplate
+from dunnock.text.tokenizer.framing import Frame, read_frame
+from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
 
 MAX_CHARACTERS = 1 << 22  # in one text: tokenizing takes many times its size in memory
 

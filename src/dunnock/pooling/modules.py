@@ -8,8 +8,8 @@ from dunnock.formats import safetensors_file
 from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.formats.tensor import Floats
 from dunnock.models.classifier import Classifier, Dense
+from dunnock.models.loading.values import Values
 from dunnock.models.ops import Norm
-from dunnock.models.values import Values
 from dunnock.pooling.heads import Activation, Layer, output_width
 from dunnock.pooling.methods import MEAN_SQRT
 from dunnock.pooling.recipe import Recipe

@@ -18,8 +18,8 @@ from dunnock.pooling.inputs import Inputs, Lengths
 from dunnock.pooling.methods import MEAN_SQRT
 from dunnock.pooling.recipe import TASKS, Recipe
 from dunnock.pooling.task import Task
-from dunnock.text.chat import ChatTemplate
-from dunnock.text.tokenizer import Tokenizer, network_tokens
+from dunnock.text.chat.template import ChatTemplate
+from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
 
 _log = logging.getLogger(__name__)
 _TOKEN_TASKS = ("token_embed", "token_classify")

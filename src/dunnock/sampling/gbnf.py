@@ -7,7 +7,7 @@ llguidance has a converter, but it misreads or refuses much that is valid: `.`, 
 import re
 from dataclasses import dataclass, field
 
-from dunnock.text.lark import quoted
+from dunnock.text.tools.lark import quoted
 
 MAX_RULES = 1000
 

@@ -8,10 +8,10 @@ from dunnock.errors import InvalidRequest
 from dunnock.sampling import gbnf
 from dunnock.sampling.params import SamplingParams
 from dunnock.sampling.schemas import check_pattern, for_llguidance
-from dunnock.text.lark import Rules, quoted
-from dunnock.text.reply import Reply
-from dunnock.text.tokenizer import Tokenizer
-from dunnock.text.vocabulary import Json
+from dunnock.text.chat.reply import ReplyFormat
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.text.tokenizer.vocabulary import Json
+from dunnock.text.tools.lark import Rules, quoted
 
 MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
 MAX_CALLS = 32
@@ -31,7 +31,7 @@ class Grammar(NamedTuple):
     param: str  # to blame if it does not compile
 
 
-def grammar_of(params: SamplingParams, reply: Reply, tokenizer: Tokenizer) -> Grammar | None:
+def grammar_of(params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer) -> Grammar | None:
     """None if the answer is free."""
     guards_calls = reply.must_call or any(tool.strict for tool in reply.tools.values())
     if params.constraint is None and not guards_calls:
@@ -63,7 +63,7 @@ def refusal(param: str, cause: str) -> InvalidRequest:
     return InvalidRequest(f"{param} cannot be enforced: {cause}", param=param)
 
 
-def _start(rules: Rules, reply: Reply, *, has_constraint: bool) -> str:
+def _start(rules: Rules, reply: ReplyFormat, *, has_constraint: bool) -> str:
     answer = "@answer" if reply.calls is None else _calls(rules, reply, has_constraint)
     if (thinking := reply.thinking) is None:
         return answer
@@ -76,7 +76,7 @@ def _start(rules: Rules, reply: Reply, *, has_constraint: bool) -> str:
     return f"({rules.text(thinking.opener)} {thought})? ({answer})"
 
 
-def _calls(rules: Rules, reply: Reply, has_constraint: bool) -> str:
+def _calls(rules: Rules, reply: ReplyFormat, has_constraint: bool) -> str:
     """The answer of a request with tools, after any reasoning."""
     form = reply.calls
     assert form is not None

@@ -4,9 +4,9 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dunnock.text.messages import plain
+from dunnock.text.chat.messages import plain
+from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.arguments import referent
-from dunnock.text.vocabulary import Json
 
 MAX_PROPERTIES = 5000
 MAX_OPTIONAL = 400

@@ -28,7 +28,7 @@ from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadM
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Work
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
 from dunnock.backends.cpu.pool import Pool
 from dunnock.backends.cpu.weights import Weights

@@ -14,7 +14,7 @@ from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, Work
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
-from dunnock.backends.cpu.kernels.product import Product, arithmetic_for
+from dunnock.backends.cpu.kernels.matmul import Product, arithmetic_for
 from dunnock.backends.cpu.kernels.recurrent import Convolve, Delta
 from dunnock.backends.cpu.kernels.rows import MapRows
 from dunnock.errors import UnsupportedModel

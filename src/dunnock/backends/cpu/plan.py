@@ -14,7 +14,7 @@ from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.pool import shared_pool
 from dunnock.backends.cpu.weights import Matrix
 from dunnock.core.stopping import heed_stop

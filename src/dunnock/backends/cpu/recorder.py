@@ -9,7 +9,7 @@ from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT, Arithmetic, Fl
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.kernels.recurrent import CONVOLVE_GROUP, Convolve
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel

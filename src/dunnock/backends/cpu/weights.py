@@ -10,7 +10,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Int16, Layout, Planes
-from dunnock.backends.cpu.kernels.product import LINE, Product, arithmetic_for
+from dunnock.backends.cpu.kernels.matmul import LINE, Product, arithmetic_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.network import Network

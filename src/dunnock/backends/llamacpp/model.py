@@ -24,7 +24,7 @@ from dunnock.models.classifier import Classifier
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
-from dunnock.text.chat import read_chat_template
+from dunnock.text.chat.template import read_chat_template
 
 _DEFAULT_KV_TOKENS = 16384
 

@@ -10,13 +10,13 @@ import llama_cpp as lib
 from dunnock.backends.llamacpp.native import Weights
 from dunnock.errors import FfiError, StringToTokenError, UnsupportedModel
 from dunnock.formats.checkpoint import GgufCheckpoint
-from dunnock.text import specs
-from dunnock.text.encoder import Encoder
-from dunnock.text.from_gguf import read_templates
-from dunnock.text.speller import FROM_BYTE
-from dunnock.text.splitters import SPLITTERS
-from dunnock.text.tokenizer import Tokenizer, read_tokenizer
-from dunnock.text.vocabulary import Vocabulary, added_token
+from dunnock.text.tokenizer import specs
+from dunnock.text.tokenizer.detokenizer import FROM_BYTE
+from dunnock.text.tokenizer.encoder import Encoder
+from dunnock.text.tokenizer.from_gguf import read_templates
+from dunnock.text.tokenizer.splitters import SPLITTERS
+from dunnock.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
+from dunnock.text.tokenizer.vocabulary import Vocabulary, added_token
 
 _MOST_BYTES = 1 << 30  # llama.cpp counts them in 32 bits
 # Its regular expressions take a frame of the stack for each character of a word.

@@ -2,7 +2,8 @@
 
 import torch
 
-from dunnock.backends.torch.kernels import attention, product, recurrent, rows
+from dunnock.backends.torch.kernels import attention, recurrent, rows
+from dunnock.backends.torch.kernels import matmul as product
 from dunnock.backends.torch.kernels.heads import prepare
 from dunnock.backends.torch.memory import Cache
 from dunnock.backends.torch.ops import StepOps, Value

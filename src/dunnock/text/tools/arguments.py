@@ -5,8 +5,8 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from dunnock.text.lark import Rules
-from dunnock.text.vocabulary import Json
+from dunnock.text.tokenizer.vocabulary import Json
+from dunnock.text.tools.lark import Rules
 
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = {"title", "description", "default", "examples"}

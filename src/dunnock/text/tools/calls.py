@@ -7,9 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dunnock.errors import InvalidRequest
-from dunnock.text.lark import Rules
-from dunnock.text.messages import plain
-from dunnock.text.vocabulary import Json
+from dunnock.text.chat.messages import plain
+from dunnock.text.tokenizer.vocabulary import Json
+from dunnock.text.tools.lark import Rules
 
 MAX_TOOLS = 128
 NAME = r"[A-Za-z0-9_.-]{1,128}"

@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.text.lark import Rules
+from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.calls import CallFormat, Parsed, Tool
+from dunnock.text.tools.lark import Rules
 from dunnock.text.tools.values import Scanner, decode
-from dunnock.text.vocabulary import Json
 
 
 def _objects(body: str, tools: Mapping[str, Tool]) -> Parsed:

@@ -3,11 +3,11 @@
 import json
 from collections.abc import Mapping
 
-from dunnock.text.lark import Rules
+from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.arguments import Argument, arguments_of, in_order
 from dunnock.text.tools.calls import CallFormat, Parsed, Tool
+from dunnock.text.tools.lark import Rules
 from dunnock.text.tools.values import Scanner
-from dunnock.text.vocabulary import Json
 
 
 def _parse(body: str, tools: Mapping[str, Tool]) -> Parsed:

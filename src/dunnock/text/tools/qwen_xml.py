@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.text.lark import Rules
+from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.arguments import Argument, arguments_of, in_order, referent
 from dunnock.text.tools.calls import NAME, CallFormat, Parsed, Tool
+from dunnock.text.tools.lark import Rules
 from dunnock.text.tools.values import Scanner, decode
-from dunnock.text.vocabulary import Json
 
 _FUNCTION = re.compile(rf"\s*<function=({NAME})>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from dunnock.text.vocabulary import Json
+from dunnock.text.tokenizer.vocabulary import Json
 
 T = TypeVar("T")
 

@@ -37,7 +37,7 @@ from dunnock.backends.cpu.kernels.math import (
     soft_cap,
     total,
 )
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.core.executor import PAGE_TOKENS
 
 SPAN = 256

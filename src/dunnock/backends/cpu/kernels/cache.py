@@ -13,7 +13,7 @@ from functools import reduce
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, Address, Type, Value, loop, tiles, when
 from dunnock.backends.cpu.kernels.math import inverse_root, minimum, quantize, total
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.core.executor import PAGE_TOKENS, KvType
 
 STORE_GROUP = 16  # tokens in an item

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import F32, I32, Address, Value, Variable, loop
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 
 READ_BYTES = 1 << 20  # in an item
 _STREAMS = 4  # several at once get more from memory than one

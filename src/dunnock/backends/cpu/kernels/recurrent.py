@@ -25,7 +25,7 @@ from dunnock.backends.cpu.kernels.math import (
     outer_sum,
     softplus,
 )
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.models.ops import Activation
 
 CONVOLVE_GROUP = 512  # columns in an item

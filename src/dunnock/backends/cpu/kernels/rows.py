@@ -20,7 +20,7 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
 from dunnock.backends.cpu.kernels.math import activate, inverse_root, minimum, total
-from dunnock.backends.cpu.kernels.product import LINE
+from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item

@@ -1,0 +1,66 @@
+"""LFM2: gated short convolutions in most layers, and attention in the rest."""
+
+from dunnock.models.blocks import ShortConvolution
+from dunnock.models.loading.family import Family
+from dunnock.models.loading.names import DECODER_NAMES, SETTING_NAMES, in_layers
+from dunnock.models.loading.reader import Reader
+from dunnock.models.loading.settings import Settings
+from dunnock.models.loading.variant import Variant
+from dunnock.models.loading.weights import Weights
+from dunnock.models.network import Network
+from dunnock.models.ops import Convolution
+
+
+def _convolution(reader: Reader, index: int) -> ShortConvolution:
+    name, weights, width = f"blk.{index}.shortconv.", reader.weights, reader.width
+    bias = reader.settings.switch("conv_bias") or False
+    if bias:
+        reader.settings.inexpressible.append("biases in this family")
+    first, second, inputs = weights.fused(f"{name}in_proj", [width] * 3, width, bias)
+    taps = weights.array(f"{name}conv.weight", width, reader.settings.count("shortconv.l_cache"))
+    convolution = Convolution(taps.T.copy(), weights.bias(f"{name}conv", width, bias))
+    output = weights.linear(f"{name}out_proj", width, width, bias)
+    return ShortConvolution(first, second, inputs, convolution, output)
+
+
+def _build(settings: Settings, weights: Weights) -> Network:
+    settings.expect_layers("conv", "full_attention")
+    reader = Reader(settings, weights, Variant(head_norms=True))
+    layers, kv_counts = [], []
+    for index, (heads, mlp) in enumerate(zip(reader.heads(), reader.stored_mlps(), strict=True)):
+        attends = f"blk.{index}.shortconv.conv.weight" not in weights
+        mixer = reader.attention(index, heads) if attends else _convolution(reader, index)
+        layers.append(reader.layer(index, mixer, mlp))
+        kv_counts.append(heads.kv_count if attends else 0)
+    settings.exported["attention.head_count_kv"] = kv_counts
+    settings.count("shortconv.l_cache")
+    return reader.network("lfm2", layers, final_norm="token_embd_norm")
+
+
+_DEFAULTS = {
+    "max_position_embeddings": 128_000,
+    "norm_eps": 1e-5,
+    "rope_theta": 1e6,
+    "conv_L_cache": 3,
+    "tie_word_embeddings": True,
+}
+_SETTINGS = SETTING_NAMES | {
+    "attention.layer_norm_rms_epsilon": "norm_eps",
+    "shortconv.l_cache": "conv_L_cache",
+}
+_TENSORS = DECODER_NAMES.with_stems(
+    in_layers(
+        "model.layers",
+        attn_norm="operator_norm",
+        attn_q_norm="self_attn.q_layernorm",
+        attn_k_norm="self_attn.k_layernorm",
+        attn_output="self_attn.out_proj",
+        ffn_norm="ffn_norm",
+        ffn_gate="feed_forward.w1",
+        ffn_up="feed_forward.w3",
+        ffn_down="feed_forward.w2",
+        **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
+    )
+    | {"token_embd_norm": "model.embedding_norm"}
+)
+LFM2 = Family("lfm2", {"lfm2": _DEFAULTS}, _SETTINGS, _TENSORS, _build)

@@ -1,0 +1,67 @@
+"""nomic-bert: BERT with RoPE and gated MLPs. Configs use GPT-2's keys, or transformers' own."""
+
+from dataclasses import replace
+
+from dunnock.models.families import bert
+from dunnock.models.loading.family import Family
+from dunnock.models.loading.names import SETTING_NAMES, in_layers
+from dunnock.models.loading.reader import Reader
+from dunnock.models.loading.rope import RopeVariant
+from dunnock.models.loading.settings import Settings
+from dunnock.models.loading.weights import Weights
+from dunnock.models.network import Network
+
+_VARIANT = replace(
+    bert.VARIANT,
+    qkv_bias=False,
+    output_bias=False,
+    mlp_bias=False,
+    mlp="gated",
+    activation="silu",
+    rope=RopeVariant(),
+    gguf_classifier=False,
+)
+
+
+def _build(settings: Settings, weights: Weights) -> Network:
+    settings.expect(
+        activation_function="swiglu",
+        causal=False,
+        prenorm=False,
+        parallel_block=False,
+        use_rms_norm=False,
+        moe_every_n_layers=0,
+        rotary_emb_fraction=1,
+        rotary_emb_interleaved=False,
+        rotary_emb_scale_base=None,
+        rotary_scaling_factor=None,
+    )
+    reader = Reader(settings, weights, _VARIANT)
+    return bert.read_encoder(reader, "nomic-bert", reader.heads(), reader.embedding())
+
+
+_DEFAULTS = {"max_trained_positions": 2048, "layer_norm_epsilon": 1e-12, "rotary_emb_base": 1000}
+_SETTINGS = SETTING_NAMES | {
+    "block_count": "num_hidden_layers|n_layer",
+    "context_length": "max_position_embeddings|max_trained_positions",
+    "embedding_length": "hidden_size|n_embd",
+    "feed_forward_length": "intermediate_size|n_inner",
+    "attention.head_count": "num_attention_heads|n_head",
+    "attention.layer_norm_epsilon": "layer_norm_eps|layer_norm_epsilon",
+    "rope.freq_base": "rope_theta|rotary_emb_base",
+}
+_STEMS = in_layers(
+    "encoder.layers",
+    attn_qkv="attn.Wqkv",
+    attn_output="attn.out_proj",
+    attn_output_norm="norm1",
+    ffn_up="mlp.fc11",
+    ffn_gate="mlp.fc12",
+    ffn_down="mlp.fc2",
+    layer_output_norm="norm2",
+)
+_TENSORS = replace(
+    bert.TENSORS.with_stems(_STEMS | {"token_embd_norm": "emb_ln"}),
+    prefixes=("nomic_bert.", "bert."),
+)
+NOMIC_BERT = Family("nomic-bert", {"nomic_bert": _DEFAULTS}, _SETTINGS, _TENSORS, _build)

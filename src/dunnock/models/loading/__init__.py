@@ -1,0 +1,1 @@
+"""Reading a checkpoint's settings and tensors into blocks."""

@@ -1,0 +1,1 @@
+"""OpenAI's dialect: its fields, framing and errors."""

@@ -1,0 +1,157 @@
+"""`/v1/chat/completions`"""
+
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field, SkipValidation, WithJsonSchema
+
+from dunnock.engine.results import Completion, Delta
+from dunnock.errors import InvalidRequest
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.llm.base import chat_prompt
+from dunnock.sampling.params import SamplingParams
+from dunnock.server.models import GENERATE
+from dunnock.server.openai import generating, shaping
+from dunnock.server.openai.generating import GenerationRequest, TopCount
+from dunnock.server.openai.logprobs import chat_logprobs, prompt_logprobs
+from dunnock.server.route import Exchange, Json, Route, Stream, to_json
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+
+_MESSAGE = {
+    "type": "object",
+    "required": ["role"],
+    "properties": {
+        "role": {"enum": ["system", "developer", "user", "assistant", "tool"]},
+        "content": {"type": ["string", "array", "null"], "items": {"type": "object"}},
+    },
+}
+# The chat template checks them.
+Messages = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]]]
+
+
+class ChatRequest(GenerationRequest):
+    messages: Messages = Field(description="Each has a `role`, and `content` as text or parts.")
+    max_completion_tokens: int | None = Field(None, ge=0, description="Wins over `max_tokens`.")
+    logprobs: bool | None = Field(None, description="Score each token of the answer.")
+    top_logprobs: TopCount | None = Field(None, description="Rivals a token. Needs `logprobs`.")
+    tools: shaping.Tools = Field(None, description="Functions that the model may call.")
+    tool_choice: shaping.ToolChoice = Field(
+        None, description="`auto`, `none`, `required` or a function."
+    )
+    parallel_tool_calls: bool | None = Field(None, description="If false, one call at most.")
+    reasoning_effort: shaping.Effort | None = Field(
+        None, description="`none` turns reasoning off, and any other turns it on."
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the model's own chat template."
+    )
+
+    inert = GenerationRequest.inert | {
+        "metadata",
+        "prediction",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
+        "store",
+    }
+    neutral: ClassVar = GenerationRequest.neutral | {
+        "add_generation_prompt": (True,),
+        "continue_final_message": (False,),
+        "echo": (False,),
+        "function_call": ("none", "auto"),
+        "functions": ([],),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+
+
+async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
+    """Write the next turn of a conversation, as OpenAI's route does."""
+    model = exchange.models.choose(request.model, GENERATE)
+    tokenizer = model.llm.tokenizer
+    names = request.own_names | {"prompt": "messages"}
+    if request.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    with generating.naming(names):
+        tokens, params = await exchange.compute(_prepare, request, model.llm)
+        answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
+    kind = "chat.completion.chunk" if request.stream else "chat.completion"
+    head = generating.envelope(f"chatcmpl-{exchange.id}", kind, model.name)
+    if request.stream:
+        events = generating.chunks(request, head, answers, _Choices(tokenizer).of_delta)
+        return Stream(events, answers.cancel)
+    completions = await generating.whole_answers(answers)
+    return head | await exchange.compute(_reply, request, tokenizer, completions)
+
+
+def _prepare(request: ChatRequest, llm: AsyncLLM) -> tuple[list[int], SamplingParams]:
+    if request.top_logprobs and not request.logprobs:
+        raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
+    most = request.max_completion_tokens
+    params = request.params(
+        max_tokens=request.max_tokens if most is None else most,
+        logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+    )
+    tokens, params = chat_prompt(
+        llm.model,
+        request.messages,
+        params,
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        chat_template_kwargs=shaping.with_effort(
+            request.chat_template_kwargs, request.reasoning_effort, llm, "reasoning_effort"
+        ),
+    )
+    return request.truncated(tokens, params, llm), params
+
+
+def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Completion]) -> Json:
+    choices = [
+        {
+            "index": index,
+            "message": _message(completion),
+            "logprobs": chat_logprobs(tokenizer, completion.logprobs),
+            "finish_reason": completion.finish_reason,
+        }
+        for index, completion in enumerate(completions)
+    ]
+    reply: Json = {"choices": choices, "usage": generating.usage(completions, len(completions))}
+    if (scores := completions[0].prompt_logprobs) is not None:
+        reply["prompt_logprobs"] = prompt_logprobs(tokenizer, scores, request.prompt_logprobs or 0)
+    return reply
+
+
+def _message(completion: Completion) -> Json:
+    content = None if completion.tool_calls and not completion.text else completion.text
+    return completion.message | {"content": content, "refusal": None}
+
+
+class _Choices:
+    """The choices of one stream's chunks."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._begun: set[int] = set()
+
+    def of_delta(self, delta: Delta) -> str:
+        has_more = delta.reasoning or delta.tool_calls or delta.completion
+        if delta.index in self._begun and delta.logprobs is None and not has_more:
+            return (
+                f'{{"index":{delta.index},"delta":{{"content":{to_json(delta.text)}}},'
+                '"finish_reason":null}'
+            )
+        role = {} if delta.index in self._begun else {"role": "assistant"}
+        self._begun.add(delta.index)
+        choice: Json = {"index": delta.index, "delta": role | {"content": delta.text}}
+        if delta.reasoning:
+            choice["delta"]["reasoning_content"] = delta.reasoning
+        if calls := delta.tool_calls:
+            choice["delta"]["tool_calls"] = [{"index": c.index, **c.as_dict()} for c in calls]
+        if delta.logprobs is not None:
+            choice["logprobs"] = chat_logprobs(self._tokenizer, delta.logprobs)
+        return to_json(choice | {"finish_reason": delta.finish_reason})
+
+
+ROUTES = (Route("POST", "/v1/chat/completions", ChatRequest, chat),)

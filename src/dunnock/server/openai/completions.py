@@ -1,0 +1,184 @@
+"""`/v1/completions`"""
+
+import codecs
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+from pydantic import Field, SkipValidation
+
+from dunnock.checks import token_ids
+from dunnock.engine.results import Completion, Delta
+from dunnock.errors import InvalidRequest
+from dunnock.llm.asynchronous import Answers, AsyncLLM
+from dunnock.sampling.logprobs import Logprob
+from dunnock.sampling.params import SamplingParams
+from dunnock.server.models import GENERATE
+from dunnock.server.openai import generating
+from dunnock.server.openai.generating import GenerationRequest, TopCount
+from dunnock.server.openai.logprobs import TextLogprobs, prompt_logprobs
+from dunnock.server.route import Exchange, Json, Route, Stream, to_json
+from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_prompt
+
+MAX_ANSWERS = 2048
+_DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
+
+class CompletionRequest(GenerationRequest):
+    prompt: SkipValidation[str | list[int] | list[str] | list[list[int]]] = Field(
+        description="Text or token ids, or a list of either."
+    )
+    max_tokens: int | None = Field(
+        _DEFAULT_MAX_TOKENS, description="The longest answer. With null, it runs to its end."
+    )
+    echo: bool | None = Field(None, description="Put the prompt before each answer.")
+    logprobs: TopCount | None = Field(None, description="Score tokens, with this many rivals each.")
+    best_of: int | None = Field(None, description="Only 1 or `n`.")
+
+    neutral: ClassVar = GenerationRequest.neutral | {
+        "add_special_tokens": (True,),
+        "suffix": ("",),
+    }
+
+
+@dataclass(frozen=True)
+class _Prompt:
+    tokens: list[int]
+    text: str  # empty unless the reply needs it
+
+
+async def completions(request: CompletionRequest, exchange: Exchange) -> Json | Stream:
+    """Continue one prompt or several, as OpenAI's route does."""
+    model = exchange.models.choose(request.model, GENERATE)
+    with generating.naming(request.own_names):
+        prompts, params = await exchange.compute(_prepare, request, model.llm)
+        choices = _Choices(request, model.llm.tokenizer, prompts)
+        tokens = [prompt.tokens for prompt in prompts]
+        answers = await model.llm.submit(tokens, params, priority=request.priority or 0)
+    head = generating.envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
+    if request.stream:
+        scored = params.prompt_logprobs is not None
+        deltas = _with_prompt_scores(answers, params.n) if scored else answers
+        return Stream(generating.chunks(request, head, deltas, choices.of_delta), answers.cancel)
+    results = await generating.whole_answers(answers)
+    return head | {
+        "choices": await exchange.compute(choices.of_completions, results),
+        "usage": generating.usage(results, params.n),
+    }
+
+
+def _prepare(request: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], SamplingParams]:
+    most = request.max_tokens
+    if "max_tokens" not in request.model_fields_set:
+        most = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
+    tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
+    top = max((count for count in tops if count is not None), default=None)
+    params = request.params(max_tokens=most, prompt_logprobs=top)
+    if request.best_of not in (None, 1, params.n):
+        raise InvalidRequest("best_of is not supported, except as 1 or n", param="best_of")
+
+    given: object = request.prompt
+    listed = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
+    if (count := len(listed) * params.n) > MAX_ANSWERS:
+        why = f"the prompts and n make {count} answers; the limit is {MAX_ANSWERS}"
+        raise InvalidRequest(why, param="prompt")
+    prompts = [_prompt(each, request, params, llm) for each in listed]
+    if request.echo or top is not None:
+        tokens = params.n * sum(len(prompt.tokens) for prompt in prompts)
+        generating.check_echo_size(tokens, top, "echo" if request.echo else "prompt_logprobs")
+    return prompts, params
+
+
+def _prompt(
+    given: object, request: CompletionRequest, params: SamplingParams, llm: AsyncLLM
+) -> _Prompt:
+    def refusal(why: str) -> Exception:
+        return InvalidRequest(why, param="prompt")
+
+    if given in ("", []):
+        raise refusal("the prompt is empty")
+    if isinstance(given, str):
+        whole = encode_prompt(llm.tokenizer, given)
+    elif isinstance(given, list):
+        whole = token_ids(given, llm.model.vocabulary, refusal)
+    else:
+        raise refusal("prompt must be text or token ids, or a list of either")
+    tokens = request.truncated(whole, params, llm)
+    if isinstance(given, str) and tokens is whole:
+        return _Prompt(tokens, given)
+    fits = len(tokens) <= llm.max_model_len  # or else the engine is about to refuse it
+    is_needed = fits and (request.echo or request.logprobs is not None)
+    return _Prompt(tokens, _text_of(llm.tokenizer, tokens) if is_needed else "")
+
+
+def _text_of(tokenizer: Tokenizer, tokens: list[int]) -> str:
+    """A character that the last tokens leave unfinished belongs to the answer."""
+    decoder = codecs.getincrementaldecoder("utf-8")("replace")
+    decoder.decode(b"".join(map(tokenizer.token_to_bytes, tokens[-3:])))
+    text = tokenizer.decode(tokens, special=True)
+    return text.removesuffix("\ufffd") if decoder.getstate()[0] else text
+
+
+async def _with_prompt_scores(answers: Answers, n: int) -> AsyncIterator[Delta]:
+    """Only a prompt's first choice scores it, so the others wait for that one to begin."""
+    scores: dict[int, list[Logprob | None]] = {}
+    held: dict[int, list[Delta]] = {}
+    async for delta in answers:
+        prompt = delta.index // n
+        held.setdefault(prompt, []).append(delta)
+        if delta.prompt_logprobs is not None:
+            scores[prompt] = delta.prompt_logprobs
+        if prompt in scores:
+            for each in held.pop(prompt):
+                yield replace(each, prompt_logprobs=scores[prompt])
+
+
+class _Choices:
+    """The choices of one reply, whole or a delta at a time."""
+
+    def __init__(
+        self, request: CompletionRequest, tokenizer: Tokenizer, prompts: list[_Prompt]
+    ) -> None:
+        self._request = request
+        self._tokenizer = tokenizer
+        self._prompts = prompts
+        self._is_plain = not request.echo and request.logprobs is None
+        self._begun: dict[int, TextLogprobs] = {}
+
+    def of_delta(self, delta: Delta) -> str:
+        if self._is_plain and delta.completion is None:
+            return (
+                f'{{"index":{delta.index},"text":{to_json(delta.text)},'
+                '"logprobs":null,"finish_reason":null}'
+            )
+        return to_json(self._choice(delta.index, delta))
+
+    def of_completions(self, completions: list[Completion]) -> list[Json]:
+        choices = [self._choice(index, each) for index, each in enumerate(completions)]
+        if (top := self._request.prompt_logprobs) is not None:
+            for choice, completion in zip(choices, completions, strict=True):
+                scores = completion.prompt_logprobs or []
+                choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, scores, top)
+        return choices
+
+    def _choice(self, index: int, part: Delta | Completion) -> Json:
+        request = self._request
+        prompt = self._prompts[index // (request.n or 1)]
+        echoes = request.echo and index not in self._begun
+        if index not in self._begun:
+            self._begun[index] = TextLogprobs(self._tokenizer, request.logprobs or 0, prompt.text)
+        logprobs = None
+        if part.logprobs is not None:
+            logprobs = self._begun[index].of_answer(part.logprobs)
+            if echoes:
+                before = self._begun[index].of_prompt(prompt.tokens, part.prompt_logprobs or [])
+                logprobs = {key: before[key] + column for key, column in logprobs.items()}
+        return {
+            "index": index,
+            "text": prompt.text + part.text if echoes else part.text,
+            "logprobs": logprobs,
+            "finish_reason": part.finish_reason,
+        }
+
+
+ROUTES = (Route("POST", "/v1/completions", CompletionRequest, completions),)

@@ -1,0 +1,194 @@
+"""`/v1/responses`, with no stored state."""
+
+import time
+from contextlib import aclosing
+from typing import Any, ClassVar
+
+from pydantic import Field, SkipValidation
+
+from dunnock.checks import shown
+from dunnock.errors import InvalidRequest
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.llm.base import chat_prompt
+from dunnock.sampling.params import SamplingParams, resolve
+from dunnock.server.body import Fields, Request
+from dunnock.server.models import GENERATE
+from dunnock.server.openai import shaping
+from dunnock.server.openai.generating import naming
+from dunnock.server.openai.response_events import Events
+from dunnock.server.route import Exchange, Json, Route, Stream
+from dunnock.text.tools.calls import read_tools
+
+_NAMES = {
+    "prompt": "input",
+    "messages": "input",
+    "json_schema": "text",
+    "max_tokens": "max_output_tokens",
+}
+
+
+class Text(Fields):
+    format: dict[str, Any] | None = None
+
+    neutral: ClassVar = {"verbosity": ("medium",)}
+
+
+class Reasoning(Fields):
+    effort: shaping.Effort | None = None
+
+    neutral: ClassVar = {"summary": ("auto",), "context": ("auto",)}
+
+
+class ResponseRequest(Request):
+    input: SkipValidation[str | list[dict[str, Any]]] = Field(
+        description="Text, or the whole conversation: messages, reasoning, calls and their output."
+    )
+    instructions: str | None = Field(None, description="A system message to start with.")
+    max_output_tokens: int | None = Field(None, ge=1, description="The longest answer.")
+    temperature: float | None = Field(None, le=2, description="0 always takes the likeliest token.")
+    top_p: float | None = Field(None, description="From 0 to 1.")
+    top_k: int | None = Field(None, description="0 or -1 keeps every token.")
+    min_p: float | None = Field(None, description="From 0 to 1.")
+    seed: int | None = Field(None, description="Makes sampling repeatable.")
+    text: Text | None = Field(None, description="`format` may ask for JSON, or give a schema.")
+    tools: shaping.Tools = Field(None, description="Functions that the model may call.")
+    tool_choice: shaping.ToolChoice = Field(
+        None, description="`auto`, `none`, `required` or a function."
+    )
+    parallel_tool_calls: bool | None = Field(None, description="If false, one call at most.")
+    reasoning: Reasoning | None = Field(None, description="An `effort` of `none` turns it off.")
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="Variables for the model's own chat template."
+    )
+    metadata: dict[str, str] | None = Field(None, description="Comes back in the reply.")
+    priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
+    stream: bool | None = Field(None, description="ReplyFormat with server-sent events.")
+
+    inert = frozenset(
+        {"user", "store", "service_tier", "safety_identifier", "stream_options"}
+        | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
+    )
+    neutral: ClassVar = {
+        "background": (False,),
+        "conversation": (None,),
+        "include": ([], ["reasoning.encrypted_content"]),  # reasoning always comes as plain text
+        "previous_response_id": (None,),
+        "top_logprobs": (0,),
+        "truncation": ("disabled",),
+    }
+
+
+async def responses(request: ResponseRequest, exchange: Exchange) -> Json | Stream:
+    """Answer as OpenAI's Responses API does. Nothing is stored, so send the whole conversation."""
+    model = exchange.models.choose(request.model, GENERATE)
+    with naming(_NAMES):
+        tokens, params, settings = await exchange.compute(_prepare, request, model.llm)
+        answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
+    head = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
+    events = Events(head | {"model": model.name} | settings, exchange.id)
+    if request.stream:
+        return Stream(events.stream(answers), answers.cancel)
+    with answers:
+        async with aclosing(events.of(answers)) as all_events:
+            async for event in all_events:
+                last: Json = event.get("response", {})
+    return last
+
+
+def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], SamplingParams, Json]:
+    """The prompt, its parameters, and the settings that a response repeats."""
+    form = request.text.format if request.text else None
+    effort = request.reasoning.effort if request.reasoning else None
+    params = SamplingParams(
+        max_tokens=request.max_output_tokens,
+        json_schema=shaping.schema_of(form, "text"),
+        **request.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"}),
+    )
+    tokens, params = chat_prompt(
+        llm.model,
+        _messages(request),
+        resolve(params, llm.model.sampling_defaults, llm.model.vocabulary),
+        tools=request.tools,
+        tool_choice=request.tool_choice,
+        parallel_tool_calls=request.parallel_tool_calls,
+        chat_template_kwargs=shaping.with_effort(
+            request.chat_template_kwargs, effort, llm, "reasoning"
+        ),
+    )
+    unset = {"type": "function", "parameters": None, "strict": False}
+    settings = {
+        "instructions": request.instructions,
+        "max_output_tokens": request.max_output_tokens,
+        "temperature": params.temperature,
+        "top_p": params.top_p,
+        "text": {"format": form or {"type": "text"}},
+        "tools": [unset | t.declaration["function"] for t in read_tools(request.tools).values()],
+        "tool_choice": request.tool_choice or "auto",
+        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "reasoning": {"effort": effort, "summary": None},
+        "metadata": request.metadata or {},
+        "previous_response_id": None,
+        "store": False,
+        "truncation": "disabled",
+    }
+    return tokens, params, settings
+
+
+def _messages(request: ResponseRequest) -> list[Json]:
+    items: object = request.input
+    if items and isinstance(items, str):
+        items = [{"role": "user", "content": items}]
+    if not items or not isinstance(items, list) or not all(type(item) is dict for item in items):
+        raise InvalidRequest("input must be text or a list of items, and not empty", param="input")
+    messages: list[Json] = []
+
+    def answer(*later: str) -> Json:
+        """One turn is several items. This is the message that the next of them belongs to."""
+        last = messages[-1] if messages else {}
+        if last.get("role") != "assistant" or any(key in last for key in later):
+            messages.append({"role": "assistant"})
+        return messages[-1]
+
+    for index, item in enumerate(items):
+        match item.get("type") or "message":
+            case "message" if item.get("role") == "assistant":
+                answer("content")["content"] = item.get("content")
+            case "message":
+                messages.append({"role": item.get("role"), "content": item.get("content")})
+            case "reasoning":
+                if thought := _thought(item, index):
+                    turn = answer("reasoning_content", "content", "tool_calls")
+                    turn["reasoning_content"] = thought
+            case "function_call":
+                function = {"name": item.get("name"), "arguments": item.get("arguments")}
+                call = {"id": item.get("call_id"), "type": "function", "function": function}
+                answer().setdefault("tool_calls", []).append(call)
+            case "function_call_output":
+                result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
+                messages.append({"role": "tool", **result})
+            case kind:
+                why = f"input[{index}] has the type {shown(kind)}, which is not supported"
+                raise InvalidRequest(why, param="input")
+    return _instructed(messages, request.instructions) if request.instructions else messages
+
+
+def _instructed(messages: list[Json], instructions: str) -> list[Json]:
+    """Some templates take only one system message, so the input's own joins the instructions."""
+    content: object = instructions
+    match messages:
+        case [{"role": "system" | "developer", "content": str(own)}, *rest]:
+            content, messages = f"{instructions}\n\n{own}", rest
+        case [{"role": "system" | "developer", "content": list(parts)}, *rest]:
+            content, messages = [f"{instructions}\n", *parts], rest
+    return [{"role": "system", "content": content}, *messages]
+
+
+def _thought(item: Json, index: int) -> str:
+    parts = item.get("content") or item.get("summary") or []
+    try:
+        return "\n".join(part["text"] for part in parts)
+    except (TypeError, KeyError):
+        raise InvalidRequest(f"input[{index}] has a part with no text", param="input") from None
+
+
+ROUTES = (Route("POST", "/v1/responses", ResponseRequest, responses),)

@@ -1,0 +1,61 @@
+"""The fields that shape an answer, which chat, completions and responses spell alike."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import SkipValidation, WithJsonSchema
+
+from dunnock.checks import shown
+from dunnock.errors import InvalidRequest
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.server.route import Json
+from dunnock.text.chat.dialect import dialect_of
+
+_TOOL = {
+    "type": "object",
+    "properties": {"type": {"const": "function"}},
+    "anyOf": [{"required": ["function"]}, {"required": ["name"]}],
+}
+# `read_tools` and `read_choice` check them.
+Tools = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]] | None]
+ToolChoice = SkipValidation[str | dict[str, Any] | None]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+_FORMAT_KEYS = {"type", "name", "description", "schema", "strict"}
+
+
+def schema_of(form: Json | None, param: str) -> Json | None:
+    """The JSON Schema that a `response_format` or `text.format` asks for. None for free text."""
+    if form is None:
+        return None
+    inner = form.get("json_schema") or {}
+    if not isinstance(inner, dict):
+        raise InvalidRequest(f"{param}.json_schema must be an object", param=param)
+    found = {key: value for key, value in (form | inner).items() if value is not None}
+    if others := found.keys() - _FORMAT_KEYS - {"json_schema"}:
+        why = f"{param} has the field {shown(min(others))}; a schema goes under the key schema"
+        raise InvalidRequest(why, param=param)
+    kind, schema = form.get("type"), found.get("schema")
+    if kind == "text" and schema is None:
+        return None
+    if kind == "json_object" and schema is None:
+        return {"type": "object"}
+    if kind not in ("json_schema", "json_object"):
+        why = f"{param} needs the type json_schema, json_object, or text with no schema"
+        raise InvalidRequest(why, param=param)
+    if not isinstance(schema, dict):
+        raise InvalidRequest(f"{param} needs a schema, which is a JSON object", param=param)
+    return schema
+
+
+def with_effort(
+    options: Json | None, effort: Effort | None, llm: AsyncLLM, param: str
+) -> Json | None:
+    """The template's variables. These models have one switch, so any effort but none is on."""
+    if effort is None:
+        return options
+    thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
+    if thinks and dialect_of(source).thinking is None:
+        raise InvalidRequest(f"this model does not reason, so {param} must be none", param=param)
+    if (options or {}).get("enable_thinking", thinks) != thinks:
+        raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)
+    return {**(options or {}), "enable_thinking": thinks}

@@ -1,0 +1,1 @@
+"""The routes for vectors, labels and scores."""

@@ -1,0 +1,87 @@
+"""`/score` and `/rerank`"""
+
+from typing import Any, ClassVar, Literal
+
+from pydantic import Field, SkipValidation
+
+from dunnock.errors import InvalidRequest
+from dunnock.pooling import work
+from dunnock.pooling.pooler import Options
+from dunnock.server.models import ServedModel
+from dunnock.server.pooling.vectors import (
+    MAX_TEXTS,
+    Input,
+    PoolingFields,
+    computed,
+    listed,
+    listing,
+)
+from dunnock.server.route import Exchange, Json, Route
+
+
+class ComparingFields(PoolingFields):
+    similarity: Literal["cosine", "maxsim"] | None = Field(
+        None, description="For an embedding model. `maxsim` compares the vectors of tokens."
+    )
+    dimensions: int | None = Field(None, description="Compare only the vectors' first values.")
+
+    def comparing(self, model: ServedModel) -> Options:
+        return self.options(model, work.compared_task(model.llm.pooler, self.similarity))
+
+
+class ScoreRequest(ComparingFields):
+    text_1: Input = Field(description="One query, or one for each of `text_2`.")
+    text_2: Input = Field(description=f"One text, or up to {MAX_TEXTS}.")
+
+
+class RerankRequest(ComparingFields):
+    query: str = Field(min_length=1)
+    documents: SkipValidation[list[str | dict[str, str]]] = Field(
+        description=f"Up to {MAX_TEXTS} strings, or objects with a `text`."
+    )
+    top_n: int | None = Field(None, ge=0, description="Give only the best. 0 gives all.")
+    return_documents: bool | None = Field(None, description="True by default.")
+
+    neutral: ClassVar = PoolingFields.neutral | {"rank_fields": (["text"],)}
+
+
+async def score(request: ScoreRequest, exchange: Exchange) -> Json:
+    """Give a `score` for each pair: a cross-encoder's own, or the cosine of two embeddings."""
+    model = exchange.models.choose(request.model, "score", pooling=True)
+    queries = listed(request.text_1, "text_1")
+    texts = listed(request.text_2, "text_2", may_be_blank=True)
+    options = request.comparing(model)
+    planned = work.score(model.llm.pooler, queries, texts, request.similarity, **options)
+    return await listing(
+        request, exchange, model, planned, lambda value: {"object": "score", "score": float(value)}
+    )
+
+
+async def rerank(request: RerankRequest, exchange: Exchange) -> Json:
+    """Give the documents as `results`, best first, each with its `index` and `relevance_score`."""
+    model = exchange.models.choose(request.model, "score", pooling=True)
+    documents: Any = request.documents
+    if isinstance(documents, list):
+        documents = [each.get("text") if isinstance(each, dict) else each for each in documents]
+    if not isinstance(documents, list) or not all(isinstance(text, str) for text in documents):
+        why = "documents must be a list of strings, or of objects with a string as `text`"
+        raise InvalidRequest(why, param="documents")
+    texts = listed(documents, "documents", may_be_blank=True)
+    arguments = (request.query, texts, request.top_n or None, request.similarity)
+    planned = work.rerank(model.llm.pooler, *arguments, **request.comparing(model))
+
+    def describe(ranking: list[work.Ranked]) -> list[Json]:
+        results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranking]
+        if request.return_documents is not False:
+            for result in results:
+                result["document"] = {"text": texts[result["index"]]}
+        return results
+
+    results, usage = await computed(request, exchange, model, planned, describe)
+    return {"id": f"rerank-{exchange.id}", "model": model.name, "results": results, "usage": usage}
+
+
+ROUTES = (
+    *(Route("POST", path, ScoreRequest, score) for path in ("/score", "/v1/score")),
+    *(Route("POST", f"{at}/rerank", RerankRequest, rerank) for at in ("", "/v1", "/v2")),
+)

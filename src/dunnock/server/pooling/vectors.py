@@ -1,0 +1,182 @@
+"""`/v1/embeddings`, `/pooling` and `/classify`"""
+
+import base64
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeVar
+
+from pydantic import Field, SkipValidation
+
+from dunnock.engine.request import Priority
+from dunnock.errors import InvalidRequest
+from dunnock.formats.tensor import Floats
+from dunnock.pooling import work
+from dunnock.pooling.config import agreed
+from dunnock.pooling.pooler import Options
+from dunnock.pooling.work import Text, Work
+from dunnock.server.body import Request
+from dunnock.server.models import ServedModel
+from dunnock.server.openai.generating import envelope
+from dunnock.server.route import Exchange, Json, Route
+
+T = TypeVar("T")
+Input = SkipValidation[str | list[str] | list[int] | list[list[int]]]
+
+MAX_TEXTS = 2048
+MAX_REPLY_VALUES = 1 << 23
+
+
+class PoolingFields(Request):
+    truncate_prompt_tokens: int | None = Field(
+        None, description="Cut longer inputs to this many tokens; -1 is the model's limit."
+    )
+    prompt_name: str | None = Field(
+        None, description="One of the model's prompts, to put before each text or the query."
+    )
+    prompt: str | None = Field(None, description="Or a prompt of your own.")
+    use_activation: bool | None = Field(
+        None, description="Normalize vectors, or turn logits into probabilities."
+    )
+    normalize: bool | None = Field(None, description="An older name for `use_activation`.")
+    softmax: bool | None = Field(None, description="An older name for `use_activation`.")
+    activation: bool | None = Field(None, description="An older name for `use_activation`.")
+    priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
+
+    inert = frozenset({"user"})
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"add_special_tokens": (True,)}
+
+    def options(self, model: ServedModel, task: str) -> Options:
+        names = ("use_activation", "normalize", "softmax", "activation")
+        activates = agreed({name: getattr(self, name) for name in names})
+        cut = self.truncate_prompt_tokens
+        if cut is None and model.truncates:
+            cut = model.llm.pooler.longest(task)
+        return Options(
+            truncate_prompt_tokens=cut,
+            prompt_name=self.prompt_name,
+            prompt=self.prompt,
+            use_activation=None if activates is None else bool(activates),
+            dimensions=getattr(self, "dimensions", None),
+        )
+
+
+class ClassifyRequest(PoolingFields):
+    input: Input = Field(
+        description=f"A text or a list of token ids, or up to {MAX_TEXTS} of them."
+    )
+
+
+class EmbeddingRequest(ClassifyRequest):
+    dimensions: int | None = Field(None, description="Keep a vector's first values.")
+    encoding_format: Literal["float", "base64"] | None = Field(
+        None, description="`base64` is little-endian float32, row after row."
+    )
+
+    def encoded(self, values: Floats) -> object:
+        if self.encoding_format == "base64":
+            return base64.b64encode(values.astype("<f4").tobytes()).decode()
+        return values.tolist()
+
+
+class PoolingRequest(EmbeddingRequest):
+    task: Literal["embed", "token_embed", "classify", "token_classify"] | None = Field(
+        None, description="By default, the model's first of these."
+    )
+
+
+async def embeddings(request: EmbeddingRequest, exchange: Exchange) -> Json:
+    """Give an `embedding` for each input."""
+    model = exchange.models.choose(request.model, "embed")
+    texts = listed(request.input, "input")
+    planned = work.encode(model.llm.pooler, texts, "embed", **request.options(model, "embed"))
+
+    def entry(vector: Floats) -> Json:
+        return {"object": "embedding", "embedding": request.encoded(vector)}
+
+    return await listing(request, exchange, model, planned, entry)
+
+
+async def pooling(request: PoolingRequest, exchange: Exchange) -> Json:
+    """Give each input's `data` for any pooling task, such as a vector or a score for each token."""
+    model = exchange.models.choose(request.model, request.task, pooling=True)
+    task, pooler = request.task or work.usual_task(model.llm.pooler), model.llm.pooler
+    planned = work.encode(
+        pooler, listed(request.input, "input"), task, **request.options(model, task)
+    )
+
+    def entry(values: Floats) -> Json:
+        return {"object": "pooling", "data": request.encoded(values), "shape": values.shape}
+
+    return await listing(request, exchange, model, planned, entry)
+
+
+async def classify(request: ClassifyRequest, exchange: Exchange) -> Json:
+    """Give each input's likeliest `label`, and the `probs` of all `num_classes`."""
+    model = exchange.models.choose(request.model, "classify")
+    texts = listed(request.input, "input")
+    planned = work.classify(model.llm.pooler, texts, **request.options(model, "classify"))
+
+    def entry(found: work.Classification) -> Json:
+        return {
+            "label": found.label,
+            "probs": found.probs.tolist(),
+            "num_classes": len(found.probs),
+        }
+
+    return await listing(request, exchange, model, planned, entry)
+
+
+def listed(value: object, param: str, *, may_be_blank: bool = False) -> list[Text]:
+    if not isinstance(value, str | list):
+        raise InvalidRequest(f"{param} must be a text or a list of them", param=param)
+    texts = work.listed(value)
+    if not 0 < len(texts) <= MAX_TEXTS:
+        why = f"{param} must have 1 to {MAX_TEXTS} texts, not {len(texts)}"
+        raise InvalidRequest(why, param=param)
+    for index, text in enumerate(texts):
+        if text in ("", []) and not may_be_blank:
+            raise InvalidRequest(f"{param} has an empty text, at {index}", param=param)
+    return texts
+
+
+async def listing(
+    request: PoolingFields,
+    exchange: Exchange,
+    model: ServedModel,
+    planned: Work[Any],
+    entry: Callable[[Any], Json],
+) -> Json:
+    """A reply whose `data` has an entry for each result."""
+
+    def data(results: Any) -> list[Json]:
+        return [{"index": index, **entry(result)} for index, result in enumerate(results)]
+
+    entries, usage = await computed(request, exchange, model, planned, data)
+    return envelope(f"pool-{exchange.id}", "list", model.name) | {"data": entries, "usage": usage}
+
+
+async def computed(
+    request: PoolingFields,
+    exchange: Exchange,
+    model: ServedModel,
+    planned: Work[T],
+    describe: Callable[[T], list[Json]],
+) -> tuple[list[Json], Json]:
+    """The described result, and the `usage`."""
+    described = Work(planned.items, lambda results: describe(planned.conclude(results)))
+    priority = Priority.NORMAL if request.priority is None else request.priority
+    try:
+        entries, tokens = await model.llm.pool(
+            described, priority, exchange.compute, MAX_REPLY_VALUES
+        )
+    except InvalidRequest as error:
+        if error.param is None and isinstance(request, ClassifyRequest):
+            error.param = "input"
+        raise
+    return entries, {"prompt_tokens": tokens, "total_tokens": tokens}
+
+
+ROUTES = (
+    Route("POST", "/v1/embeddings", EmbeddingRequest, embeddings),
+    Route("POST", "/pooling", PoolingRequest, pooling),
+    Route("POST", "/classify", ClassifyRequest, classify),
+)

@@ -1,0 +1,102 @@
+"""What a chat template's source tells of the way that its model reasons and calls tools."""
+
+import json
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from dunnock.text.chat.reply import Thinking
+from dunnock.text.tokenizer.vocabulary import Json
+from dunnock.text.tools.calls import CallFormat
+from dunnock.text.tools.gemma import GEMMA
+from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
+from dunnock.text.tools.lfm import LFM
+from dunnock.text.tools.qwen_xml import QWEN_XML
+
+# Each with words that only its templates hold. The first that matches wins.
+_FORMATS = (
+    ("<function=", QWEN_XML),
+    ("<tool_call>", HERMES),
+    ("<|tool_call>", GEMMA),
+    ("[ARGS]", MISTRAL),
+    ("[TOOL_CALLS]", OLDER_MISTRAL),
+    ("List of tools", LFM),
+    ("<|tool_call_start|>", LFM),
+    ('"parameters": dictionary', LLAMA),
+)
+_THINKING = (
+    Thinking("<think>", "</think>", "\n\n"),
+    Thinking("[THINK]", "[/THINK]", ""),
+    Thinking("<|channel>thought", "<channel|>", ""),
+)
+# A vocabulary may have these as tokens that are not special.
+MARKERS = frozenset(
+    {"<tool_response>", "</tool_response>", "<|channel>"}
+    | {marker for each in _THINKING for marker in each[:2]}
+    | {marker for _, each in _FORMATS for marker in (each.opener, each.closer, *each.markers)}
+)
+_READS_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
+_READS_RESULTS = re.compile("""['"]tool['"]""")
+_INSTRUCTIONS = (
+    "You can call these functions:\n{tools}\n\nTo call one, write:\n<tool_call>\n"
+    '{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
+)
+
+
+@dataclass(frozen=True)
+class Dialect:
+    thinking: Thinking | None
+    calls: CallFormat
+    # What the template has a place for.
+    takes_tools: bool
+    takes_calls: bool
+    takes_results: bool
+
+
+@lru_cache(16)
+def dialect_of(source: str) -> Dialect:
+    thinking = next((each for each in _THINKING if each.closer in source), None)
+    calls = next((each for words, each in _FORMATS if words in source), None)
+    # GLM, Seed and Functionary use some of those words for formats of their own.
+    is_other = "<arg_key>" in source or (calls is QWEN_XML and QWEN_XML.opener not in source)
+    takes_calls = "tool_calls" in source
+    if calls is None or is_other or not _READS_TOOLS.search(source):
+        return Dialect(thinking, HERMES, False, takes_calls, bool(_READS_RESULTS.search(source)))
+    return Dialect(thinking, calls, True, takes_calls, True)
+
+
+def with_tools_as_text(given: Json, dialect: Dialect) -> Json:
+    """A template's variables, with all that it has no place for written into the messages."""
+    messages: list[Json] = []
+    follows_result = False
+    explains = bool(given["tools"]) and not dialect.takes_tools  # then all is in our own format
+    for message in map(dict, given["messages"]):
+        if (explains or not dialect.takes_calls) and "tool_calls" in message:
+            said = [str(message["content"]), _written(message.pop("tool_calls"), dialect.calls)]
+            message["content"] = "\n".join(filter(None, said))
+        is_result = (explains or not dialect.takes_results) and message["role"] == "tool"
+        if is_result:
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": result}
+        if follows_result and message["role"] == "user":  # some templates want roles to alternate
+            messages[-1]["content"] += f"\n{message['content']}"
+        else:
+            messages.append(message)
+        follows_result = is_result
+    if not explains:
+        return given | {"messages": messages}
+    # Not in a system message of their own: that would displace a default one, or be refused.
+    listed = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in given["tools"])
+    instructions, first = _INSTRUCTIONS.format(tools="\n".join(listed)), messages[0]
+    parts = [str(first["content"]), instructions]
+    first["content"] = "\n\n".join(parts if first["role"] == "system" else reversed(parts))
+    return given | {"messages": messages, "tools": None}
+
+
+def _written(calls: list[Json], form: CallFormat) -> str:
+    functions = (call.get("function", call) for call in calls)
+    bodies = [form.write(function["name"], function["arguments"]) for function in functions]
+    between = form.between or ""
+    if form.brackets:
+        bodies = [form.brackets[0] + between.join(bodies) + form.brackets[1]]
+    return between.join(form.opener + body + form.closer for body in bodies)

@@ -1,0 +1,77 @@
+"""The prompt for a conversation's next turn, and what the answer to it may hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.errors import InvalidRequest
+from dunnock.text.chat.dialect import dialect_of
+from dunnock.text.chat.reply import ReplyFormat, Thinking
+from dunnock.text.chat.template import ChatTemplate, Messages
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.text.tools.calls import Tool, read_choice, read_tools
+
+_TAIL = 32  # tokens: enough to spell a marker and the space after it
+
+
+def next_turn(
+    template: ChatTemplate,
+    messages: Messages,
+    *,
+    tools: Messages | None = None,
+    tool_choice: object = None,
+    parallel_tool_calls: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    is_constrained: bool = False,
+) -> tuple[list[int], ReplyFormat]:
+    if not isinstance(parallel_tool_calls, bool | None):
+        param = "parallel_tool_calls"
+        raise InvalidRequest(f"{param} must be true or false", param=param)
+    offered = read_tools(tools)
+    choice = read_choice(tool_choice, offered)
+    if choice == "none":
+        offered = {}  # a model that sees no tools does not try to call one
+    declarations = [tool.declaration for tool in offered.values()]
+    tokens = template.encode(
+        messages, tools=declarations, chat_template_kwargs=chat_template_kwargs
+    )
+
+    tokenizer, source = template.tokenizer, template.source(has_tools=bool(offered))
+    dialect = dialect_of(source)
+    thinking, starts_thinking = dialect.thinking, False
+    if thinking is not None:
+        tail = tokenizer.decode(tokens[-_TAIL:], special=True).rstrip()
+        starts_thinking = tail.endswith(thinking.opener)
+        is_off = (chat_template_kwargs or {}).get("enable_thinking") is False
+        lacks_switch = thinking.opener in source and "enable_thinking" not in source
+        if tail.endswith(thinking.closer):
+            thinking = None
+        elif is_off and (starts_thinking or lacks_switch):
+            # This is what a template with a switch of its own writes.
+            tokens += _empty_block(tokenizer, thinking, starts_thinking)
+            thinking, starts_thinking = None, False
+
+    calls = dialect.calls if offered else None
+    markers = [*(thinking or ())]
+    if calls is not None:
+        markers += [calls.opener, calls.closer, *calls.markers, *calls.stop]
+    special = [name for marker in markers for name in tokenizer._marker_pattern.findall(marker)]
+    must_call = choice not in ("auto", "none")
+    # A grammar ends the turn itself, and a string within it may quote these.
+    stop = () if is_constrained or must_call else (*template.stop, *(calls.stop if calls else ()))
+    return tokens, ReplyFormat(
+        thinking=thinking,
+        starts_thinking=starts_thinking,
+        calls=calls,
+        tools={choice.name: choice} if isinstance(choice, Tool) else offered,
+        must_call=must_call,
+        one_call=isinstance(choice, Tool) or parallel_tool_calls is False,
+        verbatim=is_constrained,
+        stop=stop,
+        shown=frozenset(tokenizer._markers[name]["id"] for name in special),
+    )
+
+
+def _empty_block(tokenizer: Tokenizer, thinking: Thinking, is_open: bool) -> list[int]:
+    opening = "" if is_open else thinking.opener + thinking.gap
+    text = opening + thinking.closer + thinking.gap
+    return tokenizer.encode(text, add_special=False)

@@ -1,0 +1,219 @@
+"""A conversation as the prompt that the model was trained on."""
+
+import json
+import re
+import secrets
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice, pairwise, zip_longest
+from typing import TYPE_CHECKING, Any
+
+from dunnock.errors import BadModel, InvalidRequest
+from dunnock.formats.checkpoint import Checkpoint
+from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
+from dunnock.text.chat.messages import map_strings, plain, read_messages
+from dunnock.text.chat.turns import CHATML
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.text.tokenizer.vocabulary import Json
+
+if TYPE_CHECKING:
+    from dunnock.text.chat.sandbox import Template
+
+Messages = Sequence[Mapping[str, Any]]
+
+_READS_PARTS = re.compile(r"""\.text\b|\[\s*['"]text['"]\s*\]|get\(\s*['"]text['"]""")
+_RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+
+
+class ChatTemplate:
+    """The model's own Jinja template, or ChatML. It is compiled on first use, and thread-safe.
+
+    `stop` has the strings that end a turn where the vocabulary has no token for that.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
+        self.tokenizer = tokenizer
+        self.roles = tokenizer._roles  # "eos_token" and the like
+        self._model_name = model_name
+        self._compiled: dict[str, Template] = {}
+        markers = tokenizer._markers
+        self._longest = max(map(len, markers), default=0)
+        self._markers = sorted(markers)
+        self._signs = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
+        unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
+        self._quotable = [piece for piece in unflagged if piece and piece in MARKERS]
+        is_chatml = tokenizer._templates["default"] == CHATML
+        self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
+
+    def source(self, *, has_tools: bool) -> str:
+        templates = self.tokenizer._templates
+        # In a format that we cannot read back, tools are written into the messages instead.
+        is_usable = has_tools and dialect_of(templates.get("tool_use", "")).takes_tools
+        return templates["tool_use" if is_usable else "default"]
+
+    def render(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> str:
+        """The prompt as text, in which a message's words and the template's own look alike."""
+        source, given = self._read(messages, tools, chat_template_kwargs)
+        return self._render(source, given, add_generation_prompt)
+
+    def encode(
+        self,
+        messages: Messages,
+        *,
+        tools: Messages | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        add_generation_prompt: bool = True,
+    ) -> list[int]:
+        """The prompt as tokens. Only the template's own special tokens become special tokens."""
+        source, given = self._read(messages, tools, chat_template_kwargs)
+        wedge = _new_wedge()
+        given = map_strings(given, lambda text: self._wedged(text, wedge))
+        for message in given["messages"] if self._quotable else ():
+            if message["role"] not in ("assistant", "system", "developer"):
+                message["content"] = map_strings(
+                    message["content"], lambda text: self._parted(text, wedge)
+                )
+        ids = self._tokens(source, given, add_generation_prompt, wedge)
+        before = self.tokenizer._before
+        return ids if ids[: len(before)] == before else before + ids
+
+    def encode_turns(
+        self, source: str, turns: Mapping[str, str], options: Mapping[str, Any]
+    ) -> list[int]:
+        """The template `source` over a text for each role, which may be any. Texts stay text."""
+        wedge = _new_wedge()
+        messages = [{"role": r, "content": self._wedged(text, wedge)} for r, text in turns.items()]
+        given = {"tools": None, **options, "messages": messages}
+        return self._tokens(source, given, bool(options.get("add_generation_prompt")), wedge)
+
+    def _tokens(
+        self, source: str, given: Json, add_generation_prompt: bool, wedge: str
+    ) -> list[int]:
+        text = self._render_wedged(source, given, add_generation_prompt, wedge)
+        # A template that deletes text can join a special token that no string spelled out. A wedge
+        # after every sign that starts one prevents that, but also hides tags such as </think>
+        # from the template, so it serves only where it changes the special tokens.
+        guarded = map_strings(given, lambda each: self._guarded(each, wedge))
+        if guarded != given:
+            safe = self._render_wedged(source, guarded, add_generation_prompt, wedge)
+            find = self.tokenizer._marker_pattern.findall
+            text = text if find(text) == find(safe) else safe
+        return self._encode(text, wedge)
+
+    def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
+        """The template for this request, and the variables that come from the caller."""
+        tools = plain(tools, "tools")
+        if tools is not None and not (
+            isinstance(tools, list) and all(isinstance(tool, dict) for tool in tools)
+        ):
+            raise InvalidRequest("tools must be a list of objects", param="tools")
+        param = "chat_template_kwargs"
+        given = plain({} if kwargs is None else kwargs, param)
+        if not isinstance(given, dict) or not all(isinstance(name, str) for name in given):
+            raise InvalidRequest(f"{param} must map names to values", param=param)
+        for name in (*_RESERVED, "chat_template"):
+            if name in given:
+                raise InvalidRequest(f"{param} cannot set {name}", param=param)
+        source = self.source(has_tools=bool(tools))
+        given["tools"] = tools or None
+        given["messages"] = read_messages(
+            messages,
+            has_developer="'developer'" in source or '"developer"' in source,
+            reads_parts=bool(_READS_PARTS.search(source)),
+        )
+        return source, given
+
+    def _render(self, source: str, given: Json, add_generation_prompt: bool) -> str:
+        if source not in self._compiled:
+            from dunnock.text.chat.sandbox import Template  # Jinja is slow to import
+
+            try:
+                self._compiled[source] = Template(source)
+            except BadModel as error:
+                raise BadModel(f"{self._model_name}: {error}") from None
+        given = with_tools_as_text(given, dialect_of(source))
+        own = {"documents": None, "add_generation_prompt": bool(add_generation_prompt)}
+        return self._compiled[source].render({**self.tokenizer._roles, **own, **given})
+
+    def _render_wedged(
+        self, source: str, given: Json, add_generation_prompt: bool, wedge: str
+    ) -> str:
+        try:
+            text = self._render(source, given, add_generation_prompt)
+        except InvalidRequest as error:
+            raise InvalidRequest(str(error).replace(wedge, ""), param=error.param) from None
+        return text.replace(json.dumps(wedge)[1:-1], wedge)
+
+    def _guarded(self, text: str, wedge: str) -> str:
+        for sign in self._signs:
+            # Two wedges in a row would part the text, so none is added beside another.
+            text = text.replace(sign + wedge, sign).replace(sign, sign + wedge)
+        return text
+
+    def _wedged(self, text: str, wedge: str) -> str:
+        pattern = self.tokenizer._marker_pattern
+        cuts = []
+        position = 0
+        while match := pattern.search(text, position):  # not finditer: matches may overlap
+            position = match.start() + 1
+            cuts.append(position)
+        # The start of a special token could be completed by the next string that is rendered.
+        end = len(text.rstrip())
+        starts = range(max(0, end - self._longest), end)
+        cuts += [start + 1 for start in starts if self._begins_marker(text[start:end])]
+        edges = [0, *sorted(set(cuts)), len(text)]
+        return wedge.join(text[start:stop] for start, stop in pairwise(edges))
+
+    def _parted(self, text: str, wedge: str) -> str:
+        """The library always makes a token of these, unless their halves are encoded apart."""
+        for marker in self._quotable:
+            text = text.replace(marker, marker[0] + 2 * wedge + marker[1:])
+        is_begun = any(text.endswith(m[:n]) for m in self._quotable for n in range(1, len(m)))
+        return text + 2 * wedge if is_begun else text
+
+    def _begins_marker(self, text: str) -> bool:
+        index = bisect_right(self._markers, text)
+        return index < len(self._markers) and self._markers[index].startswith(text)
+
+    def _encode(self, text: str, wedge: str) -> list[int]:
+        tokenizer = self.tokenizer
+        parts = tokenizer._marker_pattern.split(text)
+        markers = [tokenizer._markers[marker] for marker in parts[1::2]]
+        ids = tokenizer.encode(text.replace(wedge, ""), add_special=False)
+        own = [marker["id"] for marker in markers if marker["id"] in tokenizer._control]
+        if wedge not in text and [token for token in ids if token in tokenizer._control] == own:
+            return ids
+        stretches = [
+            [piece.replace(wedge, "") for piece in part.split(2 * wedge)] for part in parts[::2]
+        ]
+        for index, marker in enumerate(markers):
+            if marker["lstrip"]:
+                stretches[index][-1] = stretches[index][-1].rstrip()
+            if marker["rstrip"]:
+                stretches[index + 1][0] = stretches[index + 1][0].lstrip()
+        pieces = [piece for stretch in stretches for piece in stretch]
+        encoded = map(tokenizer._as_text, tokenizer._encoder.encode_between(pieces))
+        ids = []
+        for stretch, closing in zip_longest(stretches, markers):
+            ids += chain.from_iterable(islice(encoded, len(stretch)))
+            ids += [closing["id"]] if closing else []
+        return ids
+
+
+def _new_wedge() -> str:
+    """It goes into each special token that the caller's strings spell out. It is random so that
+    no input holds it, and made of caseless letters so that filters leave it alone.
+    """
+    return "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
+
+
+def read_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
+    """The chat template of the checkpoint that `tokenizer` was read from."""
+    return ChatTemplate(tokenizer, checkpoint.name)

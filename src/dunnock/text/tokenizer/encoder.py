@@ -1,0 +1,98 @@
+"""The one place that calls the `tokenizers` library, whose interface changed in 1.0."""
+
+import json
+import secrets
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import tokenizers
+
+from dunnock.errors import BadModel, StringToTokenError
+from dunnock.text.tokenizer.vocabulary import Json, added_token
+
+_COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # from 1.0 on
+
+
+class Encoder:
+    """Text to ids, with no truncation or padding. Threads may share it, and it releases the GIL.
+
+    The library builds its tables on a thread, which takes seconds for a large vocabulary.
+    """
+
+    def __init__(self, spec: Json, count: int) -> None:
+        # A token that no text holds. Put first, it makes the library treat what follows as coming
+        # after a special token, where some SentencePiece models add no space.
+        self._anchor = f"<{secrets.token_hex(16)}>"
+        self._anchor_id = count
+        added = [*spec["added_tokens"], added_token(count, self._anchor, {})]
+        document = {"version": "1.0", **spec, "added_tokens": added}
+        if isinstance(table := spec["model"]["vocab"], dict):
+            # Left to choose its id, the library counts the table, which may have gaps.
+            document["model"] = spec["model"] | {"vocab": table | {self._anchor: count}}
+        self._lock = threading.Lock()
+        text = json.dumps(document, ensure_ascii=False, check_circular=False)
+        self._builder = ThreadPoolExecutor(1, "dunnock-tokenizer")
+        self._built = self._builder.submit(_build, text)
+
+    def wait(self) -> None:
+        """Until the tables are built and their thread has ended. Raises what was wrong."""
+        self._builder.shutdown()
+        self._built.result()
+
+    def encode_batch(
+        self, inputs: Sequence[str | tuple[str, str]], add_special: bool, parse_special: bool
+    ) -> list[Any]:
+        """One encoding, with `ids` and `type_ids`, for each text or pair of texts."""
+        library = self._built.result()
+        try:
+            if _COMPILES:
+                return list(
+                    library.encode_batch(
+                        inputs,
+                        add_special_tokens=add_special,
+                        encode_special_tokens=not parse_special,
+                    )
+                )
+            with self._lock:  # before 1.0, this option is state
+                library.encode_special_tokens = not parse_special
+                return list(library.encode_batch_fast(inputs, add_special_tokens=add_special))
+        except BaseException as error:
+            if not _is_library_fault(error):
+                raise
+            raise StringToTokenError(f"the tokenizer cannot encode this text: {error}") from None
+
+    def encode_between(self, texts: Sequence[str]) -> list[list[int]]:
+        """The ids of the stretches of one text that lie between its special tokens."""
+        inputs = [texts[0], *(self._anchor + text for text in texts[1:])]
+        first, *rest = self.encode_batch(inputs, add_special=False, parse_special=False)
+        return [first.ids, *(encoding.ids[1:] for encoding in rest)]
+
+    def framed_blanks(self, texts: int) -> tuple[list[int], list[int], list[int]]:
+        """The ids and type ids for one or two texts of a single token, and those tokens' places."""
+        blanks = self._anchor if texts == 1 else (self._anchor, self._anchor)
+        [encoding] = self.encode_batch([blanks], add_special=True, parse_special=True)
+        ids = list(encoding.ids)
+        places = [place for place, token in enumerate(ids) if token == self._anchor_id]
+        return ids, list(encoding.type_ids), places
+
+    def token_of(self, piece: str) -> int | None:
+        """The id of the token that is spelled so, if there is one."""
+        token: int | None = self._built.result().token_to_id(piece)
+        return token
+
+
+def _build(text: str) -> Any:
+    try:
+        library: Any = tokenizers.Tokenizer.from_str(text)
+        return library.compile() if _COMPILES else library
+    except BaseException as error:
+        if not _is_library_fault(error):
+            raise
+        raise BadModel(f"the tokenizer cannot be built: {error}") from None
+
+
+def _is_library_fault(error: BaseException) -> bool:
+    # The library raises bare Exceptions, and Rust's panics derive from BaseException alone.
+    return isinstance(error, Exception) or type(error).__name__ == "PanicException"

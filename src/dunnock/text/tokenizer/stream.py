@@ -1,0 +1,74 @@
+"""Turning an answer's tokens into text as they arrive."""
+
+import codecs
+from collections.abc import Collection, Sequence
+
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+
+
+class TextStream:
+    """One answer's text. What `push` and `flush` return joins to the whole, less any stop string.
+
+    The text continues `prompt`, so a first token keeps its leading space unless the prompt has no
+    text. A stop string counts only if it ends after the first `min_tokens` tokens. Special
+    tokens have no text, except those in `shown`.
+    """
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stop: Sequence[str] = (),
+        prompt: Sequence[int] = (),
+        *,
+        min_tokens: int = 0,
+        shown: Collection[int] = (),
+    ) -> None:
+        self.stopped = False
+        self._tokenizer = tokenizer
+        self._shown = shown
+        self._stops = tuple(stop)
+        self._initials = {text[0] for text in stop}
+        self._owed = min_tokens  # how many more tokens must come before a stop string counts
+        self._held = ""  # the end of the text, while it may yet become a stop string
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        # A prompt of token ids may end inside a character, which the answer then completes.
+        self._decoder.decode(b"".join(map(tokenizer.token_to_bytes, prompt[-3:])))
+        strips = tokenizer._speller.strips_space
+        self._at_start = strips and not any(map(tokenizer.token_to_bytes, reversed(prompt)))
+
+    def push(self, token: int) -> str:
+        """Add a token, and return the text that is now safe to show."""
+        if self.stopped:
+            return ""
+        data = self._tokenizer.token_to_bytes(token, token in self._shown)
+        if self._at_start and data:
+            data, self._at_start = data.removeprefix(b" "), False
+        self._owed -= 1
+        return self._release(self._decoder.decode(data))
+
+    def flush(self) -> str:
+        """End the answer, and return the text that was held back."""
+        if self.stopped:
+            return ""
+        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        self._held = ""
+        return text
+
+    def _release(self, new: str) -> str:
+        if not self._stops:
+            return new
+        old, text = len(self._held), self._held + new
+        if self._owed < 0:
+            found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
+            if starts := [start for start in found if start >= 0]:
+                self.stopped, self._held = True, ""
+                return text[: min(starts)]
+        safe = next((i for i in range(len(text)) if self._may_stop(text, i)), len(text))
+        self._held = text[safe:]
+        return text[:safe]
+
+    def _may_stop(self, text: str, start: int) -> bool:
+        if text[start] not in self._initials:
+            return False
+        tail = text[start:]
+        return any(len(stop) > len(tail) and stop.startswith(tail) for stop in self._stops)

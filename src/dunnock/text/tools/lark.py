@@ -1,0 +1,55 @@
+"""Writing grammars in the Lark dialect that llguidance reads."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+
+_ANYTHING = "/(?s:.*)/"
+
+
+class Rules:
+    """A grammar in the making. Each method returns an expression for use in further rules."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.lines: list[str] = []
+        self.schemas: list[Mapping[str, Any]] = []  # the grammar `@schema0` is the first
+        self._tokenizer = tokenizer
+
+    def rule(self, body: str, options: str = "") -> str:
+        name = f"rule{len(self.lines)}"
+        self.lines.append(f"{name}{options}: {body}")
+        return name
+
+    def text(self, text: str) -> str:
+        """Exactly `text`, in which a special token stands for itself and is never spelled out."""
+        parts = self._tokenizer._marker_pattern.split(text)
+        written = [
+            f"<[{self._tokenizer._markers[part]['id']}]>" if index % 2 else quoted(part)
+            for index, part in enumerate(parts)
+            if part
+        ]
+        return " ".join(written) or '""'
+
+    def json(self, schema: Mapping[str, Any]) -> str:
+        self.schemas.append(schema)
+        return self.rule(f"@schema{len(self.schemas) - 1}")
+
+    def without(self, text: str) -> str:
+        """Any text that does not hold `text`."""
+        name = f"TEXT{len(self.lines)}"
+        self.lines.append(f"{name}: {_ANYTHING} & ~({_ANYTHING} {quoted(text)} {_ANYTHING})")
+        return name
+
+    def through(self, end: str) -> str:
+        """Any text, up to and including the first `end`."""
+        if end in self._tokenizer._markers:
+            return f"{self.without(end)} {self.text(end)}"
+        return self.rule(f"{_ANYTHING} {quoted(end)}", "[lazy]")
+
+
+def quoted(text: str) -> str:
+    # JSON leaves DEL as it is, and the dialect does not take that.
+    return re.sub("\x7f", r"\\u007f", json.dumps(text, ensure_ascii=False))
