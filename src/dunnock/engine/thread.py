@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from queue import SimpleQueue
 
-from dunnock.core.stopping import Stopped, is_stopping
 from dunnock.engine.hosted import HostedScheduler
 from dunnock.engine.job import Job
 from dunnock.errors import RequestNotFound, SchedulerError
+from dunnock.stopping import Stopped, is_stopping
 
 _log = logging.getLogger(__name__)
 _CLOSED = "the model has been closed"

@@ -7,12 +7,12 @@ from itertools import islice
 from typing import Any, NamedTuple
 
 from dunnock.checks import shown
-from dunnock.core.stopping import WAKE_SECONDS, deferring_signals
 from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models
 from dunnock.server.route import Stream, new_request_id, to_json
 from dunnock.server.routes import ROUTES
+from dunnock.stopping import WAKE_SECONDS, deferring_signals
 
 _ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed

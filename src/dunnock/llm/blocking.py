@@ -5,7 +5,6 @@ from contextlib import closing
 from queue import Empty, SimpleQueue
 from typing import Self
 
-from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta, Failure
 from dunnock.llm.base import (
@@ -21,6 +20,7 @@ from dunnock.llm.call import Call
 from dunnock.llm.pooling import PoolingCalls
 from dunnock.progress import track
 from dunnock.sampling.params import SamplingParams
+from dunnock.stopping import WAKE_SECONDS
 
 _LONG_LIST = 8  # answers, from which on a terminal shows a progress bar
 

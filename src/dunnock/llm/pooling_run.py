@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import closing, suppress
 
-from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.engine.pooling import Pooling
 from dunnock.engine.request import BatchRequest, Priority
 from dunnock.engine.thread import Engine
@@ -19,6 +18,7 @@ from dunnock.errors import (
 from dunnock.formats.tensor import Floats
 from dunnock.pooling.task import Part
 from dunnock.pooling.work import Item
+from dunnock.stopping import WAKE_SECONDS
 
 Outcome = Floats | DunnockError
 

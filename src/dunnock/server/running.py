@@ -12,7 +12,6 @@ from types import FrameType
 
 import uvicorn
 
-from dunnock.core.stopping import WAKE_SECONDS
 from dunnock.errors import InvalidRequest
 from dunnock.server.app import build_app
 from dunnock.server.connection import MAX_HEAD_BYTES, impatient_protocol
@@ -20,6 +19,7 @@ from dunnock.server.models import ModelEntry, Models, load_models
 from dunnock.server.route import Route
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import Settings, is_loopback
+from dunnock.stopping import WAKE_SECONDS
 
 _log = logging.getLogger(__name__)
 _LAST_WORDS_SECONDS = 2  # for requests that outlast the drain to be told so

@@ -17,7 +17,7 @@ from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
 from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.pool import shared_pool
 from dunnock.backends.cpu.weights import Matrix
-from dunnock.core.stopping import heed_stop
+from dunnock.stopping import heed_stop
 
 
 class PlannedKernel(compiler.Kernel, Protocol):
