@@ -42,3 +42,7 @@ def shown(value: object) -> str:
     if isinstance(value, int) and value.bit_length() > 128:  # repr() raises on the largest
         return f"a number of {value.bit_length()} bits"
     return reprlib.repr(value)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
