@@ -23,6 +23,18 @@ def one_of(name: str, value: object, choices: Collection[str], refusal: Refusal)
         raise refusal(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")
 
 
+def valid_unicode(name: str, text: str, refusal: Refusal) -> str:
+    """`text` as a plain str. Python's strings can hold half of a surrogate pair; UTF-8 cannot."""
+    if type(text) is str and text.isascii():
+        return text
+    try:
+        return text.encode().decode()
+    except UnicodeEncodeError as error:
+        raise refusal(
+            f"{name} is not valid Unicode: character {error.start} is a lone surrogate"
+        ) from None
+
+
 def token_ids(tokens: object, vocabulary: int, refusal: Refusal) -> list[int]:
     """A new list of plain ints, each of them in the vocabulary."""
     if isinstance(tokens, np.ndarray):

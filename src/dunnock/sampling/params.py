@@ -12,7 +12,7 @@ from typing import Any, get_origin
 
 import numpy as np
 
-from dunnock.checks import shown, whole
+from dunnock.checks import shown, valid_unicode, whole
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 
@@ -221,8 +221,7 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
             raise _invalid("stop", f"strings of 1 to {MAX_STOP_LENGTH} characters", stop)
-        if any("\ud800" <= character <= "\udfff" for character in stop):
-            raise _invalid("stop", "valid Unicode", stop)
+        valid_unicode("stop", stop, partial(InvalidRequest, param="stop"))
     return tuple(stops)
 
 
@@ -245,10 +244,7 @@ def _source(name: str, value: Any) -> str:
         raise InvalidRequest(
             f"{name} has {len(value)} characters; the limit is {MAX_CONSTRAINT_LENGTH}", param=name
         )
-    try:
-        return value.encode().decode()
-    except UnicodeEncodeError:
-        raise _invalid(name, "valid Unicode", value) from None
+    return valid_unicode(name, value, partial(InvalidRequest, param=name))
 
 
 def is_type(schema: object) -> bool:

@@ -3,8 +3,10 @@
 import json
 import reprlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
+from dunnock.checks import valid_unicode
 from dunnock.errors import InvalidRequest
 from dunnock.text.tokenizer.vocabulary import Json
 
@@ -35,12 +37,7 @@ def plain(value: Any, param: str, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise InvalidRequest(f"{param} is nested over {MAX_NESTING} deep", param=param)
     if isinstance(value, str):
-        try:
-            return value.encode().decode()  # also leaves behind any subclass, such as an enum
-        except UnicodeEncodeError:
-            raise InvalidRequest(
-                f"{param} has a lone surrogate, which is not valid Unicode", param=param
-            ) from None
+        return valid_unicode(f"a string in {param}", value, partial(InvalidRequest, param=param))
     if value is None or type(value) in (bool, int, float):
         return value
     if isinstance(value, list | tuple):

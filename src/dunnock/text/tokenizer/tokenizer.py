@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from itertools import groupby
 
+from dunnock.checks import valid_unicode
 from dunnock.errors import (
     BadModel,
     InvalidLstrip,
@@ -85,12 +86,7 @@ class Tokenizer:
         """
         if not isinstance(text, str):
             raise StringToTokenError(f"only a string can be tokenized, not {type(text).__name__}")
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise StringToTokenError(
-                f"the text is not valid Unicode: character {error.start} is a lone surrogate"
-            ) from None
+        text = valid_unicode("the text", text, StringToTokenError)
         ids: list[int] = self._encoder.encode_batch([text], bool(add_special), parse_special)[0].ids
         if not parse_special:
             before, after = self._frame_lengths if add_special else (0, 0)
