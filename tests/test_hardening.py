@@ -116,11 +116,11 @@ answer()
     [
         ("run", "weights.Matrix.pack"),
         ("run", "jit.compiler.optimized"),
-        ("run", "pool.Pool.replay"),
-        ("embed", "pool.Pool.replay"),
-        ("bench", "pool.Pool.replay"),
-        ("batch", "pool.Pool.replay"),
-        ("serve", "pool.Pool.replay"),
+        ("run", "pool.ThreadPool.replay"),
+        ("embed", "pool.ThreadPool.replay"),
+        ("bench", "pool.ThreadPool.replay"),
+        ("batch", "pool.ThreadPool.replay"),
+        ("serve", "pool.ThreadPool.replay"),
     ],
 )
 def test_ctrl_c_ends_a_command_without_finishing_the_work_under_way(tmp_path, command, function):

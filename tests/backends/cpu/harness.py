@@ -10,7 +10,7 @@ from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import ISAS, Isa, supported
 from dunnock.backends.cpu.jit.trace import I32
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
-from dunnock.backends.cpu.weights import Weights
+from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
@@ -130,7 +130,7 @@ def product_network(inputs, weight, bias=None):
 
 
 def cpu(net, isa, exact=False, threads=None):
-    return CpuProgram(net, Weights(net, isa, exact), threads)
+    return CpuProgram(net, PackedWeights(net, isa, exact), threads)
 
 
 def spoiled(stored):

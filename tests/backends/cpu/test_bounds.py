@@ -21,17 +21,16 @@ import pytest
 from dunnock import ModelConfig, machine
 from dunnock.backends.cpu import executor, kernels, shortlist
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS
-from dunnock.backends.cpu.jit.isa import ISAS, supported
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
 from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Work
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
-from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
-from dunnock.backends.cpu.pool import Pool
-from dunnock.backends.cpu.weights import Weights
+from dunnock.backends.cpu.pool import ThreadPool
+from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.formats import quants
 from dunnock.models.ops import Linear, Norm
@@ -82,7 +81,7 @@ def guards(side, short=None, threads=2):
     The kernel argument named `short` lacks two cache lines at that side.
     """
     mappings, seen, scratches = {}, set(), []
-    shift = 2 * LINE if side == "end" else -2 * LINE
+    shift = 2 * CACHE_LINE if side == "end" else -2 * CACHE_LINE
     stale = 0xFF if side == "end" else 0  # reused memory holds anything
 
     def allocate(size):
@@ -129,7 +128,7 @@ def guards(side, short=None, threads=2):
 
     areas = {}
 
-    def prepare(pool, threads, scratch_size, prepare=Pool._prepare):
+    def prepare(pool, threads, scratch_size, prepare=ThreadPool._prepare):
         prepare(pool, threads, 0)
         if (size := scratches.pop(0)) not in areas:
             areas[size] = [allocate(size).ctypes.data for _ in range(2)]
@@ -137,7 +136,7 @@ def guards(side, short=None, threads=2):
         pool._board[Board.SCRATCH] = first + shift * (short == "scratch")
         pool._board[Board.SCRATCH_STRIDE] = second - first
 
-    def packed(weights, tensor, packed=Weights.__getitem__):
+    def packed(weights, tensor, packed=PackedWeights.__getitem__):
         matrix, memory = packed(weights, tensor)
         return matrix, copied(memory[: matrix.size])
 
@@ -146,8 +145,8 @@ def guards(side, short=None, threads=2):
         patch.setattr(machine, "usable_cores", lambda: threads)
         patch.setattr(executor, "Plan", GuardedPlan)
         patch.setattr(shortlist, "Plan", GuardedPlan)
-        patch.setattr(Pool, "_prepare", prepare)
-        patch.setattr(Weights, "__getitem__", packed)
+        patch.setattr(ThreadPool, "_prepare", prepare)
+        patch.setattr(PackedWeights, "__getitem__", packed)
         yield seen
 
 
@@ -229,7 +228,9 @@ def recurrence(net, isa):
 
 def ceilings(isa):
     launches = [(ReadMemory(isa), {"memory": np.zeros(READ_BYTES, np.uint8)})]
-    launches += [(MultiplyAdd(isa, x), {"zeros": np.zeros(LINE, np.uint8)}) for x in (False, True)]
+    launches += [
+        (MultiplyAdd(isa, x), {"zeros": np.zeros(CACHE_LINE, np.uint8)}) for x in (False, True)
+    ]
     for kernel, arguments in launches:
         executor.Plan([Launch("", kernel, arguments, np.ones(1, np.int32))], None).run(1)
     return []

@@ -14,8 +14,8 @@ from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, Work
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
-from dunnock.backends.cpu.kernels.matmul import Product, arithmetic_for
-from dunnock.backends.cpu.kernels.recurrent import Convolve, Delta
+from dunnock.backends.cpu.kernels.matmul import Matmul, arithmetic_for
+from dunnock.backends.cpu.kernels.recurrent import CausalConv, GatedDelta
 from dunnock.backends.cpu.kernels.rows import MapRows
 from dunnock.errors import UnsupportedModel
 from tests.tiny import tiny_model
@@ -44,7 +44,7 @@ OWN_INSTRUCTIONS = {
 def test_a_dot_product_of_words_stays_one_instruction(name):
     isa = ISAS[name]
     machine = compiler.target_machine(isa, X86[0])
-    kernel = Product(arithmetic_for(isa, Int16, exact=False), Int16)
+    kernel = Matmul(arithmetic_for(isa, Int16, exact=False), Int16)
     assembly = machine.emit_assembly(compiler.optimized(compiler.traced(kernel), machine))
     assert assembly.count("vpdpwssd") > 10 * assembly.count("vpmaddwd")
 
@@ -52,10 +52,15 @@ def test_a_dot_product_of_words_stays_one_instruction(name):
 @pytest.mark.heavy
 @pytest.mark.parametrize(("isa", "triple"), TARGETS, ids=lambda x: getattr(x, "name", x))
 def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):
-    kernels = [Replay(isa), Work(isa), Convolve(isa, 4, "silu"), Delta(isa, 128, 128, False, True)]
+    kernels = [
+        Replay(isa),
+        Work(isa),
+        CausalConv(isa, 4, "silu"),
+        GatedDelta(isa, 128, 128, False, True),
+    ]
     for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
         arithmetic = arithmetic_for(isa, layout, exact=False)
-        kernels += [Product(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
+        kernels += [Matmul(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
     for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):
         kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, True, 50.0)]
     kernels += [MergeSpans(Partials(isa, 64)), MapRows(arithmetic, "gelu")]
@@ -136,7 +141,7 @@ def test_an_edit_recompiles_just_the_kernels_that_it_changes(tmp_path):
         return answer, {path.name.partition("_")[0] for path in made if not path.suffix}
 
     answer, everything = compiled_after("errors.py", "Every", "Each")
-    assert {"Product", "Attend", "Replay"} < everything
+    assert {"Matmul", "Attend", "Replay"} < everything
     assert compiled_after("backends/cpu/kernels/math.py", "Functions", "Maps") == (answer, set())
     again, changed = compiled_after("core/executor.py", "PAGE_TOKENS = 32", "PAGE_TOKENS = 16")
     assert (again, changed) == (answer, {"Attend", "StoreHeads"})

@@ -2,7 +2,7 @@
 
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import choose
-from dunnock.backends.cpu.weights import Weights, packed_size
+from dunnock.backends.cpu.weights import PackedWeights, packed_size
 from dunnock.core.config import ModelConfig, Source
 from dunnock.core.model import Model
 from dunnock.core.paged import load_paged, require_memory
@@ -24,6 +24,6 @@ def load(source: Source, config: ModelConfig) -> Model:
         require_memory(packed_size(network, isa, exact))
 
     def compile(network: Network) -> CpuProgram:
-        return CpuProgram(network, Weights(network, isa, exact), config.threads)
+        return CpuProgram(network, PackedWeights(network, isa, exact), config.threads)
 
     return load_paged(source, config, compile, check)

@@ -8,10 +8,10 @@ from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
 from dunnock.backends.cpu.memory import Memory
 from dunnock.backends.cpu.narrowing import record
-from dunnock.backends.cpu.plan import Late, Plan
-from dunnock.backends.cpu.recorder import Recorder, Rows, stride_of
+from dunnock.backends.cpu.plan import LateAddress, Plan
+from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
 from dunnock.backends.cpu.shortlist import Shortlist
-from dunnock.backends.cpu.weights import Weights
+from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
@@ -22,7 +22,7 @@ _PART_WORK = 2e10  # multiply-adds between two looks at Ctrl-C: a fifth of a sec
 @dataclass(frozen=True)
 class CpuProgram:
     network: Network
-    weights: Weights
+    weights: PackedWeights
     threads: int | None
 
     def executor(self, capacity: Capacity) -> "CpuExecutor":
@@ -40,13 +40,18 @@ class CpuExecutor:
         recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
         hidden = recorder.stored(record(network.body, recorder))
         hidden.kept = True
-        self._logits_address, self._logits = Late(), np.empty((0, network.vocabulary), np.float32)
+        self._logits_address, self._logits = (
+            LateAddress(),
+            np.empty((0, network.vocabulary), np.float32),
+        )
         self._shortlist = None
         if network.head:
             self._shortlist = Shortlist(
                 program.weights.isa, capacity.tokens, network.vocabulary, program.threads
             )
-            rows = Rows(self._inputs.logit_count, network.width, hidden, stride_of(network.width))
+            rows = LazyRows(
+                self._inputs.logit_count, network.width, hidden, stride_of(network.width)
+            )
             recorder.multiply(rows, network.head, self._logits_address)
         self._plan = Plan(recorder.launches, program.threads)
         self._hidden = _floats(self._plan.view(hidden), network.width)

@@ -5,8 +5,8 @@ from itertools import chain, pairwise
 import numpy as np
 
 from dunnock import machine
-from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, Merge, Task
-from dunnock.backends.cpu.kernels.recurrent import Run
+from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, AttentionTask, SpanMerge
+from dunnock.backends.cpu.kernels.recurrent import Segment
 from dunnock.backends.cpu.memory import Memory
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
@@ -27,7 +27,9 @@ class Records:
     def __init__(self, most: int, fields: tuple[str, ...]) -> None:
         self.count, self.values = _ints(1), _ints(most * len(fields))
 
-    def fill(self, records: list[Run[int]] | list[Task[int]] | list[Merge[int]]) -> None:
+    def fill(
+        self, records: list[Segment[int]] | list[AttentionTask[int]] | list[SpanMerge[int]]
+    ) -> None:
         values = list(chain.from_iterable(records))
         self.count[0], self.values[: len(values)] = len(records), values
 
@@ -37,26 +39,30 @@ class Queries:
 
     def __init__(self, most: int) -> None:
         self.count, self.positions = _ints(1), _ints(most)
-        self.tasks = Records(most + SPARE_PARTIALS, Task._fields)
-        self.merges = Records(_FEW_SEQUENCES, Merge._fields)
+        self.tasks = Records(most + SPARE_PARTIALS, AttentionTask._fields)
+        self.merges = Records(_FEW_SEQUENCES, SpanMerge._fields)
 
-    def fill(self, positions: Ints, runs: list[Task[int]]) -> None:
+    def fill(self, positions: Ints, runs: list[AttentionTask[int]]) -> None:
         """Each of `runs` is all the attention of some adjacent rows."""
         self.count[0], self.positions[: len(positions)] = len(positions), positions
-        tasks: list[Task[int]] = []
-        merges: list[Merge[int]] = []
+        tasks: list[AttentionTask[int]] = []
+        merges: list[SpanMerge[int]] = []
         spare, few = 0, len(runs) <= _FEW_SEQUENCES
         for run in runs:
             if few and run.tokens == 1 and 1 < (spans := run.stop_span) <= SPARE_PARTIALS - spare:
-                merges.append(Merge(run.row, spare, spare + spans))
-                tasks += (Task(*run[:5], span, span + 1, spare + span) for span in range(spans))
+                merges.append(SpanMerge(run.row, spare, spare + spans))
+                tasks += (
+                    AttentionTask(*run[:5], span, span + 1, spare + span) for span in range(spans)
+                )
                 spare += spans
             elif run.tokens <= TASK_TOKENS:
                 tasks.append(run)
             else:
                 for done in range(0, run.tokens, TASK_TOKENS):
                     tokens = min(TASK_TOKENS, run.tokens - done)
-                    tasks.append(Task(run.row + done, tokens, run.position + done, *run[3:]))
+                    tasks.append(
+                        AttentionTask(run.row + done, tokens, run.position + done, *run[3:])
+                    )
         self.tasks.fill(tasks)
         self.merges.fill(merges)
 
@@ -69,7 +75,7 @@ class StepInputs:
         self.tokens, self.token_types = _ints(tokens), _ints(tokens)
         self.positions = self.every.positions
         self.outputs, self.ranks, self._network = _ints(tokens), _ints(tokens), network
-        self.runs = Records(sequences, Run._fields)
+        self.segments = Records(sequences, Segment._fields)
 
         # For each set of pages: all sequences' pages, end to end; and each token's page.
         entries = sequences * -(-network.max_length // PAGE_TOKENS) + 1
@@ -93,23 +99,25 @@ class StepInputs:
 
         positions, rows = step.positions.tolist(), pairwise(step.offsets.tolist())
         runs = [
-            Run(start, stop - start, positions[start], slot)
+            Segment(start, stop - start, positions[start], slot)
             for (start, stop), slot in zip(rows, step.slots.tolist(), strict=True)
         ]
-        wholes: list[Task[int]] = []
+        wholes: list[AttentionTask[int]] = []
         table = 0
         for sequence, run in enumerate(runs):
             length = run.position + run.tokens
             entries, spans = range(table, table - (-length // PAGE_TOKENS)), -(-length // SPAN)
             self._fill_pages(step, sequence, run, entries)
             self._extend_rope(length)
-            wholes.append(Task(run.row, run.tokens, run.position, length, table, 0, spans, -1))
+            wholes.append(
+                AttentionTask(run.row, run.tokens, run.position, length, table, 0, spans, -1)
+            )
             table = entries.stop
-        self.runs.fill(runs)
+        self.segments.fill(runs)
         self.every.fill(step.positions, wholes)
         self.wanted.fill(step.positions[step.outputs], _wanted(step, wholes))
 
-    def _fill_pages(self, step: Step, sequence: int, run: Run[int], entries: range) -> None:
+    def _fill_pages(self, step: Step, sequence: int, run: Segment[int], entries: range) -> None:
         rows = slice(run.row, run.row + run.tokens)
         for pages, (table, token_pages) in self.tables.items():
             own = table[entries.start : entries.stop]
@@ -131,7 +139,7 @@ class StepInputs:
             self._turned_positions += _ROPE_BLOCK
 
 
-def _wanted(step: Step, wholes: list[Task[int]]) -> list[Task[int]]:
+def _wanted(step: Step, wholes: list[AttentionTask[int]]) -> list[AttentionTask[int]]:
     """The stretches of `step.outputs` that are adjacent rows of one sequence, as tasks."""
     rows, tasks, first = step.outputs.tolist(), [], 0
     sequences = step.offsets[1:].searchsorted(step.outputs, "right").tolist()
@@ -139,6 +147,6 @@ def _wanted(step: Step, wholes: list[Task[int]]) -> list[Task[int]]:
         if stop == len(rows) or (rows[stop], sequences[stop]) != (row + 1, sequence):
             whole = wholes[sequence]
             position = whole.position + rows[first] - whole.row
-            tasks.append(Task(first, stop - first, position, *whole[3:]))
+            tasks.append(AttentionTask(first, stop - first, position, *whole[3:]))
             first = stop
     return tasks

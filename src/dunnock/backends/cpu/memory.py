@@ -9,7 +9,7 @@ from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.recurrent import Delta
+from dunnock.backends.cpu.kernels.recurrent import GatedDelta
 from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, ring_pages
 from dunnock.formats.tensor import Bytes
 from dunnock.models.network import Network
@@ -142,8 +142,8 @@ class Memory:
         return pages, numbers, slice(skipped, skipped + length - start)
 
 
-def delta_kernel(rule: DeltaRule, isa: Isa) -> Delta:
-    return Delta(isa, rule.key_size, rule.value_size, rule.norm.centered, rule.tiled)
+def delta_kernel(rule: DeltaRule, isa: Isa) -> GatedDelta:
+    return GatedDelta(isa, rule.key_size, rule.value_size, rule.norm.centered, rule.tiled)
 
 
 def _width(layer: Convolution | DeltaRule) -> int:

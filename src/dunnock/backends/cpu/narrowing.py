@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import cast
 
-from dunnock.backends.cpu.recorder import Recorder, Rows
+from dunnock.backends.cpu.recorder import LazyRows, Recorder
 from dunnock.models.network import Body
 from dunnock.models.ops import Ops
 
@@ -37,7 +37,7 @@ class _Tape:
         return note
 
 
-def record(body: Body, recorder: Recorder) -> Rows:
+def record(body: Body, recorder: Recorder) -> LazyRows:
     tape = _Tape()
     result = body(cast(Ops[_Call], tape))
 
@@ -51,10 +51,10 @@ def record(body: Body, recorder: Recorder) -> Rows:
             if isinstance(value, _Call) and reads_every_row(call, place):
                 whole.add(value)
 
-    rows: dict[_Call, Rows] = {}
+    rows: dict[_Call, LazyRows] = {}
 
     @cache
-    def wanted(call: _Call) -> Rows:
+    def wanted(call: _Call) -> LazyRows:
         return recorder.outputs(rows[call]) if call in whole else rows[call]
 
     def given(call: _Call, place: int | str, value: object) -> object:

@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
@@ -12,11 +12,12 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.jit.isa import CACHE_LINE
+from dunnock.backends.cpu.jit.trace import Access
 from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
-from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.backends.cpu.pool import shared_pool
-from dunnock.backends.cpu.weights import Matrix
+from dunnock.backends.cpu.weights import PackedMatrix
 from dunnock.stopping import heed_stop
 
 
@@ -34,11 +35,11 @@ class Buffer:
 
 
 @dataclass(eq=False)
-class Late:
+class LateAddress:
     """An address that is given with `Plan.bind`, and may change between runs."""
 
 
-Argument = int | np.ndarray | Buffer | Late | None  # an array stands for its address
+Argument = int | np.ndarray | Buffer | LateAddress | None  # an array stands for its address
 
 
 @dataclass(frozen=True)
@@ -51,11 +52,21 @@ class Launch:
     count: np.ndarray  # int32 [1], read at each run
     per_item: int = 1
     times: int = 1
-    matrix: Matrix | None = None  # that it multiplies by, for profiles
+    matrix: PackedMatrix | None = None  # that it multiplies by, for profiles
 
     @property
     def buffers(self) -> list[Buffer]:
         return [value for value in self.arguments.values() if isinstance(value, Buffer)]
+
+    def regions(self, access: Access) -> list[Hashable]:
+        """The memory that the kernel declares any such access to.
+
+        An array is known by its first address. Two calls that share memory must therefore name it
+        by arrays that start at the same place.
+        """
+        declared = compiler.parameters(self.kernel)
+        values = (self.arguments[name] for name in declared if declared[name] & access)
+        return [x.ctypes.data if isinstance(x, np.ndarray) else x for x in values if x is not None]
 
 
 # If set, it is told each stage that runs, and its seconds.
@@ -70,7 +81,7 @@ class Plan:
         self._threads = threads
         self._offsets, size = _lay_out(self._stages)
         self._memory = machine.allocate(size)
-        self._late: dict[Late, list[int]] = defaultdict(list)
+        self._late: dict[LateAddress, list[int]] = defaultdict(list)
         self._scratch_size = max(launch.kernel.scratch_size for launch in launches)
 
         functions = compiler.load(launch.kernel for launch in launches)
@@ -94,7 +105,7 @@ class Plan:
     def view(self, buffer: Buffer) -> np.ndarray:
         return self._memory[self._offsets[buffer] :][: buffer.size]
 
-    def bind(self, late: Late, array: np.ndarray) -> None:
+    def bind(self, late: LateAddress, array: np.ndarray) -> None:
         """The caller keeps `array` alive."""
         self._words[self._late[late]] = array.ctypes.data
 
@@ -120,26 +131,31 @@ class Plan:
                 return self._memory.ctypes.data + self._offsets[argument]
             case np.ndarray():
                 return argument.ctypes.data
-            case Late():
+            case LateAddress():
                 self._late[argument].append(word)
                 return 0
         return argument or 0
 
 
 def _into_stages(launches: list[Launch]) -> list[list[Launch]]:
-    """Put each call in the first stage that follows the calls whose results it reads."""
+    """Put each call in the earliest stage that keeps the order of reads and writes.
+
+    A call follows the last one to write any memory that it uses, and all that read what it writes.
+    """
     stages: list[list[Launch]] = []
-    written: dict[Buffer, int] = {}
+    last_write: dict[Hashable, int] = {}
+    last_use: dict[Hashable, int] = {}
     for launch in launches:
-        stage = 1 + max((written.get(buffer, -1) for buffer in launch.buffers), default=-1)
+        uses, writes = launch.regions(Access.READ | Access.WRITE), launch.regions(Access.WRITE)
+        waits = [last_write.get(x, -1) for x in uses] + [last_use.get(x, -1) for x in writes]
+        stage = 1 + max(waits, default=-1)
         while stage < len(stages) and len(stages[stage]) == STAGE_CALLS:
             stage += 1
         if stage == len(stages):
             stages.append([])
         stages[stage].append(launch)
-        for buffer in launch.buffers:
-            if buffer not in written or launch.arguments.get("out") is buffer:
-                written[buffer] = stage
+        last_write |= dict.fromkeys(writes, stage)
+        last_use |= {region: max(stage, last_use.get(region, -1)) for region in uses}
     return stages
 
 
@@ -154,7 +170,7 @@ def _lay_out(stages: list[list[Launch]]) -> tuple[dict[Buffer, int], int]:
         for buffer in (buffer for buffer in used if buffer not in offsets):
             if not free[buffer.size]:
                 free[buffer.size].append(end)
-                end += -(-buffer.size // LINE) * LINE
+                end += -(-buffer.size // CACHE_LINE) * CACHE_LINE
             offsets[buffer] = free[buffer.size].pop()
         for buffer in used:
             if last_use[buffer] == index and not buffer.kept:

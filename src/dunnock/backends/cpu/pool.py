@@ -21,7 +21,7 @@ _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
 _OFFER_SECONDS = 1e-4
 
 
-class Pool:
+class ThreadPool:
     """Runs one plan at a time, on the calling thread and on workers that sleep when idle."""
 
     def __init__(self, isa: Isa, size: int) -> None:
@@ -88,13 +88,13 @@ def _address_of(function: str) -> int:
 _creating: dict[int, threading.Lock] = {}  # by process, since another thread may hold it at a fork
 
 
-def shared_pool() -> Pool:
+def shared_pool() -> ThreadPool:
     process = os.getpid()
     with _creating.setdefault(process, threading.Lock()):
         return _pool_of(process)
 
 
 @cache
-def _pool_of(process: int) -> Pool:
+def _pool_of(process: int) -> ThreadPool:
     """Threads do not survive a fork, so a child process makes its own pool."""
-    return Pool(supported()[0], machine.usable_cores())
+    return ThreadPool(supported()[0], machine.usable_cores())

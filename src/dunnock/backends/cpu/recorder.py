@@ -5,16 +5,17 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
+from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT, Arithmetic, FloatArithmetic
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.matmul import LINE
-from dunnock.backends.cpu.kernels.recurrent import CONVOLVE_GROUP, Convolve
+from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel
-from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch, PlannedKernel
-from dunnock.backends.cpu.weights import Matrix, Weights
+from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
+from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
+from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
@@ -25,11 +26,11 @@ _UNLIMITED = 1 << 31
 
 def stride_of(width: int) -> int:
     """Bytes between rows of floats. The extra line keeps a column out of a single cache set."""
-    return 4 * -(-width // _WIDEST_PANEL) * _WIDEST_PANEL + LINE
+    return 4 * -(-width // _WIDEST_PANEL) * _WIDEST_PANEL + CACHE_LINE
 
 
 @dataclass(eq=False)
-class Rows:
+class LazyRows:
     """`function` of the rows in `source`, computed only in the forms that someone asks for.
 
     That is how a norm or an activation joins the rounding of the next product's inputs.
@@ -53,13 +54,13 @@ class Rows:
 
     def under(
         self, function: Function, other: Buffer | None = None, numbers: Floats | None = None
-    ) -> "Rows":
-        return Rows(self.count, self.width, self.source, self.stride, function, other, numbers)
+    ) -> "LazyRows":
+        return LazyRows(self.count, self.width, self.source, self.stride, function, other, numbers)
 
 
 class Recorder:
     def __init__(
-        self, weights: Weights, capacity: Capacity, inputs: StepInputs, memory: Memory
+        self, weights: PackedWeights, capacity: Capacity, inputs: StepInputs, memory: Memory
     ) -> None:
         self.launches: list[Launch] = []
         self._weights, self._capacity, self._inputs, self._memory = (
@@ -70,7 +71,7 @@ class Recorder:
         )
         self._isa, self._floats = weights.isa, FloatArithmetic(weights.isa)
 
-    def embed(self, table: Tensor, index: Index) -> Rows:
+    def embed(self, table: Tensor, index: Index) -> LazyRows:
         matrix, memory = self._weights[table]
         out = self._rows(self._inputs.every.count, table.columns)
         self._launch(
@@ -85,34 +86,38 @@ class Recorder:
         )
         return out
 
-    def norm(self, x: Rows, norm: Norm) -> Rows:
+    def norm(self, x: LazyRows, norm: Norm) -> LazyRows:
         function: Function = "layer_norm" if norm.centered else "rms_norm"
-        numbers = np.pad(_norm_numbers(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
+        numbers = np.pad(_norm_parameters(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
         return self._whole(x).under(function, numbers=numbers)
 
-    def activate(self, x: Rows, activation: Activation, times: Rows | None = None) -> Rows:
+    def activate(
+        self, x: LazyRows, activation: Activation, times: LazyRows | None = None
+    ) -> LazyRows:
         return self._whole(x).under(activation, self.stored(times) if times else None)
 
-    def add(self, x: Rows, y: Rows) -> Rows:
+    def add(self, x: LazyRows, y: LazyRows) -> LazyRows:
         return self._whole(x).under("add", self.stored(y))
 
-    def scale(self, x: Rows, factor: float) -> Rows:
+    def scale(self, x: LazyRows, factor: float) -> LazyRows:
         return self._whole(x).under("scale", numbers=np.array([factor], np.float32))
 
-    def columns(self, x: Rows, start: int, stop: int) -> Rows:
-        return Rows(x.count, stop - start, self.stored(x), stride_of(x.width), first_column=start)
+    def columns(self, x: LazyRows, start: int, stop: int) -> LazyRows:
+        return LazyRows(
+            x.count, stop - start, self.stored(x), stride_of(x.width), first_column=start
+        )
 
-    def outputs(self, x: Rows) -> Rows:
+    def outputs(self, x: LazyRows) -> LazyRows:
         count, picked = self._inputs.wanted.count, self._inputs.outputs
         return x if x.count is count else replace(x, count=count, picked=picked, forms={})
 
-    def linear(self, x: Rows, linear: Linear, residual: Rows | None = None) -> Rows:
+    def linear(self, x: LazyRows, linear: Linear, residual: LazyRows | None = None) -> LazyRows:
         out = self._rows(x.count, linear.weight.rows)
         self.multiply(x, linear, out.source, self.stored(residual) if residual else None)
         return out
 
     def multiply(
-        self, x: Rows, linear: Linear, out: Buffer | Late, residual: Buffer | None = None
+        self, x: LazyRows, linear: Linear, out: Buffer | LateAddress, residual: Buffer | None = None
     ) -> None:
         matrix, memory = self._weights[linear.weight]
         product, weight = self._weights.product(matrix.layout), matrix.tensor
@@ -135,8 +140,8 @@ class Recorder:
         )
 
     def attention(
-        self, queries: Rows, keys: Rows | None, values: Rows | None, heads: Heads
-    ) -> Rows:
+        self, queries: LazyRows, keys: LazyRows | None, values: LazyRows | None, heads: Heads
+    ) -> LazyRows:
         inputs, group = self._inputs, heads.count // heads.kv_count
         cache = HeadCache(self._isa, heads.size, self._capacity.kv_type)
         pages, owner = self._memory.attention[heads]
@@ -147,7 +152,7 @@ class Recorder:
 
         norms = heads.query_norm, heads.key_norm, heads.value_norm
         unused = Norm(np.ones(heads.size, np.float32), 0.0)
-        numbers = [_norm_numbers(norm or unused, heads.size) for norm in norms]
+        numbers = [_norm_parameters(norm or unused, heads.size) for norm in norms]
         pairs = len(heads.rope.frequencies) if heads.rope else 0
         for rows in dict.fromkeys([inputs.every if keys else asking, asking]):
             stores, turns = rows is inputs.every, rows is asking
@@ -203,17 +208,17 @@ class Recorder:
         )
         return out
 
-    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
-        runs, out = self._inputs.runs, self._rows(x.count, x.width)
+    def convolve(self, x: LazyRows, convolution: Convolution) -> LazyRows:
+        segments, out = self._inputs.segments, self._rows(x.count, x.width)
         bias = np.zeros(x.width, np.float32) if convolution.bias is None else convolution.bias
         self._launch(
-            ("convolve", runs.count, 1, -(-x.width // CONVOLVE_GROUP)),
-            Convolve(self._isa, len(convolution.weight), convolution.activation),
-            run_count=runs.count,
-            runs=runs.values,
+            ("convolve", segments.count, 1, ceil_div(x.width, CONV_COLUMNS)),
+            CausalConv(self._isa, len(convolution.weight), convolution.activation),
+            segment_count=segments.count,
+            segments=segments.values,
             x=self.stored(x),
             width=x.width,
-            weights=_in_turn([*convolution.weight, bias], SLICE),
+            weights=_interleave([*convolution.weight, bias], SLICE),
             states=self._memory.states[convolution],
             slot_stride=self._memory.slot_stride,
             out=out.source,
@@ -221,13 +226,15 @@ class Recorder:
         )
         return out
 
-    def delta(self, x: Rows, decays: Rows, strengths: Rows, rule: DeltaRule) -> Rows:
-        runs, out = self._inputs.runs, self._rows(x.count, rule.count * rule.value_size)
+    def delta(
+        self, x: LazyRows, decays: LazyRows, strengths: LazyRows, rule: DeltaRule
+    ) -> LazyRows:
+        segments, out = self._inputs.segments, self._rows(x.count, rule.count * rule.value_size)
         self._launch(
-            ("delta rule", runs.count, 1, rule.count),
+            ("delta rule", segments.count, 1, rule.count),
             delta_kernel(rule, self._isa),
-            run_count=runs.count,
-            runs=runs.values,
+            segment_count=segments.count,
+            segments=segments.values,
             x=self.stored(x),
             stride=stride_of(x.width),
             decays=self.stored(decays),
@@ -235,8 +242,8 @@ class Recorder:
             gate_stride=stride_of(rule.count),
             heads=rule.count,
             key_heads=rule.key_count,
-            gates=_in_turn([rule.rates, rule.decay_bias], 1),
-            norm=_norm_numbers(rule.norm, rule.value_size),
+            gates=_interleave([rule.rates, rule.decay_bias], 1),
+            norm=_norm_parameters(rule.norm, rule.value_size),
             states=self._memory.states[rule],
             slot_stride=self._memory.slot_stride,
             out=out.source,
@@ -244,18 +251,20 @@ class Recorder:
         )
         return out
 
-    def stored(self, x: Rows) -> Buffer:
+    def stored(self, x: LazyRows) -> Buffer:
         """`x` as floats, `stride_of` its width apart. Columns past its width hold anything."""
         return x.source if x.is_stored else self._form(x, self._floats)[0]
 
-    def _form(self, x: Rows, arithmetic: Arithmetic) -> tuple[Buffer, int]:
+    def _form(self, x: LazyRows, arithmetic: Arithmetic) -> tuple[Buffer, int]:
         """`x` as the inputs of `arithmetic`, and the stride of its rows."""
         if arithmetic == self._floats and x.is_stored and x.width % SLICE == 0:
             return x.source, x.stride
         if arithmetic not in x.forms:
             size = -(-x.width // arithmetic.input_columns) * arithmetic.stored_size
             stride = (
-                stride_of(x.width) if arithmetic == self._floats else (size // LINE + 1 | 1) * LINE
+                stride_of(x.width)
+                if arithmetic == self._floats
+                else (size // CACHE_LINE + 1 | 1) * CACHE_LINE
             )
             x.forms[arithmetic] = Buffer(self._capacity.tokens * stride), stride
             self._launch(
@@ -274,20 +283,20 @@ class Recorder:
             )
         return x.forms[arithmetic]
 
-    def _rows(self, count: np.ndarray, width: int) -> Rows:
-        return Rows(
+    def _rows(self, count: np.ndarray, width: int) -> LazyRows:
+        return LazyRows(
             count, width, Buffer(self._capacity.tokens * stride_of(width)), stride_of(width)
         )
 
-    def _whole(self, x: Rows) -> Rows:
+    def _whole(self, x: LazyRows) -> LazyRows:
         """`x`, stored, for a function to be put on top."""
-        return Rows(x.count, x.width, self.stored(x), stride_of(x.width))
+        return LazyRows(x.count, x.width, self.stored(x), stride_of(x.width))
 
     def _launch(
         self,
         work: tuple[str, np.ndarray, int, int],
         kernel: PlannedKernel,
-        matrix: Matrix | None = None,
+        matrix: PackedMatrix | None = None,
         /,
         **arguments: Argument,
     ) -> None:
@@ -307,12 +316,12 @@ def _edged(bias: Floats) -> Floats:
     return np.ascontiguousarray(np.pad(bias, padding, mode="edge"), np.float32)
 
 
-def _in_turn(arrays: list[Floats], run: int) -> Floats:
-    """`run` values of each array in turn, with zeros past their ends."""
+def _interleave(arrays: list[Floats], run: int) -> Floats:
+    """Take `run` values from each array in turn, with zeros past their ends."""
     return np.stack([_padded(values, run).reshape(-1, run) for values in arrays], axis=1).ravel()
 
 
-def _norm_numbers(norm: Norm, run: int) -> Floats:
+def _norm_parameters(norm: Norm, run: int) -> Floats:
     """Epsilon, then weights and biases in turn."""
     bias = np.zeros_like(norm.weight) if norm.bias is None else norm.bias
-    return np.concatenate([[norm.epsilon], _in_turn([norm.weight, bias], run)], dtype=np.float32)
+    return np.concatenate([[norm.epsilon], _interleave([norm.weight, bias], run)], dtype=np.float32)

@@ -5,7 +5,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST, Largest
-from dunnock.backends.cpu.plan import Argument, Buffer, Late, Launch, Plan
+from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, Plan
 from dunnock.backends.cpu.recorder import stride_of
 from dunnock.formats.tensor import Floats
 
@@ -13,7 +13,7 @@ from dunnock.formats.tensor import Floats
 class Shortlist:
     def __init__(self, isa: Isa, most_rows: int, vocabulary: int, threads: int | None) -> None:
         self._rows, self._top, self._failed = (machine.allocate(4).view(np.int32) for _ in range(3))
-        self._logits, out = Late(), Buffer(8 * most_rows * MOST_LARGEST, kept=True)
+        self._logits, out = LateAddress(), Buffer(8 * most_rows * MOST_LARGEST, kept=True)
         arguments: dict[str, Argument] = {
             "logits": self._logits,
             "stride": stride_of(vocabulary),

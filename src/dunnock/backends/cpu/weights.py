@@ -8,9 +8,9 @@ from functools import cache
 import numpy as np
 
 from dunnock import machine
-from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Int16, Layout, Planes
-from dunnock.backends.cpu.kernels.matmul import LINE, Product, arithmetic_for
+from dunnock.backends.cpu.kernels.matmul import Matmul, arithmetic_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.network import Network
@@ -23,7 +23,7 @@ _log = logging.getLogger("dunnock")
 
 
 @dataclass(frozen=True)
-class Matrix:
+class PackedMatrix:
     """A tensor as the kernels hold it. Rows and columns are padded with zeros."""
 
     tensor: Tensor
@@ -70,7 +70,7 @@ class Matrix:
             before += field.size
 
 
-class Weights:
+class PackedWeights:
     """One copy of each tensor, in one piece of memory, in the order of their use."""
 
     def __init__(self, network: Network, isa: Isa, exact: bool) -> None:
@@ -78,7 +78,9 @@ class Weights:
         matrices = _matrices(network, isa, exact)
         _report_conversions(matrices)
 
-        ends = np.cumsum([-(-matrix.size // LINE) * LINE for matrix in matrices.values()])
+        ends = np.cumsum(
+            [-(-matrix.size // CACHE_LINE) * CACHE_LINE for matrix in matrices.values()]
+        )
         try:
             memory = np.split(machine.allocate(int(ends[-1])), ends[:-1])
         except OSError as error:
@@ -87,11 +89,11 @@ class Weights:
         self._packed = dict(zip(matrices, zip(matrices.values(), memory, strict=True), strict=True))
         self._pack()
 
-    def __getitem__(self, tensor: Tensor) -> tuple[Matrix, Bytes]:
+    def __getitem__(self, tensor: Tensor) -> tuple[PackedMatrix, Bytes]:
         return self._packed[tensor]
 
-    def product(self, layout: type[Layout]) -> Product:
-        return Product(arithmetic_for(self.isa, layout, self._exact), layout)
+    def product(self, layout: type[Layout]) -> Matmul:
+        return Matmul(arithmetic_for(self.isa, layout, self._exact), layout)
 
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
@@ -108,28 +110,28 @@ class Weights:
 
 
 def packed_size(network: Network, isa: Isa, exact: bool) -> int:
-    """The bytes that `Weights` would take."""
+    """The bytes that `PackedWeights` would take."""
     return sum(matrix.size for matrix in _matrices(network, isa, exact).values())
 
 
-def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, Matrix]:
+def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMatrix]:
     multiplied = {linear.weight for linear in network.parts(Linear)}
 
-    def matrix(tensor: Tensor, is_multiplied: bool) -> Matrix:
+    def matrix(tensor: Tensor, is_multiplied: bool) -> PackedMatrix:
         if tensor.kind not in LAYOUTS:
             tensor = tensor.converted(_LOSSLESS.get(tensor.kind, "F32" if exact else "Q8_0"))
         layout = LAYOUTS[tensor.kind]
         if not is_multiplied:
-            return Matrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
+            return PackedMatrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
         if tensor.kind == "F32" and isa.fast_words and not exact:
             layout = Int16
-        panel_rows = Product(arithmetic_for(isa, layout, exact), layout).panel_rows
-        return Matrix(tensor, layout, panel_rows, isa.streams)
+        panel_rows = Matmul(arithmetic_for(isa, layout, exact), layout).panel_rows
+        return PackedMatrix(tensor, layout, panel_rows, isa.streams)
 
     return {tensor: matrix(tensor, tensor in multiplied) for tensor in network.tensors}
 
 
-def _report_conversions(matrices: dict[Tensor, Matrix]) -> None:
+def _report_conversions(matrices: dict[Tensor, PackedMatrix]) -> None:
     changed = {old: new.tensor for old, new in matrices.items() if new.tensor is not old}
     if changed:
         _log.warning(

@@ -6,14 +6,14 @@ import os
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
-from typing import Protocol
+from typing import Protocol, get_args
 
 import llvmlite
 import llvmlite.binding as llvm
 
 from dunnock.backends.cpu.jit import code_cache
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import I64, Address, Value, trace
+from dunnock.backends.cpu.jit.trace import I64, Access, Address, In, InOut, Out, Value, trace
 from dunnock.progress import track
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
@@ -41,14 +41,21 @@ _addresses: dict[Kernel, int] = {}
 _linked: dict[str, int] = {}  # by name, which kernels with the same IR share
 
 
-def parameters(kernel: Kernel) -> dict[str, type]:
+def parameters(kernel: Kernel) -> dict[str, Access]:
+    """What the kernel does with each argument's memory. An integer argument has no access."""
     return _keywords(type(kernel).run)
 
 
 @cache
-def _keywords(function: Callable[..., None]) -> dict[str, type]:
-    signature = inspect.signature(function).parameters.values()
-    return {p.name: p.annotation for p in signature if p.kind is p.KEYWORD_ONLY}
+def _keywords(function: Callable[..., None]) -> dict[str, Access]:
+    signature = inspect.signature(function, eval_str=True).parameters.values()
+    kinds = {p.name: p.annotation for p in signature if p.kind is p.KEYWORD_ONLY}
+    for name, kind in kinds.items():
+        if kind not in (Value, In, Out, InOut):
+            raise TypeError(
+                f"annotate `{name}` of {function.__qualname__} as In, Out, InOut or Value"
+            )
+    return {name: Access(0) if kind is Value else get_args(kind)[1] for name, kind in kinds.items()}
 
 
 def load(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
@@ -115,8 +122,8 @@ def traced(kernel: Kernel) -> str:
 
     def body(arguments: Address, item: Value, scratch: Address) -> None:
         values = {
-            name: arguments.follow(i) if kind is Address else arguments.load(I64, i)
-            for i, (name, kind) in enumerate(parameters(kernel).items())
+            name: arguments.load_address(i) if access else arguments.load(I64, i)
+            for i, (name, access) in enumerate(parameters(kernel).items())
         }
         kernel.run(item, scratch, **values)
 

@@ -25,6 +25,7 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.errors import UnsupportedModel
 
+CACHE_LINE = 64  # bytes
 _OVERRIDE = "DUNNOCK_ISA"
 _F16_MAX = 65504.0
 
@@ -104,7 +105,7 @@ class Isa:
         """The bytes of a 16-byte `table` that the bytes of `indexes` name."""
         found = constant(I8 * indexes.type.size, 0)
         for index in range(16):
-            found = select(indexes.view(I8).equals(index), table.lane(index), found)
+            found = select(indexes.view(I8) == index, table.lane(index), found)
         return found.view(I32)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:

@@ -10,7 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Literal, Self, TypeVar
+from enum import Flag, auto
+from typing import Annotated, Literal, Self, TypeVar
 
 
 @dataclass(frozen=True)
@@ -105,7 +106,8 @@ class Value:
     shift_signed = _operator("ashr")
     __lt__, __le__ = _operator("icmp slt", "fcmp olt"), _operator("icmp sle", "fcmp ole")
     __gt__, __ge__ = _operator("icmp sgt", "fcmp ogt"), _operator("icmp sge", "fcmp oge")
-    equals = _operator("icmp eq", "fcmp oeq")
+    __eq__ = _operator("icmp eq", "fcmp oeq")  # type: ignore[assignment]
+    __ne__ = _operator("icmp ne", "fcmp une")  # type: ignore[assignment]
 
     def to(self, element: Type, unsigned: bool = False) -> "Value":
         """The same numbers as another type of element."""
@@ -221,19 +223,19 @@ class Address(Value):
         place = self + _index(index) * type.size
         return instruction(type, f"load {'volatile ' * pinned}{type}, {place}, align 1")
 
-    def integer(self, index: Value | int = 0) -> Value:
+    def load_int(self, index: Value | int = 0) -> Value:
         """Element `index` of an array of int32, widened for arithmetic on addresses."""
         return self.load(I32, index).to(I64)
 
-    def record(self, kind: Callable[..., Record], index: Value) -> Record:
+    def load_record(self, kind: Callable[..., Record], index: Value) -> Record:
         """Element `index` of an array of named tuples of int32."""
         count = len(kind._fields)  # type: ignore[attr-defined]
-        return kind(*(self.integer(index * count + i) for i in range(count)))
+        return kind(*(self.load_int(index * count + i) for i in range(count)))
 
     def store(self, value: Value, index: Value | int = 0) -> None:
         statement(f"store {value}, {self + _index(index) * value.type.size}, align 1")
 
-    def follow(self, index: Value | int = 0) -> "Address":
+    def load_address(self, index: Value | int = 0) -> "Address":
         """Element `index` of an array of addresses."""
         return Address.of(self.load(ADDRESS, index))
 
@@ -251,6 +253,17 @@ class Address(Value):
     def prefetch(self) -> None:
         """Ask for this cache line. Any address will do: a prefetch never faults."""
         intrinsic("prefetch.p0", None, self, *(constant(I32, flag) for flag in (0, 3, 1)))
+
+
+class Access(Flag):
+    READ = auto()
+    WRITE = auto()
+
+
+# A kernel's signature says what it does with the memory at each address. Plans order calls by it.
+In = Annotated[Address, Access.READ]
+Out = Annotated[Address, Access.WRITE]  # the kernel may read back what it has written
+InOut = Annotated[Address, Access.READ | Access.WRITE]
 
 
 class Variable:

@@ -21,7 +21,7 @@ from dunnock.backends.cpu.jit.trace import (
     select,
 )
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Quantized
-from dunnock.backends.cpu.kernels.math import outer_sum, quantize
+from dunnock.backends.cpu.kernels.math import add_outer, quantize
 
 WIDEST_INPUT = 128  # the most `input_columns`: a row is read in whole runs of those
 
@@ -116,7 +116,7 @@ class FloatArithmetic(Arithmetic):
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
         for column in range(SLICE):
             xs = (x.load(F32, column, pinned=True) for x in inputs)
-            outer_sum(self.isa, tile, xs, (operand(column) for operand in weights))
+            add_outer(self.isa, tile, xs, (operand(column) for operand in weights))
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ class BFloatArithmetic(Arithmetic):
     def store_input(self, to: Address, slices: list[Value]) -> None:
         [x] = slices
         bits = x.view(I32)
-        nearest = select(x.equals(x), bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
+        nearest = select(x == x, bits + 0x7FFF + (bits >> 16 & 1), 0x7FC00000)
         to.store((nearest >> 16).to(I16))
 
     def operands(self, weights: Layout) -> Operands:

@@ -12,12 +12,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Generic, NamedTuple
 
-from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I32,
     Address,
+    In,
     Number,
+    Out,
     Value,
     Variable,
     constant,
@@ -29,15 +31,14 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
 from dunnock.backends.cpu.kernels.math import (
+    add_outer,
     fade,
     fold,
     maximum,
     minimum,
-    outer_sum,
     soft_cap,
     total,
 )
-from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.core.executor import PAGE_TOKENS
 
 SPAN = 256
@@ -47,7 +48,7 @@ _MASKED = -1e30
 _PAGE = F32 * PAGE_TOKENS
 
 
-class Task(NamedTuple, Generic[Number]):
+class AttentionTask(NamedTuple, Generic[Number]):
     """Some adjacent tokens of one sequence, over some spans. Stored as int32."""
 
     row: Number  # of the first token, in the step
@@ -60,7 +61,7 @@ class Task(NamedTuple, Generic[Number]):
     partial: Number  # where one token's partials go to be merged later; -1 to finish here
 
 
-class Merge(NamedTuple, Generic[Number]):
+class SpanMerge(NamedTuple, Generic[Number]):
     """A token whose spans were tasks of their own. Stored as int32."""
 
     row: Number
@@ -77,7 +78,7 @@ class Partials:
 
     @property
     def nbytes(self) -> int:
-        return 4 * self.size + LINE
+        return 4 * self.size + CACHE_LINE
 
     def clear(self, partial: Address) -> None:
         partial.store(constant(F32 * self.size, 0))
@@ -128,26 +129,26 @@ class Attend:
         item: Value,
         scratch: Address,
         *,
-        tokens: Address,  # how many in the step
-        task_count: Address,
-        tasks: Address,
-        table: Address,  # int32 pages, with one to spare at the end
-        turned: Address,
+        tokens: In,  # how many in the step
+        task_count: In,
+        tasks: In,
+        table: In,  # int32 pages, with one to spare at the end
+        turned: In,
         kv_heads: Value,
-        cache: Address,
+        cache: In,
         page_stride: Value,
         behind: Value,  # a token sees this many positions before its own,
         ahead: Value,  # and this many after
-        bias: Address,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
+        bias: In,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
-        spare: Address,  # partials to merge later, [tasks][heads]
-        out: Address,
+        spare: Out,  # partials to merge later, [tasks][heads]
+        out: Out,
         out_stride: Value,
     ) -> None:
         size, group, partials = self.cache.size, self.group, self.partials
-        head, index = item // task_count.integer(), item % task_count.integer()
-        task = tasks.record(Task[Value], index)
-        queries = turned + (head * tokens.integer() + task.row) * (4 * size * group)
+        head, index = item // task_count.load_int(), item % task_count.load_int()
+        task = tasks.load_record(AttentionTask[Value], index)
+        queries = turned + (head * tokens.load_int() + task.row) * (4 * size * group)
         rows, values = task.tokens * group, self.cache.values_offset
         scores, fresh = scratch, scratch + 4 * SPAN * _TILE_ROWS
         merged = fresh + _TILE_ROWS * partials.nbytes
@@ -161,7 +162,7 @@ class Attend:
             return begin, minimum(end, (span + 1) * SPAN)
 
         def page_at(start: Value) -> Address:
-            page = table.integer(task.table + start // PAGE_TOKENS)
+            page = table.load_int(task.table + start // PAGE_TOKENS)
             return cache + page * page_stride + head * self.cache.nbytes
 
         def add_bias(row: Value, start: Value, scores: Address) -> None:
@@ -257,11 +258,11 @@ class Attend:
             ]
             columns = [column + v * vector.lanes for v in range(across)]
             for k, vectors in right(columns, vector.lanes):
-                for line in range(0, row_size, LINE):
+                for line in range(0, row_size, CACHE_LINE):
                     (following + fetched.value + line).prefetch()
                 fetched.value += row_size
                 rows = (left.start + r * left.stride for r in range(height))
-                outer_sum(isa, tile, (row.load(F32, k, pinned=True) for row in rows), vectors)
+                add_outer(isa, tile, (row.load(F32, k, pinned=True) for row in rows), vectors)
             for to, totals in zip(places, tile, strict=True):
                 for v, sum in enumerate(totals):
                     to.store(sum.value, v)
@@ -297,7 +298,7 @@ def _largest_seen(
 
 @dataclass(frozen=True)
 class MergeSpans:
-    """An item is one `Merge` for one query head."""
+    """An item is one `SpanMerge` for one query head."""
 
     partials: Partials
 
@@ -314,14 +315,14 @@ class MergeSpans:
         item: Value,
         scratch: Address,
         *,
-        merges: Address,
+        merges: In,
         heads: Value,
-        spare: Address,
-        out: Address,
+        spare: In,
+        out: Out,
         out_stride: Value,
     ) -> None:
         merge, head, partials = (
-            merges.record(Merge[Value], item // heads),
+            merges.load_record(SpanMerge[Value], item // heads),
             item % heads,
             self.partials,
         )

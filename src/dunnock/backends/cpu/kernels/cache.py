@@ -10,10 +10,21 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
 
-from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I8, I16, Address, Type, Value, loop, tiles, when
-from dunnock.backends.cpu.kernels.math import inverse_root, minimum, quantize, total
-from dunnock.backends.cpu.kernels.matmul import LINE
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I8,
+    I16,
+    Address,
+    In,
+    Out,
+    Type,
+    Value,
+    loop,
+    tiles,
+    when,
+)
+from dunnock.backends.cpu.kernels.math import minimum, quantize, rsqrt, total
 from dunnock.core.executor import PAGE_TOKENS, KvType
 
 STORE_GROUP = 16  # tokens in an item
@@ -117,7 +128,7 @@ def norm_head(isa: Isa, x: Value, centered: bool | None, numbers: Address) -> Va
         return x
     x = x - head_sum(x) / x.type.lanes if centered else x
     weight, bias = ((numbers + 4).load(x.type, i) for i in range(2))
-    scale = inverse_root(head_sum(x * x) / x.type.lanes + numbers.load(F32))
+    scale = rsqrt(head_sum(x * x) / x.type.lanes + numbers.load(F32))
     return isa.fma(x * scale, weight, bias)
 
 
@@ -152,23 +163,23 @@ class StoreHeads:
         item: Value,
         scratch: Address,
         *,
-        tokens: Address,  # how many
-        positions: Address,  # int32 [tokens]
-        pages: Address,  # int32 [tokens]: the page of each
-        queries: Address,
+        tokens: In,  # how many
+        positions: In,  # int32 [tokens]
+        pages: In,  # int32 [tokens]: the page of each
+        queries: In,
         query_stride: Value,
-        keys: Address,  # null if another call stores them, and the values
-        values: Address,
+        keys: In,  # null if another call stores them, and the values
+        values: In,
         kv_stride: Value,
         group: Value,  # query heads for each KV head; 0 if another call turns them
-        numbers: Address,  # float32: the scale, then each norm's
-        query_scales: Address,  # float32 [positions]; may be null
-        rope: Address,  # float32 [positions][2][pairs]
-        cache: Address,  # this layer's share of page 0
+        numbers: In,  # float32: the scale, then each norm's
+        query_scales: In,  # float32 [positions]; may be null
+        rope: In,  # float32 [positions][2][pairs]
+        cache: Out,  # this layer's share of page 0
         page_stride: Value,
-        out: Address,
+        out: Out,
     ) -> None:
-        size, count = self.cache.size, tokens.integer()
+        size, count = self.cache.size, tokens.load_int()
         vector, groups = F32 * size, (count + (STORE_GROUP - 1)) // STORE_GROUP
         head, first = item // groups, item % groups * STORE_GROUP
 
@@ -177,14 +188,14 @@ class StoreHeads:
             return norm_head(self.isa, x, self.centered[which], own)
 
         for token in loop(first, minimum(first + STORE_GROUP, count)):
-            position = positions.integer(token)
+            position = positions.load_int(token)
             turns = rope + position * (8 * self.pairs)
             # Rows are too far apart for the CPU to see the next one coming.
-            for line in loop(0, group * vector.size, LINE):
+            for line in loop(0, group * vector.size, CACHE_LINE):
                 (
                     queries + (token + 2) * query_stride + head * group * vector.size + line
                 ).prefetch()
-            for offset in range(0, vector.size, LINE):
+            for offset in range(0, vector.size, CACHE_LINE):
                 for rows in (keys, values):
                     (rows + (token + 2) * kv_stride + head * vector.size + offset).prefetch()
             for member in loop(0, group):
@@ -195,7 +206,7 @@ class StoreHeads:
                     to.store(to.load(vector) * query_scales.load(F32, position))
 
             with when(keys.is_set):
-                page = cache + pages.integer(token) * page_stride + head * self.cache.nbytes
+                page = cache + pages.load_int(token) * page_stride + head * self.cache.nbytes
                 slot, place = position % PAGE_TOKENS, token * kv_stride
                 self.cache.store_value(page, slot, normed(2, (values + place).load(vector, head)))
                 self._turn(normed(1, (keys + place).load(vector, head)), turns, scratch)

@@ -2,9 +2,8 @@
 
 from dataclasses import dataclass
 
-from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I32, Address, Value, Variable, loop
-from dunnock.backends.cpu.kernels.matmul import LINE
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
+from dunnock.backends.cpu.jit.trace import F32, I32, Address, In, Value, Variable, loop
 
 READ_BYTES = 1 << 20  # in an item
 _STREAMS = 4  # several at once get more from memory than one
@@ -15,12 +14,12 @@ _CHAINS, _ROUNDS = 12, 100_000
 class ReadMemory:
     isa: Isa
 
-    scratch_size = LINE
+    scratch_size = CACHE_LINE
 
-    def run(self, item: Value, scratch: Address, *, memory: Address) -> None:
-        line = I32 * (LINE // 4)
+    def run(self, item: Value, scratch: Address, *, memory: In) -> None:
+        line = I32 * (CACHE_LINE // 4)
         seen = Variable(scratch.load(line))
-        for offset in loop(0, READ_BYTES // _STREAMS, LINE):
+        for offset in loop(0, READ_BYTES // _STREAMS, CACHE_LINE):
             for stream in range(0, READ_BYTES, READ_BYTES // _STREAMS):
                 place = memory + (item * READ_BYTES + offset + stream)
                 (place + 1024).prefetch()
@@ -35,13 +34,13 @@ class MultiplyAdd:
     isa: Isa
     floats: bool
 
-    scratch_size = LINE * (_CHAINS + 1)
+    scratch_size = CACHE_LINE * (_CHAINS + 1)
 
     @property
     def per_item(self) -> int:
         return _CHAINS * _ROUNDS * self.isa.lanes * (1 if self.floats else 4)
 
-    def run(self, item: Value, scratch: Address, *, zeros: Address) -> None:
+    def run(self, item: Value, scratch: Address, *, zeros: In) -> None:
         isa = self.isa
         vector = (F32 if self.floats else I32) * isa.lanes
         sums = [Variable(zeros.load(vector, pinned=True)) for _ in range(_CHAINS)]

@@ -12,7 +12,7 @@ from dunnock.backends.cpu.kernels.arithmetic import (
     input_word,
 )
 from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Layout, Quantized
-from dunnock.backends.cpu.kernels.math import fold, outer_sum, quantize
+from dunnock.backends.cpu.kernels.math import add_outer, fold, quantize
 
 _QUADS = SLICE // 4
 _SCALE, _STARTS = _QUADS, _QUADS + 1  # places in an input, in words
@@ -78,7 +78,7 @@ class ByteArithmetic(Arithmetic):
         for weights, inputs in block.again if self.has_minimum else ():
             for g in range(self._groups, 2 * self._groups):
                 sums = (x.load(F32, _STARTS + g, pinned=True) for x in inputs)
-                outer_sum(self.isa, tile, sums, (operand(_QUADS + g) for operand in weights))
+                add_outer(self.isa, tile, sums, (operand(_QUADS + g) for operand in weights))
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Address]) -> None:
         isa, quads = self.isa, self.group // 4

@@ -19,7 +19,9 @@ from dunnock.backends.cpu.jit.trace import (
     I32,
     I64,
     Address,
+    In,
     Number,
+    Out,
     Value,
     Variable,
     call,
@@ -85,23 +87,27 @@ class Replay:
         item: Value,
         board: Address,
         *,
-        calls: Address,
-        stages: Address,  # int32 [stages + 1]: where each starts in `calls`
+        calls: In,
+        stages: In,  # int32 [stages + 1]: where each starts in `calls`
         stop: Value,
         threads: Value,
-        ticks: Address,  # int64 [stages]: how long each took; may be null
+        ticks: Out,  # int64 [stages]: how long each took; may be null
     ) -> None:
         for stage in loop(item, stop):
             with when(ticks.is_set):
                 ticks.store(_now(), stage)
-            first, items = stages.integer(stage), Variable(0)
+            first, items = stages.load_int(stage), Variable(0)
             board.store(calls + first * (8 * len(Call._fields)), Board.CALLS)
-            for index in loop(0, stages.integer(stage + 1) - first):
+            for index in loop(0, stages.load_int(stage + 1) - first):
                 at = calls + (first + index) * (8 * len(Call._fields))
-                count, per_item, times = at.follow(2).integer(), at.load(I64, 3), at.load(I64, 4)
+                count, per_item, times = (
+                    at.load_address(2).load_int(),
+                    at.load(I64, 3),
+                    at.load(I64, 4),
+                )
                 items.value += (count + per_item - 1) // per_item * times
                 board.store(items.value, index + Board.ENDS)
-            with when(items.value.equals(1)):
+            with when(items.value == 1):
                 _run(board, constant(I64, 0), constant(I64, 0))
             with when(items.value > 1):
                 self._share(board, items.value, threads)
@@ -117,7 +123,11 @@ class Replay:
             _seat(board, thread).release(end << 32 | start)
             asleep = _seat(board, thread) + 8 * Seat.ASLEEP
             with when(asleep.acquire() > 0), when(asleep.update("xchg", 0) > 0):
-                call(board.follow(Board.WAKE), None, _seat(board, thread).follow(Seat.LOCK))
+                call(
+                    board.load_address(Board.WAKE),
+                    None,
+                    _seat(board, thread).load_address(Seat.LOCK),
+                )
         _drain(board, constant(I64, 0))
         turns = Variable(0)
         with repeat(lambda: done.acquire() < target):
@@ -127,8 +137,8 @@ class Replay:
                 nap = board.load(I64, Board.NAP)
                 with when(nap > 0):
                     _wait(board, constant(I64, 0), nap)
-                with when(nap.equals(0)):
-                    call(board.follow(Board.OFFER), I32)
+                with when(nap == 0):
+                    call(board.load_address(Board.OFFER), I32)
 
 
 @dataclass(frozen=True)
@@ -175,8 +185,8 @@ def _has_items(range: Value) -> Value:
 
 
 def _wait(board: Address, thread: Value, microseconds: Value) -> None:
-    lock = _seat(board, thread).follow(Seat.LOCK)
-    call(board.follow(Board.WAIT), I32, lock, microseconds, constant(I32, 0))
+    lock = _seat(board, thread).load_address(Seat.LOCK)
+    call(board.load_address(Board.WAIT), I32, lock, microseconds, constant(I32, 0))
 
 
 def _drain(board: Address, thread: Value, offered: Variable | None = None) -> None:
@@ -193,7 +203,7 @@ def _drain(board: Address, thread: Value, offered: Variable | None = None) -> No
                 # The division is unsigned, so a clock that went back counts as late too.
                 with when((_now() - offered.value) // board.load(I64, Board.OFFER_TICKS) > 0):
                     done.update("add", finished.value)
-                    call(board.follow(Board.OFFER), I32)
+                    call(board.load_address(Board.OFFER), I32)
                     finished.value, offered.value = constant(I64, 0), _now()
         with when(finished.value > 0):
             done.update("add", finished.value)
@@ -204,6 +214,6 @@ def _run(board: Address, item: Value, thread: Value) -> None:
     with repeat(lambda: board.load(I64, index.value + Board.ENDS) <= item):
         index.value += 1
     start = select(index.value > 0, board.load(I64, index.value + (Board.ENDS - 1)), 0)
-    at = board.follow(Board.CALLS) + index.value * (8 * len(Call._fields))
-    scratch = board.follow(Board.SCRATCH) + thread * board.load(I64, Board.SCRATCH_STRIDE)
-    call(at.follow(0), None, at.follow(1), item - start, scratch)
+    at = board.load_address(Board.CALLS) + index.value * (8 * len(Call._fields))
+    scratch = board.load_address(Board.SCRATCH) + thread * board.load(I64, Board.SCRATCH_STRIDE)
+    call(at.load_address(0), None, at.load_address(1), item - start, scratch)

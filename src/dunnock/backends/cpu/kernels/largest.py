@@ -7,6 +7,8 @@ from dunnock.backends.cpu.jit.trace import (
     F32,
     I32,
     Address,
+    In,
+    Out,
     Value,
     Variable,
     constant,
@@ -42,14 +44,14 @@ class Largest:
         item: Value,
         scratch: Address,
         *,
-        logits: Address,
+        logits: In,
         stride: Value,
         width: Value,
-        top: Address,  # at most MOST_LARGEST and `width`
-        failed: Address,  # int32, set if a row is not finite or leaves too many candidates
-        out: Address,  # float32 [rows][2][top]: ascending ids, then their logits
+        top: In,  # at most MOST_LARGEST and `width`
+        failed: Out,  # int32, set if a row is not finite or leaves too many candidates
+        out: Out,  # float32 [rows][2][top]: ascending ids, then their logits
     ) -> None:
-        row, wanted, maxima = logits + item * stride, top.integer(), scratch
+        row, wanted, maxima = logits + item * stride, top.load_int(), scratch
         ids, values = (scratch + 4 * (_COLUMNS + i * (_CANDIDATES + SLICE)) for i in range(2))
 
         maxima.store(constant(F32 * _COLUMNS, _LOWEST))
@@ -60,7 +62,7 @@ class Largest:
             sizes.value = maximum(sizes.value, magnitude(x).view(I32))
         floor = Variable(constant(F32, _LOWEST))
         for column in loop(0, _COLUMNS):
-            with when(_rank(maxima, constant(width.type, _COLUMNS), column).equals(wanted - 1)):
+            with when(_rank(maxima, constant(width.type, _COLUMNS), column) == wanted - 1):
                 floor.value = maxima.load(F32, column)
 
         found = Variable(0)
@@ -73,7 +75,7 @@ class Largest:
                     found.value += (row.load(F32, id) >= floor.value).to(id.type, unsigned=True)
 
         usable = (fold(maximum, sizes.value) < _INFINITY_BITS) & (found.value < _CANDIDATES)
-        with when(usable.equals(0)):
+        with when(usable == 0):
             failed.store(constant(I32, 1))
         kept = Variable(2 * item * wanted)
         for index in loop(0, select(usable, found.value, 0)):
@@ -96,6 +98,6 @@ def _rank(values: Address, count: Value, index: Value) -> Value:
     own, larger = values.load(F32, index), Variable(constant(I32 * SLICE, 0))
     for start in loop(0, count, SLICE):
         x = _slice(values, start, count)
-        ahead = (x > own) | x.equals(own) & (_places(start) < index.to(I32))
+        ahead = (x > own) | (x == own) & (_places(start) < index.to(I32))
         larger.value += ahead.to(I32, unsigned=True)
     return total(larger.value).to(count.type)

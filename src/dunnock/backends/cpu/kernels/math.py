@@ -50,7 +50,7 @@ def magnitude(x: Value) -> Value:
     return (x.view(I32) & 0x7FFFFFFF).view(F32)
 
 
-def inverse_root(x: Value) -> Value:
+def rsqrt(x: Value) -> Value:
     return 1.0 / intrinsic(f"sqrt.{x.type.suffix}", x.type, x)
 
 
@@ -65,7 +65,7 @@ def quantize(x: Value, limit: int) -> tuple[Value, Value]:
     return nearest(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)
 
 
-def outer_sum(
+def add_outer(
     isa: Isa, tile: Sequence[Sequence[Variable]], down: Iterable[Value], across: Iterable[Value]
 ) -> None:
     """tile[i][j] += down[i] * across[j], with only the shorter side held in registers."""

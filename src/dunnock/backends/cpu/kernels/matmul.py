@@ -4,10 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
-from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
     Address,
+    In,
+    Out,
     Type,
     Value,
     Variable,
@@ -40,7 +42,6 @@ from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.signs import SignArithmetic
 from dunnock.backends.cpu.kernels.words import Int16Arithmetic
 
-LINE = 64
 _STAGE_BYTES = 18 << 10  # about half an L1 cache
 _RUN_BYTES = 128 << 10  # of weights that are read in place: well within an L2 cache
 
@@ -66,7 +67,7 @@ def arithmetic_for(isa: Isa, layout: type[Layout], exact: bool) -> Arithmetic:
 
 
 @dataclass(frozen=True)
-class Product:
+class Matmul:
     """An item is one panel for one group of tokens.
 
     A few tokens decode the weights in registers as they stream past. More tokens share a stage:
@@ -88,33 +89,33 @@ class Product:
     @property
     def scratch_size(self) -> int:
         slices = 0 if self.arithmetic.in_place else self._stage_blocks * self._slices
-        return slices * self._staged_size + self._totals_size + LINE
+        return slices * self._staged_size + self._totals_size + CACHE_LINE
 
     def run(
         self,
         item: Value,
         scratch: Address,
         *,
-        tokens: Address,  # how many
-        weights: Address,
+        tokens: In,  # how many
+        weights: In,
         panels: Value,
         blocks: Value,  # in a row
-        inputs: Address,
+        inputs: In,
         input_stride: Value,
-        bias: Address,  # may be null
-        residual: Address,  # may be null
-        out: Address,
+        bias: In,  # may be null
+        residual: In,  # may be null
+        out: Out,
         out_stride: Value,  # of `residual` too
     ) -> None:
         group = self.arithmetic.token_group
         first, panel = item // panels * group, item % panels
-        count = minimum(tokens.integer() - first, group)
+        count = minimum(tokens.load_int() - first, group)
         own = self._planes.step(self._planes.starts(weights, panels * blocks), panel * blocks)
         inputs += first * input_stride
         results, offset = F32 * self.panel_rows, panel * (4 * self.panel_rows)
 
         def fetch_results(token: Value) -> None:
-            for line in range(0, results.size, LINE):
+            for line in range(0, results.size, CACHE_LINE):
                 place = (first + token) * out_stride + offset + line
                 (out + place).prefetch()
                 with when(residual.is_set):
@@ -146,7 +147,7 @@ class Product:
     ) -> None:
         vectors, planes = range(self.arithmetic.vectors), self._planes
         lines = sorted(
-            (at, p) for p, size in enumerate(planes.sizes) for at in range(0, size, LINE)
+            (at, p) for p, size in enumerate(planes.sizes) for at in range(0, size, CACHE_LINE)
         )
         share = -(-len(lines) // self._slices)
         tile = [[Variable(constant(self._vector, 0)) for _ in vectors] for _ in inputs]
@@ -189,15 +190,15 @@ class Product:
         fetch_results: Callable[[Value], None],
         finish: Callable[[Value, Value], None],
     ) -> None:
-        arithmetic, stage = self.arithmetic, totals + (self._totals_size + LINE)
+        arithmetic, stage = self.arithmetic, totals + (self._totals_size + CACHE_LINE)
         vectors = range(arithmetic.vectors)
         for token in loop(0, count):
             totals.store(constant(F32 * self.panel_rows, 0), token)
         # While the tokens work on one stage, they fetch the next one's weights between them.
         # Each slice of a tile takes one plane. Its cursor is in memory: registers are scarce.
-        planes, cursors, turn = self._planes, stage + -LINE, len(self._planes.sizes)
+        planes, cursors, turn = self._planes, stage + -CACHE_LINE, len(self._planes.sizes)
         paces = [size * turn * arithmetic.tokens // self._slices for size in planes.sizes]
-        lines = range(0, max(paces) // (2 * self._direct + 1) // 2 + 1, LINE)
+        lines = range(0, max(paces) // (2 * self._direct + 1) // 2 + 1, CACHE_LINE)
         for plane, pace in enumerate(paces):
             cursors.store(constant(count.type, pace) // count + 1, turn + plane)
 
@@ -207,8 +208,8 @@ class Product:
                 if fetch:
                     cursor = cursors + slice % turn * 8
                     for line in lines:
-                        (cursor.follow() + line).prefetch()
-                    cursor.store(cursor.follow() + cursor.load(count.type, turn))
+                        (cursor.load_address() + line).prefetch()
+                    cursor.store(cursor.load_address() + cursor.load(count.type, turn))
                 yield operands(slice), [x + slice * arithmetic.input_size for x in rows]
 
         for start in loop(0, blocks, self._stage_blocks):
@@ -220,7 +221,7 @@ class Product:
             for plane, following in enumerate(planes.step(panel, start + staged)):
                 cursors.store(following, plane)
             for token, size in tiles(count, range(arithmetic.tokens, 0, -1)):
-                with when((start + staged).equals(blocks)):
+                with when(start + staged == blocks):
                     for t in range(size):
                         fetch_results(token + t)
                 row = totals + token * (4 * self.panel_rows)
@@ -236,7 +237,7 @@ class Product:
                     own = [x + index * (self._slices * arithmetic.input_size) for x in rows]
                     arithmetic.add_block(tile, Block(passes(True), passes(False), scale, own))
                 self._save(tile, row)
-                with when((start + staged).equals(blocks)):
+                with when(start + staged == blocks):
                     finish(token, token + size)
 
     def _stored(self, first: list[Address], slice: Value) -> list[Operands]:

@@ -4,11 +4,14 @@ import math
 from dataclasses import dataclass
 from typing import Generic, NamedTuple
 
-from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
     Address,
+    In,
+    InOut,
     Number,
+    Out,
     Value,
     Variable,
     constant,
@@ -19,30 +22,29 @@ from dunnock.backends.cpu.kernels.cache import head_sum, norm_head
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.math import (
     activate,
+    add_outer,
     exp,
-    inverse_root,
     minimum,
-    outer_sum,
+    rsqrt,
     softplus,
 )
-from dunnock.backends.cpu.kernels.matmul import LINE
 from dunnock.models.ops import Activation
 
-CONVOLVE_GROUP = 512  # columns in an item
+CONV_COLUMNS = 512  # columns in an item
 _BLOCK = 32  # tokens that pass over one strip of a state while it is in the L1 cache
 
 
-class Run(NamedTuple, Generic[Number]):
+class Segment(NamedTuple, Generic[Number]):
     """One sequence's tokens in a step. Stored as int32."""
 
-    row: Number  # of the first
+    row: Number  # of the first token, in the step
     tokens: Number
-    position: Number  # of the first
-    slot: Number
+    position: Number  # of the first token, in the sequence
+    slot: Number  # which holds the sequence's states
 
 
 @dataclass(frozen=True)
-class Convolve:
+class CausalConv:
     """An item is one sequence for a group of columns. States and weights are in slices:
     [slices][taps - 1][32], and [slices][taps + 1][32] with the bias last.
     """
@@ -58,29 +60,26 @@ class Convolve:
         item: Value,
         scratch: Address,
         *,
-        run_count: Address,
-        runs: Address,
-        x: Address,
+        segment_count: In,
+        segments: In,
+        x: In,
         width: Value,
-        weights: Address,
-        states: Address,
+        weights: In,
+        states: InOut,
         slot_stride: Value,
-        out: Address,
+        out: Out,
         stride: Value,  # of `x` and `out`
     ) -> None:
-        run, vector, kept = (
-            runs.record(Run[Value], item % run_count.integer()),
-            F32 * SLICE,
-            self.taps - 1,
-        )
-        first = item // run_count.integer() * CONVOLVE_GROUP
-        columns = first, minimum(first + CONVOLVE_GROUP, width), SLICE
-        state = states + run.slot * slot_stride
-        with when(run.position.equals(0)):
+        segment = segments.load_record(Segment[Value], item % segment_count.load_int())
+        vector, kept = F32 * SLICE, self.taps - 1
+        first = item // segment_count.load_int() * CONV_COLUMNS
+        columns = first, minimum(first + CONV_COLUMNS, width), SLICE
+        state = states + segment.slot * slot_stride
+        with when(segment.position == 0):
             for column in loop(*columns):
                 for tap in range(kept):
                     (state + column * (4 * kept)).store(constant(vector, 0), tap)
-        for row in loop(run.row, run.row + run.tokens):
+        for row in loop(segment.row, segment.row + segment.tokens):
             for column in loop(*columns):
                 past, weight = state + column * (4 * kept), weights + column * (4 * self.taps + 4)
                 place, y = row * stride + 4 * column, weight.load(vector, self.taps)
@@ -93,7 +92,7 @@ class Convolve:
 
 
 @dataclass(frozen=True)
-class Delta:
+class GatedDelta:
     """An item is one sequence for one head. A state is cut into strips of value columns, which
     do not affect each other: [heads][strips][key size][strip].
     """
@@ -115,44 +114,46 @@ class Delta:
     @property
     def _prepared_size(self) -> int:
         """One token's query and key, then its decay, its strength and their dot product."""
-        return 8 * self.key_size + LINE
+        return 8 * self.key_size + CACHE_LINE
 
     def run(
         self,
         item: Value,
         scratch: Address,
         *,
-        run_count: Address,
-        runs: Address,
-        x: Address,
+        segment_count: In,
+        segments: In,
+        x: In,
         stride: Value,
-        decays: Address,
-        strengths: Address,
+        decays: In,
+        strengths: In,
         gate_stride: Value,
         heads: Value,
         key_heads: Value,
-        gates: Address,  # float32 [heads][2]: the rate, and the decay's bias
-        norm: Address,
-        states: Address,
+        gates: In,  # float32 [heads][2]: the rate, and the decay's bias
+        norm: In,
+        states: InOut,
         slot_stride: Value,
-        out: Address,
+        out: Out,
         out_stride: Value,
     ) -> None:
         isa, keys, values = self.isa, F32 * self.key_size, F32 * self.value_size
-        run, head = runs.record(Run[Value], item % run_count.integer()), item // run_count.integer()
+        segment = segments.load_record(Segment[Value], item % segment_count.load_int())
+        head = item // segment_count.load_int()
         key_head = head % key_heads if self.tiled else head // (heads // key_heads)
         size = self.key_size * values.size
-        state, stop = states + run.slot * slot_stride + head * size, run.row + run.tokens
-        with when(run.position.equals(0)):
+        state = states + segment.slot * slot_stride + head * size
+        stop = segment.row + segment.tokens
+        with when(segment.position == 0):
             for row in loop(0, self.key_size):
                 state.store(constant(values, 0), row)
 
-        for first in loop(run.row, stop, _BLOCK):
+        for first in loop(segment.row, stop, _BLOCK):
             rows = first, minimum(first + _BLOCK, stop)
             for row in loop(*rows):
                 prepared = scratch + (row - first) * self._prepared_size
                 q, k = ((x + row * stride).load(keys, i * key_heads + key_head) for i in range(2))
-                q, k = (v * inverse_root(head_sum(v * v) + 1e-6) for v in (q, k))
+                q, k = (v * rsqrt(head_sum(v * v) + 1e-6) for v in (q, k))
                 q *= self.key_size**-0.5
                 decay, strength = (
                     (g + row * gate_stride).load(F32, head) for g in (decays, strengths)
@@ -188,7 +189,7 @@ class Delta:
             for i in (start + j for j in range(4)):
                 sides = (prepared.load(F32, i + side * size) for side in range(2))
                 row = (strip.load(vector, i * len(across) + v, pinned=True) for v in across)
-                outer_sum(isa, read, sides, row)
+                add_outer(isa, read, sides, row)
         decay, strength, overlap = (prepared.load(F32, 2 * size + i) for i in range(3))
         updates = [(value.load(vector, v) - read[1][v].value * decay) * strength for v in across]
         for v in across:

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from dunnock.backends.cpu.jit.isa import Isa
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I32,
     Address,
+    In,
+    Out,
     Value,
     Variable,
     constant,
@@ -19,8 +21,7 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
-from dunnock.backends.cpu.kernels.math import activate, inverse_root, minimum, total
-from dunnock.backends.cpu.kernels.matmul import LINE
+from dunnock.backends.cpu.kernels.math import activate, minimum, rsqrt, total
 from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item
@@ -50,15 +51,15 @@ class MapRows:
         item: Value,
         scratch: Address,
         *,
-        tokens: Address,  # how many
-        sources: Address,  # int32 [tokens]: the row of `x` that each one reads; may be null
-        x: Address,
+        tokens: In,  # how many
+        sources: In,  # int32 [tokens]: the row of `x` that each one reads; may be null
+        x: In,
         offset: Value,  # bytes to skip in each row of `x`
-        other: Address,
+        other: In,
         stride: Value,  # of both
         width: Value,
-        numbers: Address,  # a factor; or epsilon, then slices of weights and biases in turn
-        out: Address,
+        numbers: In,  # a factor; or epsilon, then slices of weights and biases in turn
+        out: Out,
         out_stride: Value,
     ) -> None:
         def inside(values: Value, column: Value) -> Value:
@@ -87,7 +88,7 @@ class MapRows:
                 case "rms_norm" | "layer_norm":
                     centre = mean(own) if name == "layer_norm" else 0.0
                     variance = mean(lambda column: (own(column) - centre) * (own(column) - centre))
-                    scale = inverse_root(variance + numbers.load(F32))
+                    scale = rsqrt(variance + numbers.load(F32))
                     return lambda column: self.isa.fma(
                         (own(column) - centre) * scale,
                         *((numbers + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
@@ -98,16 +99,16 @@ class MapRows:
                     return lambda column: activate(self.isa, own(column), name)
 
         first = item * ROW_GROUP
-        for token in loop(first, minimum(first + ROW_GROUP, tokens.integer())):
+        for token in loop(first, minimum(first + ROW_GROUP, tokens.load_int())):
             source = Variable(token)
             with when(sources.is_set):
-                source.value = sources.integer(token)
+                source.value = sources.load_int(token)
             rows = x + offset + source.value * stride, other + source.value * stride
             slices, step = function(*rows), self.arithmetic.input_columns
             for start in loop(0, width, step):
                 # A long step's rows have left the cache, and the CPU alone fetches them too late.
                 for row in rows[: 1 + (self.gated or self.function == "add")]:
-                    for line in range(0, 4 * step, LINE):
+                    for line in range(0, 4 * step, CACHE_LINE):
                         (row + (stride + 4 * start + line)).prefetch()
                 to = out + token * out_stride + start // step * self.arithmetic.stored_size
                 columns = (start + offset for offset in range(0, step, SLICE))
@@ -130,14 +131,14 @@ class LookUp:
         item: Value,
         scratch: Address,
         *,
-        ids: Address,  # int32 [tokens]
-        weights: Address,
+        ids: In,  # int32 [tokens]
+        weights: In,
         panels: Value,
         blocks: Value,  # in a row
-        out: Address,
+        out: Out,
         out_stride: Value,
     ) -> None:
-        rows, row = self.panel_rows, ids.integer(item)
+        rows, row = self.panel_rows, ids.load_int(item)
         planes = Planes(self.layout.fields, rows, self.planes)
         for index in loop(0, blocks):
             block = planes.step(

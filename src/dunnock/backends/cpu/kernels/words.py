@@ -8,11 +8,11 @@ from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, Block, Operands,
 from dunnock.backends.cpu.kernels.layouts import SLICE, Int16, Layout
 from dunnock.backends.cpu.kernels.math import (
     fold,
-    inverse_root,
     magnitude,
     maximum,
     minimum,
     nearest,
+    rsqrt,
     total,
 )
 
@@ -33,7 +33,7 @@ class Int16Arithmetic(Arithmetic):
         largest = fold(maximum, sizes).view(F32)
         scaled = [x * (Int16.limit / maximum(largest, 1e-30)) for x in slices]
         squares = total(reduce(Value.__add__, [x * x for x in scaled]))
-        shrink = minimum(1.0, Int16.length * inverse_root(squares))
+        shrink = minimum(1.0, Int16.length * rsqrt(squares))
         for index, x in enumerate(scaled):
             place = to + index * self.input_size
             place.store(nearest(x * shrink).to(I16))
