@@ -114,7 +114,7 @@ answer()
 @pytest.mark.parametrize(
     ("command", "function"),
     [
-        ("run", "weights.Matrix.pack"),
+        ("run", "weights.PackedMatrix.pack"),
         ("run", "jit.compiler.optimized"),
         ("run", "pool.ThreadPool.replay"),
         ("embed", "pool.ThreadPool.replay"),
