@@ -15,9 +15,8 @@ import time
 from collections.abc import Callable
 from itertools import count
 
-from dunnock import Model, ModelConfig, SamplingParams
-from dunnock.engine.hosted import HostedScheduler
-from dunnock.llm.drafting import build_drafter
+from dunnock import Model, ModelConfig, SamplingParams, Scheduler
+from dunnock.llm.drafting import build_speculation
 from dunnock.llm.sizing import build_context
 
 PASSAGE = (
@@ -82,7 +81,7 @@ def workloads(model: Model) -> dict[str, Callable[[int], Requests]]:
     }
 
 
-def race(sides: list[HostedScheduler], requests: Requests) -> tuple[int, list[float]]:
+def race(sides: list[Scheduler], requests: Requests) -> tuple[int, list[float]]:
     """Always step the side that has fewer tokens. The tokens of one, and the seconds of each."""
     running = [[side.submit(*request) for request in requests] for side in sides]
     seconds, tokens, last = [0.0, 0.0], [0, 0], 1
@@ -111,10 +110,10 @@ def main() -> None:
     if unknown := set(arguments.workloads) - known.keys():
         parser.error(f"there is no workload {min(unknown)}, only {', '.join(known)}")
     contexts = [build_context(model, 16, 8192, "auto") for _ in range(2)]
-    drafter = build_drafter(contexts[0], "auto", arguments.draft_model)
-    off, on = ([HostedScheduler(context) for context in contexts] for _ in range(2))
+    speculation = build_speculation(contexts[0], "auto", arguments.draft_model)
+    off, on = ([Scheduler(context) for context in contexts] for _ in range(2))
     for scheduler in () if arguments.control else on:
-        scheduler.draft_with(drafter)
+        scheduler._batcher.policy.speculation = speculation
 
     def drafts() -> tuple[int, int]:
         stats = [scheduler.stats() for scheduler in on]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from dunnock import ModelConfig, Scheduler
+from dunnock.engine.speculation import Speculation
 from dunnock.export.quantize import write_gguf
 from tests.tiny import tiny_model
 
@@ -121,3 +122,7 @@ def before_each_pass(context, hook):
             return getattr(executor, name)
 
     sequences._executor = Hooked()
+
+
+def draft_with(scheduler, drafter):
+    scheduler._batcher.policy.speculation = drafter and Speculation(drafter)

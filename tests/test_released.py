@@ -21,7 +21,9 @@ CONSTRUCTED = "LLM AsyncLLM Assistant ModelConfig PoolerConfig SamplingParams Sc
 RETURNED = (Classification, Logprob, Ranked, SchedulerStats)
 # docs/python.md names these as the only ones that are not promised.
 PROVISIONAL = {
+    "AsyncLLM": "engine pooler",
     "Context": "lock sequences",
+    "LLM": "engine pooler",
     "Model": "available_memory capabilities chat_template identity kv_bytes_per_token "
     "open_sequences recipe sampling_defaults state_bytes",
     "SamplingParams": "constraint",

@@ -10,9 +10,10 @@ if TYPE_CHECKING:
     from dunnock.core.config import ModelConfig
     from dunnock.core.context import Context
     from dunnock.core.model import Model
-    from dunnock.engine.request import BatchRequest, Priority, RequestState
+    from dunnock.engine.request import Priority
     from dunnock.engine.results import Completion, Delta
     from dunnock.engine.scheduler import Scheduler
+    from dunnock.engine.status import BatchRequest, RequestState
     from dunnock.llm.asynchronous import AsyncLLM
     from dunnock.llm.blocking import LLM
     from dunnock.pooling.config import PoolerConfig
@@ -51,7 +52,7 @@ _MODULES = {
     "Assistant": "assistant",
     "AsyncLLM": "llm.asynchronous",
     "Batch": "core.batch",
-    "BatchRequest": "engine.request",
+    "BatchRequest": "engine.status",
     "Completion": "engine.results",
     "Context": "core.context",
     "ContextBuilder": "core.builder",
@@ -60,7 +61,7 @@ _MODULES = {
     "ModelConfig": "core.config",
     "PoolerConfig": "pooling.config",
     "Priority": "engine.request",
-    "RequestState": "engine.request",
+    "RequestState": "engine.status",
     "SamplingParams": "sampling.params",
     "Scheduler": "engine.scheduler",
     "Tokenizer": "text.tokenizer.tokenizer",

@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import groupby
 from typing import Any, Self, TypeVar, overload
 
 from dunnock.checks import shown
-from dunnock.errors import InferenceError, InvalidRequest
-from dunnock.llm.base import chat_prompt, one_answer
-from dunnock.llm.blocking import LLM, interleaved
+from dunnock.engine.request import Request, chat_request
+from dunnock.engine.stream import ResultStream
+from dunnock.errors import ContextLengthExceeded, InferenceError, InvalidRequest
+from dunnock.llm.base import one_answer
+from dunnock.llm.blocking import LLM
 from dunnock.sampling.params import CONSTRAINTS, SamplingParams, is_type
 
 T = TypeVar("T")
@@ -108,24 +109,23 @@ class Assistant:
             raise InvalidRequest(f"ask_many takes a list of texts, not {shown(texts)}")
         params = self._params if params is None else one_answer(params)
         on_token = self.on_token if on_token is None else on_token
-        prompts = [self._prompt(_checked(text), params) for text in texts]
-        call, deltas = interleaved(self._llm, [p[0] for p in prompts], [p[1] for p in prompts])
-        pieces: list[list[str]] = [[] for _ in prompts]
+        requests = [self._request(_checked(text), params) for text in texts]
+        pieces: list[list[str]] = [[] for _ in requests]
         stopped: set[int] = set()
-        with closing(deltas):
-            for delta in deltas:
+        with ResultStream(self._llm.engine, requests) as stream:
+            for delta in stream:
                 if delta.text and delta.index not in stopped:
                     pieces[delta.index].append(delta.text)
                     if on_token is not None and on_token(delta.text) is False:
                         stopped.add(delta.index)
-                        call.stop(delta.index)
+                        stream.stop(delta.index)
         return [
             Answer(
                 text="".join(pieces[index]),
                 reasoning=completion.reasoning,
                 is_complete=completion.finish_reason == "stop" and index not in stopped,
             )
-            for index, completion in enumerate(call.completions())
+            for index, completion in enumerate(stream.completions())
         ]
 
     def choose(self, text: str, options: Iterable[T], params: SamplingParams | None = None) -> T:
@@ -168,17 +168,20 @@ class Assistant:
         self._messages += ((role, _checked(text)),)
         return self
 
-    def _prompt(self, text: str, params: SamplingParams) -> tuple[list[int], SamplingParams]:
-        def prompt(messages: Sequence[_Message]) -> tuple[list[int], SamplingParams]:
-            model, listed = self._llm.model, _as_dicts(messages)
-            return chat_prompt(model, listed, params, chat_template_kwargs=self._options)
+    def _request(self, text: str, params: SamplingParams) -> Request:
+        def request(messages: Sequence[_Message]) -> Request:
+            context, listed = self._llm.engine.context, _as_dicts(messages)
+            return chat_request(context, listed, params, chat_template_kwargs=self._options)
 
         messages = (*self._messages, ("user", text))
         try:
-            return prompt(messages)
-        except InvalidRequest:  # some templates take no two messages of one role in a row
+            return request(messages)
+        except InvalidRequest as error:  # some templates take no two messages of one role in a row
             runs = groupby(messages, key=lambda message: message[0])
-            return prompt([(role, "\n\n".join(each for _, each in run)) for role, run in runs])
+            merged = [(role, "\n\n".join(each for _, each in run)) for role, run in runs]
+            if len(merged) == len(messages) or isinstance(error, ContextLengthExceeded):
+                raise
+            return request(merged)
 
     def _constrained(self, params: SamplingParams | None, **constraint: Any) -> SamplingParams:
         """A stop string or token would cut the value short, so those go."""

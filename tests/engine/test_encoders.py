@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from dunnock import Priority, errors
+from dunnock import Priority, Scheduler, errors
 from dunnock.core.sequences import Chunk
-from dunnock.engine.hosted import HostedScheduler
-from dunnock.engine.job import Job
-from dunnock.engine.request import BatchRequest
+from dunnock.engine.pooling import Pooling
+from dunnock.engine.request import Request
 from dunnock.llm.sizing import build_context
+from dunnock.pooling.methods import Rows
 from tests.contexts import (
     BACKENDS,
     assert_same,
@@ -24,22 +24,9 @@ def model(request):
     return load(request.param, kind="encoder")
 
 
-class Hidden(Job):
-    def __init__(self, tokens):
-        super().__init__(BatchRequest(priority=Priority.NORMAL, prompt_tokens=tokens))
-
-    def reusable(self):
-        return 0
-
-    def chunk(self, seq_id, most, rows):
-        return Chunk(seq_id, 0, self.tokens[:most], range(most), logits=False)
-
-    def advance(self, chunk, results, report):
-        self.rows = results.copy()
-        return "stop"
-
-    def deliver(self):
-        pass
+def hidden_job(model, tokens):
+    rows = Rows(range(len(tokens)))
+    return Pooling(model, Request(tokens=tokens, priority=Priority.NORMAL, gatherer=rows))
 
 
 def hidden(model, tokens, types=None):
@@ -48,15 +35,15 @@ def hidden(model, tokens, types=None):
 
 
 def test_steps_are_packed_with_whole_texts_in_order(model):
-    scheduler, steps = HostedScheduler(build_context(model, 16, None, "auto")), []
+    scheduler, steps = Scheduler(build_context(model, 16, None, "auto")), []
     before_each_pass(scheduler.context, steps.append)
     lengths = [5] * 400 + [model.max_model_len, 1, 90] * 3
-    jobs = [Hidden(random_tokens(length, seed)) for seed, length in enumerate(lengths)]
-    scheduler.enqueue(jobs)
-    assert scheduler.run_to_completion() == [job.request for job in jobs]
+    jobs = [hidden_job(model, random_tokens(length, seed)) for seed, length in enumerate(lengths)]
+    scheduler._batcher.enqueue(jobs)
+    assert scheduler.run_to_completion() == [job.status for job in jobs]
     assert [len(step.slots) for step in steps] == [400, 9]
     for job in jobs[395:404]:
-        assert_same(model, job.rows, hidden(model, job.tokens))
+        assert_same(model, job.request.gatherer.result(), hidden(model, job.tokens))
 
 
 def test_a_sequence_cannot_be_continued_or_give_logits(model):

@@ -16,9 +16,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from dunnock import Priority, RequestState, SamplingParams, errors
-from dunnock.engine.hosted import HostedScheduler
-from tests.contexts import alone, assert_same, load, new_context, random_tokens
+from dunnock import Priority, RequestState, SamplingParams, Scheduler, errors
+from tests.contexts import alone, assert_same, draft_with, load, new_context, random_tokens
 
 CRASHES, SPOILS = 0, 1  # tokens that make a pass raise, and make their own logits NaN
 
@@ -71,9 +70,9 @@ class Requests(RuleBasedStateMachine):
     )
     def start(self, n_ctx, n_batch, slots, speculate):
         context = with_faults(new_context(self.model, n_ctx, n_batch, slots))
-        self.scheduler = HostedScheduler(context, max_queue_size=6)
+        self.scheduler = Scheduler(context, max_queue_size=6)
         if speculate and not self.model.has_states:
-            self.scheduler.draft_with(Eager())
+            draft_with(self.scheduler, Eager())
 
     @rule(
         # Two documents, so that prompts share prefixes of every length.

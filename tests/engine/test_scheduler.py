@@ -1,3 +1,4 @@
+import signal
 import threading
 from types import SimpleNamespace
 
@@ -6,7 +7,9 @@ import pytest
 
 from dunnock import Priority, RequestState, SamplingParams, Scheduler, errors
 from dunnock.engine.budget import Budget
-from dunnock.engine.policy import AGEING_STEPS
+from dunnock.engine.policy import AGEING_STEPS, Policy
+from dunnock.sampling.matcher import GrammarMatcher
+from dunnock.sampling.sampler import Sampler
 from tests.contexts import (
     alone,
     assert_same,
@@ -149,7 +152,7 @@ def test_the_budget_follows_measured_time():
 def test_slow_steps_shorten_a_prompts_chunks(steady_steps, monkeypatch):
     scheduler, steps = watched()
     clock = SimpleNamespace(perf_counter=lambda: computed(steps) / 64)  # tokens a second
-    monkeypatch.setattr("dunnock.engine.scheduler.time", clock)
+    monkeypatch.setattr("dunnock.engine.batcher.time", clock)
     monkeypatch.setattr("dunnock.engine.policy.Policy.record", steady_steps)  # the real one
     scheduler.submit(random_tokens(300), greedy(1))
     scheduler.run_to_completion()
@@ -276,22 +279,51 @@ def test_stepping_goes_on_after_ctrl_c(model, monkeypatch, target):
     requests = [scheduler.submit(random_tokens(40, seed), params) for seed in range(2)]
     scheduler.step()
 
-    def interrupt(*arguments):
-        raise KeyboardInterrupt
+    owner = {"forward": scheduler.context.sequences._executor, "record": Policy, "sample": Sampler}
+    original = getattr(owner[target], target)
+
+    def interrupted(*arguments):
+        signal.raise_signal(signal.SIGINT)
+        return original(*arguments)
 
     with monkeypatch.context() as patch:
-        if target == "forward":
-            patch.setattr(scheduler.context.sequences._executor, "forward", interrupt)
-        elif target == "record":
-            patch.setattr("dunnock.engine.policy.Policy.record", interrupt)
-        else:
-            patch.setattr("dunnock.sampling.sampler.Sampler.sample", interrupt)
+        patch.setattr(owner[target], target, interrupted)
         with pytest.raises(KeyboardInterrupt):
             scheduler.step()
     scheduler.run_to_completion()
     for request in requests:
         expected = alone(model, request.prompt_tokens, params).logprobs
         assert_same(model, [e.logprob for e in request.logprobs], [e.logprob for e in expected])
+
+
+def test_a_slow_grammar_takes_half_of_the_time_and_never_holds_up_a_step(monkeypatch):
+    """On a clock that a pass moves by 0.01 s, and a mask by 0.1 s."""
+    model, now, masks, allowed = load("cpu"), [0.0], [], GrammarMatcher.allowed
+    params = SamplingParams(n=8, seed=1, regex="[a-m]{20}", max_tokens=4, logprobs=0)
+    expected = alone(model, [1], params)
+    scheduler, _ = watched(model, n_seq_max=9)
+    before_each_pass(scheduler.context, lambda step: now.append(now[-1] + 0.01))
+
+    def slowly(matcher):
+        now.append(now[-1] + 0.1)
+        masks[-1] += 1
+        return allowed(matcher)
+
+    monkeypatch.setattr(GrammarMatcher, "allowed", slowly)
+    for module in ("batcher", "generation"):
+        clock = SimpleNamespace(perf_counter=lambda: now[-1])
+        monkeypatch.setattr(f"dunnock.engine.{module}.time", clock)
+    stream, slow = scheduler.submit([2], greedy(400)), scheduler.submit([1], params)
+    scheduler.cancel(slow.other_choices[-1].id)
+    while scheduler.stats().total_completed < 7:
+        masks.append(0)
+        scheduler.step()
+    assert len(stream.generated_tokens) == len(masks) and max(masks) <= 2
+    assert 0.45 < 0.1 * sum(masks) / now[-1] < 0.55
+    for own, its in zip(
+        (slow, *slow.other_choices[:-1]), (expected, *expected.other_choices), strict=False
+    ):
+        assert own.logprobs == its.logprobs
 
 
 def test_a_model_is_no_context():

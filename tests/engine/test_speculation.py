@@ -5,12 +5,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from dunnock import LLM, SamplingParams, errors
+from dunnock import LLM, SamplingParams, Scheduler, errors
 from dunnock.engine.draft_model import ModelDrafter
 from dunnock.engine.drafts import NgramDrafter
-from dunnock.engine.hosted import HostedScheduler
 from dunnock.engine.speculation import MOST_STREAMS, Costs
-from tests.contexts import alone, before_each_pass, load, new_context, random_tokens, tiny_folder
+from tests.contexts import (
+    alone,
+    before_each_pass,
+    draft_with,
+    load,
+    new_context,
+    random_tokens,
+    tiny_folder,
+)
 from tests.tiny import tiny_model
 
 LONG = {"max_tokens": 80, "ignore_eos": True}
@@ -38,8 +45,8 @@ class Oracle:
 
 
 def run(drafter, prompts, params, **limits):
-    scheduler = HostedScheduler(new_context(load("cpu"), **limits))
-    scheduler.draft_with(drafter)
+    scheduler = Scheduler(new_context(load("cpu"), **limits))
+    draft_with(scheduler, drafter)
     requests = [scheduler.submit(prompt, params) for prompt in prompts]
     scheduler.run_to_completion()
     scheduler.context.sequences.audit()
@@ -158,8 +165,8 @@ def test_a_fault_in_drafting_or_in_a_draft_fails_no_request(caplog):
 def test_the_cache_serves_an_answer_that_had_wrong_drafts():
     prompt, params = random_tokens(30), SamplingParams(**LONG, seed=1, logprobs=0)
     first, steps = alone(load("cpu"), prompt, params), Counter()
-    scheduler = HostedScheduler(new_context(load("cpu")))
-    scheduler.draft_with(Oracle(first))
+    scheduler = Scheduler(new_context(load("cpu")))
+    draft_with(scheduler, Oracle(first))
     scheduler.submit(prompt, params)
     scheduler.run_to_completion()
     before_each_pass(scheduler.context, lambda step: steps.update([int(step.positions[0])]))

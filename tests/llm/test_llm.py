@@ -1,5 +1,7 @@
 import asyncio
 import gc
+import os
+import signal
 import threading
 import time
 import weakref
@@ -10,7 +12,8 @@ import numpy as np
 import pytest
 
 from dunnock import LLM, AsyncLLM, SamplingParams, errors, machine
-from dunnock.llm.served import ServedLLM
+from dunnock.engine.request import prompt_requests
+from dunnock.engine.stream import ResultStream
 from tests.contexts import alone, before_each_pass, load, random_tokens, tiny_folder
 
 PARAMS = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
@@ -29,7 +32,11 @@ def expected(prompt, params=PARAMS):
 
 
 def context_of(llm):
-    return llm._engine.live_scheduler().context
+    return llm.engine.context
+
+
+def submit(llm, prompt, params):
+    return ResultStream(llm.engine, prompt_requests(llm.engine.context, [prompt], params))
 
 
 def gate(llm):
@@ -42,7 +49,7 @@ def gate(llm):
 def ending(llm):
     """An event that is set once any request has ended."""
     ended = threading.Event()
-    llm._engine.live_scheduler().on_step(lambda report: report.finished and ended.set())
+    llm.engine.batcher.on_step = lambda report: report.finished and ended.set()
     return ended
 
 
@@ -133,7 +140,7 @@ def test_ctrl_c_cancels_a_whole_list(llm, monkeypatch):
 
     steps, ended = gate(llm), ending(llm)
     with monkeypatch.context() as patch:
-        patch.setattr("dunnock.llm.call.Call.receive", interrupt)
+        patch.setattr("dunnock.engine.stream.ResultStream.take", interrupt)
         steps.release()
         with pytest.raises(KeyboardInterrupt):
             llm.generate([[5]] * 100, LONG)
@@ -168,7 +175,7 @@ def test_closing_cancels_and_frees_the_model():
     stream = llm.stream([5], LONG)
     steps.release()
     next(stream)
-    llm._engine.stop()
+    llm.engine.stop()
     steps.release(1000)
     llm.close()
     assert list(stream)[-1].finish_reason == "cancelled"
@@ -179,7 +186,7 @@ def test_closing_cancels_and_frees_the_model():
 
 def test_an_llm_that_is_dropped_leaves_no_thread_but_its_stream_keeps_it():
     llm = open_llm()
-    thread, model, stream = llm._engine._thread, weakref.ref(llm.model), llm.stream([5], PARAMS)
+    thread, model, stream = llm.engine._thread, weakref.ref(llm.model), llm.stream([5], PARAMS)
     del llm
     gc.collect()
     assert list(stream)[-1].finish_reason == "length"
@@ -187,16 +194,38 @@ def test_an_llm_that_is_dropped_leaves_no_thread_but_its_stream_keeps_it():
     assert not thread.is_alive() and model() is None
 
 
-def test_a_forked_process_gets_an_error_instead_of_waiting_forever(llm, monkeypatch):
-    monkeypatch.setattr(llm._engine, "_pid", -1)
-    with pytest.raises(errors.SchedulerError, match="fork"):
-        llm.generate([5], PARAMS)
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_process_gets_an_error_instead_of_waiting_forever(llm):
+    steps, stream, unread = gate(llm), llm.stream([5], LONG), submit(llm, [6], LONG)
+    steps.release(2)
+    next(stream)
+    if (child := os.fork()) == 0:
+        signal.alarm(PATIENCE)
+        refusals = 0
+        for read in (stream.__next__, lambda: asyncio.run(unread.finish()), lambda: llm.embed("a")):
+            try:
+                read()
+            except errors.SchedulerError as error:
+                refusals += "fork" in str(error)
+        os._exit(refusals)
+    steps.release(2000)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3
+    assert list(stream)[-1].finish_reason == "length"
+
+
+def test_prompts_that_share_their_params_prepare_them_once_and_draw_differently(llm):
+    params = SamplingParams(choices=[f"{number:03}" for number in range(1000)], temperature=50)
+    requests = prompt_requests(llm.engine.context, [[5]] * 20, params)
+    assert len({(id(request.params), id(request.grammar)) for request in requests}) == 1
+    assert len({answer.text for answer in llm.generate([[5]] * 20, params)}) > 5
+    assert len({answer.text for answer in llm.generate([[5]] * 20, replace(params, seed=1))}) == 1
 
 
 def test_an_idle_engine_takes_no_steps(llm):
     llm.generate([5], PARAMS)
-    llm._engine.live_scheduler().step = lambda: pytest.fail("it stepped")
-    llm._engine.cancel([])
+    llm.engine.batcher.step = lambda: pytest.fail("it stepped")
+    llm.engine.cancel([])
     llm.close()
     assert llm.failure is None
 
@@ -241,17 +270,17 @@ def test_the_async_twin_gives_the_same_answers(llm):
 
 def test_async_calls_are_refused_when_the_queue_is_full_and_cancel_with_their_task():
     async def main():
-        async with open_llm(ServedLLM, max_concurrent=1, max_queue_size=2) as llm:
+        async with open_llm(AsyncLLM, max_concurrent=1, max_queue_size=2) as llm:
             steps = gate(llm)
-            running = await llm.submit([5], LONG)
+            running = submit(llm, [5], LONG)
             steps.release()
             await anext(running)
             task = asyncio.create_task(llm.generate([[6], [7]], LONG))
             while llm.stats().queue_depth < 2:
                 await asyncio.sleep(0.001)
             with pytest.raises(errors.QueueFull):
-                await llm.submit([8], PARAMS)
-            reader = asyncio.create_task(running.completions())
+                submit(llm, [8], PARAMS)
+            reader = asyncio.create_task(running.finish())
             await asyncio.sleep(0)
             task.cancel()
             running.cancel()
@@ -268,9 +297,11 @@ def test_async_calls_are_refused_when_the_queue_is_full_and_cancel_with_their_ta
 
 
 def test_a_request_ends_when_its_event_loop_has_closed():
-    llm = open_llm(ServedLLM)
+    llm = open_llm(AsyncLLM)
     steps, ended = gate(llm), ending(llm)
-    answers = asyncio.run(llm.submit([5], LONG))
+    answers = submit(llm, [5], LONG)
+    steps.release()
+    asyncio.run(answers.wait())
     steps.release(1000)
     assert ended.wait(PATIENCE) and llm.stats().total_cancelled == 1
     del answers

@@ -38,7 +38,7 @@ def test_the_prefix_cache_leaves_a_last_token_vector_unchanged(tmp_path):
 
 def test_a_preempted_mean_counts_each_row_once(tmp_path):
     with LLM(tiny_model(tmp_path), pooler_config=PoolerConfig(pooling_type="MEAN")) as llm:
-        expected, policy = llm.embed(INPUTS), llm._engine.live_scheduler()._policy
+        expected, policy = llm.embed(INPUTS), llm.engine.batcher.policy
         preempted = set()
 
         def preempt(report):
@@ -46,7 +46,7 @@ def test_a_preempted_mean_counts_each_row_once(tmp_path):
                 preempted.add(job)
                 policy.preempt(job)
 
-        llm._engine.live_scheduler().on_step(preempt)
+        llm.engine.batcher.on_step = preempt
         assert llm.embed(INPUTS).tobytes() == expected.tobytes()
         assert preempted
 
@@ -86,7 +86,7 @@ def test_a_bad_text_is_found_early_and_stops_the_rest(tmp_path):
     with opened(embedder(tmp_path)) as llm:
         with Steps(llm), pytest.raises(InvalidRequest, match="text 1000"):
             llm.embed(["x"] * 1000 + ["x" * 99])
-        until(lambda: llm._engine.live_scheduler().is_idle)
+        until(lambda: llm.engine.batcher.is_idle)
         assert llm.stats().total_requests <= 256
         with pytest.raises(TypeError, match="dimension"):
             llm.embed("x", dimension=3)

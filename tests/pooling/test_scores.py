@@ -10,7 +10,6 @@ import pytest
 from dunnock import SamplingParams
 from dunnock.errors import BadModel, ContextLengthExceeded, InvalidRequest
 from dunnock.formats.checkpoint import GgufCheckpoint
-from dunnock.llm.pooling import pooler_of
 from dunnock.models.classifier import Classifier
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.inputs import Pair
@@ -90,7 +89,7 @@ def test_the_longer_of_a_pair_is_cut_first(tmp_path, lengths, kept):
     options = {"trim_offsets": True, "add_prefix_space": False}
     folder = framed(classifier(tmp_path, "s"), "RobertaProcessing", **options)
     with opened(folder) as llm:
-        task = pooler_of(llm).task("score", truncate_prompt_tokens=13)
+        task = llm.pooler.task("score", truncate_prompt_tokens=13)
         [(piece, _)] = task.parts(Pair([7] * lengths[0], [8] * lengths[1]))
     assert piece.tokens == [OPEN, *[7] * kept[0], CLOSE, CLOSE, *[8] * kept[1], CLOSE]
 
@@ -130,7 +129,7 @@ def test_qwen3_reranker(tmp_path):
         close(llm.score("bird", TEXT), softmax(rows_of(llm, tokens, logits=True)[-1, 318:])[:1])
 
         def prompt(document, **options):
-            task = pooler_of(llm).task("score", **options)
+            task = llm.pooler.task("score", **options)
             return task.parts(Pair("bird", document))[0][0].tokens
 
         assert prompt(TEXT) == tokens

@@ -11,10 +11,13 @@ import pytest
 from pydantic import BaseModel, Field
 
 from dunnock import LLM, SamplingParams, Tokenizer
+from dunnock.engine.request import prompt_requests
 from dunnock.errors import InvalidRequest
+from dunnock.sampling.grammars import grammar_of
+from dunnock.sampling.matcher import compile_grammar
 from dunnock.sampling.params import resolve
-from dunnock.sampling.prepared import with_guide
 from dunnock.sampling.sampler import Sampler
+from dunnock.text.chat.reply import ReplyFormat
 from tests.text.vocabularies import byte_level, sentencepiece, unigram, write_folder
 from tests.tiny import tiny_model
 
@@ -233,7 +236,8 @@ def test_a_mask_acts_before_top_k_and_top_p(share):
 def walk(tokenizer, schema, seed):
     """The text of a random path through the grammar."""
     chance = np.random.default_rng(seed)
-    guide, tokens = with_guide(SamplingParams(json_schema=schema), tokenizer).guide.copy(), []
+    grammar = grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+    guide, tokens = compile_grammar(grammar, tokenizer).copy(), []
     while not guide.is_complete:
         token = int(chance.choice(guide.allowed().nonzero()[0]))
         tokens += [token, *guide.accept(token)]
@@ -258,8 +262,10 @@ def test_vocabularies_from_gguf(shared_data, name):
 
 
 def test_a_grammar_is_compiled_once(llm):
-    first, second = (with_guide(hot(json_schema=PERSON, seed=s), llm.tokenizer) for s in (1, 2))
-    assert first.guide is second.guide
+    first, second = prompt_requests(
+        llm.engine.context, ["a", "b"], [hot(json_schema=PERSON, seed=s) for s in (1, 2)]
+    )
+    assert first.grammar is second.grammar
 
 
 def test_llguidance_loads_only_for_a_constraint(folder):

@@ -102,7 +102,7 @@ class Steps:
         self.begun = 0
         self.fault = None
         self._allowed = threading.Semaphore(0)
-        sequences = llm._engine.live_scheduler().context.sequences
+        sequences = llm.engine.context.sequences
         forward = sequences.forward
 
         def held(chunks):

@@ -164,7 +164,7 @@ def test_requests_that_outlast_the_drain_are_told(folder):
         streamed = pool.submit(served.events, TEXT, **LONG)
         until(lambda: served.metric("dunnock_requests") == 2)
         served.server.stop()
-        until(lambda: served.llm._engine._is_stopping)
+        until(lambda: served.llm.engine._is_stopping)
         until(lambda: not any(each.is_serving() for each in served.server.servers))
         steps.allow()
         assert "shutting down" in error_of(whole.result(), 503)["message"]

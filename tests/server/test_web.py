@@ -4,8 +4,8 @@ import re
 import time
 
 from dunnock import Priority, RequestState
-from dunnock.engine.request import BatchRequest, enter
 from dunnock.engine.stats import StepReport
+from dunnock.engine.status import BatchRequest, enter
 from dunnock.errors import InferenceError
 from dunnock.server.activity import MOST_REQUESTS, SECONDS, Activity
 from tests.server.serving import TEXT, Steps, error_of, serving, until

@@ -134,10 +134,10 @@ class _Conversation:
         return turns
 
     def _length(self, turns: list[Message]) -> int:
-        from dunnock.llm.base import chat_prompt
+        from dunnock.text.chat.prompting import next_turn
 
-        messages = [*self._opening, *turns]
-        return len(chat_prompt(self._llm.model, messages, self._params, **self._settings)[0])
+        template, messages = self._llm.model.chat_template, [*self._opening, *turns]
+        return len(next_turn(template, messages, **self._settings)[0])
 
 
 def _starts(turns: list[Message]) -> list[int]:

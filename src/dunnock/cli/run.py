@@ -37,7 +37,8 @@ def run(
     flags: LlmFlags,
 ) -> None:
     """Answer one prompt, streaming to standard output."""
-    from dunnock.llm.base import chat_prompt
+    from dunnock.engine.request import chat_request, prompt_requests
+    from dunnock.engine.stream import ResultStream
     from dunnock.llm.blocking import LLM
 
     params = sampling.params(
@@ -51,15 +52,20 @@ def run(
         raise InvalidRequest("tools and --think need the chat template, which --raw skips")
     text = _read_prompt(prompt)
     with LLM(model, **flags.given()) as llm:
-        request: str | list[int] = text
-        if not raw:
-            messages = [] if system is None else [{"role": "system", "content": system}]
-            messages.append({"role": "user", "content": text})
-            request, params = chat_prompt(llm.model, messages, params, **settings)
-        if not as_json:
-            show(llm.stream(request, params), params, [])
-            return
-        for completion in llm.generate([request], params):
+        context, messages = llm.engine.context, [{"role": "user", "content": text}]
+        if system is not None:
+            messages.insert(0, {"role": "system", "content": system})
+        if raw:
+            [request] = prompt_requests(context, [text], params)
+        else:
+            request = chat_request(context, messages, params, **settings)
+        with ResultStream(llm.engine, [request]) as stream:
+            if not as_json:
+                show(iter(stream), params, [])
+                return
+            for _ in stream:
+                pass
+        for completion in stream.completions():
             print(json.dumps(asdict(completion)))
             warn_if_cut(completion, params)
 

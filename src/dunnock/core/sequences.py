@@ -36,6 +36,7 @@ class Chunk(NamedTuple):
     # If only this many of each row's largest logits matter, a backend may return rows of
     # [2, candidates] instead: ascending ids that include those, and then their logits.
     top: int = 0
+    drafts: int = 0  # how many of the last tokens are guesses, which `truncate` may soon take back
 
 
 class Sequences(Protocol):

@@ -93,7 +93,7 @@ class ModelDrafter:
         seq_id, sequences, last = job.seq_id, self._sequences, len(job.tokens) - 1
         assert seq_id is not None
         owner, length = self._owners.get(seq_id, (None, 0))
-        if owner == job.request.id:
+        if owner == job.status.id:
             held = sequences.tokens(seq_id)
             while (
                 length < min(len(held), last)
@@ -104,5 +104,5 @@ class ModelDrafter:
         else:
             sequences.truncate(seq_id, 0)
             length = sequences.reuse(seq_id, job.tokens[:last])
-        self._owners[seq_id] = job.request.id, length
+        self._owners[seq_id] = job.status.id, length
         return seq_id, length

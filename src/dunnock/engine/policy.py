@@ -10,15 +10,15 @@ from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
 from dunnock.engine.budget import Budget
 from dunnock.engine.job import Job, Plan
-from dunnock.engine.request import RequestState, enter
 from dunnock.engine.speculation import MOST_STREAMS, Speculation
+from dunnock.engine.status import RequestState, enter
 from dunnock.engine.stops import Stops
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
 _MOST_ROWS = 64  # of logits for prompts in one step: each is as wide as the vocabulary
 
-_rank, _gap = attrgetter("rank"), attrgetter("gap")
+_rank, _uncomputed = attrgetter("rank"), attrgetter("uncomputed")
 
 
 class Policy:
@@ -35,7 +35,7 @@ class Policy:
         self._may_draft = False  # in the latest plan
         self._context = context
         self._sequences = context.sequences
-        self._max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
+        self.max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
         self._totals = totals
         model, unit = context.model, context.sequences.reuse_unit
         self._stops = Stops(model.tokenizer.end_tokens, unit) if model.has_states and unit else None
@@ -46,7 +46,7 @@ class Policy:
         # Everyone ages at the same rate, so a rank fixed on arrival keeps the right order.
         for job in jobs:
             due = self._totals["total_steps"] + job.request.priority * AGEING_STEPS
-            job.rank = (due, job.request.id)
+            job.rank = (due, job.status.id)
         self._wait(jobs)
 
     def plan(self) -> Plan:
@@ -57,6 +57,8 @@ class Policy:
         plan: Plan = []
         prefilling = []
         for job in self.running:
+            if job.unread is not None:
+                continue
             if job.is_decoding:
                 plan.append((job, self._chunk(job, 1, 1)))
             else:
@@ -70,7 +72,7 @@ class Policy:
             return plan
 
         tokens, rows = self._budget.prompt_tokens(most, streams=bool(plan)), _MOST_ROWS
-        for job in (*prefilling, *self.waiting[: self._max_running - len(self.running)]):
+        for job in (*prefilling, *self.waiting[: self.max_running - len(self.running)]):
             if tokens <= 0 or rows <= 0 or job is self._blocked:
                 break
             if job.seq_id is None and not self._admit(job):
@@ -102,7 +104,7 @@ class Policy:
 
     def preempt(self, job: Job) -> None:
         """Take a running job's pages. It resumes from whatever the prefix cache still has."""
-        enter(job.request, RequestState.WAITING)
+        enter(job.status, RequestState.WAITING)
         self._wait([job])
         self._release(job)
         self._totals["preemptions"] += 1
@@ -114,15 +116,15 @@ class Policy:
     def _prompt_chunk(self, job: Job, most: int, rows: int) -> Chunk:
         chunk = self._chunk(job, most, rows)
         if self._stops and chunk.remember:
-            stop = self._stops.next(job, self.waiting[: self._max_running])
+            stop = self._stops.next(job, self.waiting[: self.max_running])
             if stop <= chunk.start + len(chunk.tokens):
-                job.snapshot_at = stop
+                self._stops.taken_at[job] = stop
                 return self._chunk(job, stop - chunk.start, rows)._replace(snapshot=True)
         return chunk
 
     def _room(self) -> int:
         """Tokens still free once every running job has computed all that it has."""
-        return self._context.n_ctx - self._sequences.used() - sum(map(_gap, self.running))
+        return self._context.n_ctx - self._sequences.used() - sum(map(_uncomputed, self.running))
 
     def _make_room(self) -> int:
         """Preempt until the running jobs fit. Returns the room that is left."""
@@ -163,14 +165,14 @@ class Policy:
 
     def _start(self, job: Job, seq_id: int, found: int) -> None:
         job.seq_id, job.computed = seq_id, found
-        enter(job.request, RequestState.PREFILLING)
+        enter(job.status, RequestState.PREFILLING)
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
         if self._stops:
             self._stops.start(job)
         if not job.has_started:
             job.has_started = True
-            job.request.cached_tokens = found
+            job.status.cached_tokens = found
             self._totals["total_prompt_tokens"] += len(job.tokens)
             self._totals["cache_hits"] += bool(found)
             self._totals["cache_hit_tokens"] += found
@@ -188,7 +190,7 @@ class Policy:
         assert job.seq_id is not None
         self._sequences.truncate(job.seq_id, 0)
         self.running.remove(job)
-        job.seq_id, job.computed = None, 0
+        job.seq_id, job.computed, job.unread = None, 0, None
         self._blocked = None
 
 
@@ -199,16 +201,16 @@ class PackingPolicy(Policy):
 
     def plan(self) -> Plan:
         tokens = self._budget.prompt_tokens(self._context.max_batch_len, streams=False)
-        tokens -= sum(map(_gap, self.running))  # left by an interrupted step
+        tokens -= sum(map(_uncomputed, self.running))  # left by an interrupted step
         for seq_id in self._free_sequences():
             if not self.waiting:
                 break
             job = self.waiting[0]
-            if job.gap > tokens and self.running:
+            if job.uncomputed > tokens and self.running:
                 break
             self._start(job, seq_id, 0)
-            tokens -= job.gap
-        return [(job, self._chunk(job, job.gap, job.gap)) for job in self.running]
+            tokens -= job.uncomputed
+        return [(job, self._chunk(job, job.uncomputed, job.uncomputed)) for job in self.running]
 
     def stuck(self) -> Job | None:
         is_full = next(self._free_sequences(), None) is None

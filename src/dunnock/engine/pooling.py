@@ -1,45 +1,37 @@
 """The job of reading a sequence for its hidden states or logits."""
 
 from bisect import bisect_left
-from collections.abc import Callable
 
+from dunnock.core.model import Model
 from dunnock.core.sequences import Chunk
-from dunnock.engine.job import Job
-from dunnock.engine.request import BatchRequest, Ending, Priority
+from dunnock.engine.job import Job, Listener
+from dunnock.engine.request import Request
+from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
 from dunnock.formats.tensor import Floats
-from dunnock.pooling.task import Part
 
 
 class Pooling(Job):
     """Hands a gatherer its rows, each once, even across preemption. It must want at least one."""
 
     def __init__(
-        self,
-        part: Part,
-        priority: Priority,
-        on_end: Callable[[BatchRequest], None],
-        *,
-        is_causal: bool,
-        logits: bool,
+        self, model: Model, request: Request, index: int = 0, listener: Listener | None = None
     ) -> None:
-        piece, self._gatherer = part
-        self._positions = self._gatherer.positions
-        super().__init__(BatchRequest(priority=priority, prompt_tokens=piece.tokens))
-        if is_causal:  # later tokens change no row that is wanted
+        super().__init__(request, index, listener)
+        assert request.gatherer is not None
+        self._gatherer, self._positions = request.gatherer, request.gatherer.positions
+        if model.is_causal:  # later tokens change no row that is wanted
             del self.tokens[self._positions[-1] + 1 :]
-        self._types = piece.types
-        self._on_end = on_end
-        self._is_causal, self._logits = is_causal, logits
         self._gathered = 0
 
     def reusable(self) -> int:
-        return self._positions[self._gathered] if self._is_causal else 0
+        return self._positions[self._gathered]
 
     def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
         start, first, positions = self.computed, self._gathered, self._positions
+        logits, types = self.request.gathers_logits, self.request.token_types
         stop = min(start + most, len(self.tokens))
-        if self._logits and first + rows < len(positions):
+        if logits and first + rows < len(positions):
             stop = min(stop, positions[first + rows])
         wanted = positions[first : bisect_left(positions, stop)]
         return Chunk(
@@ -47,19 +39,15 @@ class Pooling(Job):
             start,
             self.tokens[start:stop],
             [position - start for position in wanted] if start else wanted,
-            logits=self._logits,
+            logits=logits,
             # If every row is wanted, the next such text could not use the pages, and they would
-            # only push others out of the cache.
-            remember=self._is_causal and positions[0] > 0,
-            token_types=self._types and self._types[start:stop],
+            # only push others out of the cache. The prefix key does not cover token types.
+            remember=positions[0] > 0 and not any(types or ()),
+            token_types=types and types[start:stop],
         )
 
-    def advance(self, chunk: Chunk, results: Floats, report: StepReport) -> Ending | None:
+    def advance(self, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
         if chunk.outputs:
-            self._gatherer.add(results)
-            self._gathered += len(results)
+            self._gatherer.add(rows)
+            self._gathered += len(rows)
         return "stop" if self._gathered == len(self._positions) else None
-
-    def deliver(self) -> None:
-        if self.request.is_finished:
-            self._on_end(self.request)

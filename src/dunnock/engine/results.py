@@ -7,6 +7,7 @@ from dunnock.sampling.logprobs import Logprob
 from dunnock.text.tools.calls import ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
+Ending = FinishReason | Literal["error"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,9 +51,10 @@ class Delta:
         return None if self.completion is None else self.completion.finish_reason
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Comes in place of an answer's last delta."""
+@dataclass(frozen=True, slots=True)
+class End:
+    """The only result of a pooling job, and the last of an answer that has failed."""
 
     index: int
-    message: str
+    ending: Ending
+    error: str | None

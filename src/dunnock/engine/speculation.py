@@ -13,7 +13,7 @@ from operator import itemgetter
 from dunnock.core.sequences import Chunk
 from dunnock.engine.drafts import Drafter
 from dunnock.engine.job import Job, Plan
-from dunnock.engine.request import Ending
+from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
 from dunnock.formats.tensor import Floats
 
@@ -76,7 +76,7 @@ class Speculation:
             chance = 1.0
             for depth, link in enumerate(drafter.chances(job), 1):
                 chance *= link
-                if chance < _LEAST_CHANCE or depth >= job.room:
+                if chance < _LEAST_CHANCE or depth >= job.room or job.is_slow:
                     break
                 candidates.append((chance, depth, job))
         if not candidates:
@@ -95,8 +95,9 @@ class Speculation:
 
 def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
     """Advance a job through a chunk with drafts, for as long as they are its own tokens."""
+    job.computed = chunk.start
     for index, token in enumerate(chunk.tokens):
-        if job.tokens[job.computed] != token:
+        if job.tokens[job.computed] != token or (index and job.is_slow):
             break
         own = job.chunk(chunk.seq_id, 1, 1)
         job.computed += 1
@@ -106,10 +107,11 @@ def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending |
 
 
 def without_drafts(job: Job, chunk: Chunk) -> Chunk:
-    return chunk if len(chunk.tokens) <= job.gap else job.chunk(chunk.seq_id, 1, 1)
+    return job.chunk(chunk.seq_id, 1, 1) if chunk.drafts else chunk
 
 
 def _with_drafts(chunk: Chunk, drafts: Sequence[int]) -> Chunk:
     if not drafts:
         return chunk
-    return chunk._replace(tokens=[*chunk.tokens, *drafts], outputs=range(1 + len(drafts)))
+    tokens = [*chunk.tokens, *drafts]
+    return chunk._replace(tokens=tokens, outputs=range(len(tokens)), drafts=len(drafts))

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from dunnock.engine.request import BatchRequest
+from dunnock.engine.status import BatchRequest
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,6 +23,7 @@ class Stops:
         self._unit = unit
         self._recent: deque[Ints] = deque(maxlen=_RECENT_PROMPTS)
         self._prompts: WeakKeyDictionary[Job, Ints] = WeakKeyDictionary()
+        self.taken_at: WeakKeyDictionary[Job, int] = WeakKeyDictionary()  # its latest snapshot
         self._places: WeakKeyDictionary[Job, list[int]] = WeakKeyDictionary()
 
     def start(self, job: Job) -> None:
@@ -34,11 +35,11 @@ class Stops:
         parting = max((_shared(prompt, other) for other in self._recent), default=0)
         self._places[job] = [*ends[:1], *ends[-1:], parting, len(prompt)]
         self._recent.append(prompt)
-        job.snapshot_at = job.computed
+        self.taken_at[job] = job.computed
 
     def next(self, job: Job, waiting: Sequence[Job]) -> int:
         """The length, past what the job has computed, at which its next snapshot is due."""
-        prompt, last = self._prompt(job), job.snapshot_at
+        prompt, last = self._prompt(job), self.taken_at[job]
         places = [*self._places[job], *(_shared(prompt, self._prompt(each)) for each in waiting)]
         rounded = [self._round(min(place, len(prompt) - 1)) for place in places]
         useful = [
@@ -61,7 +62,7 @@ class Stops:
 
     def _prompt(self, job: Job) -> Ints:
         if job not in self._prompts:
-            self._prompts[job] = np.array(job.tokens[: len(job.request.prompt_tokens)], np.int32)
+            self._prompts[job] = np.array(job.tokens[: len(job.request.tokens)], np.int32)
         return self._prompts[job]
 
 

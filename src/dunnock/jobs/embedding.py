@@ -10,7 +10,7 @@ from dunnock.errors import DunnockError
 from dunnock.formats.tensor import Floats
 from dunnock.jobs.lines import Row
 from dunnock.llm.blocking import LLM
-from dunnock.llm.pooling import pool_each, pooler_of
+from dunnock.llm.pooled import PooledTexts
 from dunnock.pooling.work import Item
 
 
@@ -35,9 +35,9 @@ class Embedder:
         **options: Any,
     ) -> None:
         self._llm = llm = LLM(model, **options)
-        cut = pooler_of(llm).longest("embed") if truncate else None
+        cut = llm.pooler.longest("embed") if truncate else None
         chosen = {"truncate_prompt_tokens": cut, **(embed_options or {})}
-        self._task = pooler_of(llm).task("embed", **chosen)
+        self._task = llm.pooler.task("embed", **chosen)
         self.dimensions = self._task.size
         # The same for embedders that give the same vectors, so threads are no part of it.
         weights = llm.model.identity, llm.model.recipe, llm.model.config.backend
@@ -54,7 +54,7 @@ class Embedder:
                 # A bad row has no tokens, and only keeps its place.
                 yield Item(self._task, [] if row.error else row.text)
 
-        for outcome in pool_each(self._llm, items()):
+        for outcome in PooledTexts(self._llm.engine, items(), keep_going=True):
             row = waiting.popleft()
             if row.error or isinstance(outcome, DunnockError):
                 yield Embedded(row.line, None, row.error or str(outcome))

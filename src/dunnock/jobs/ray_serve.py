@@ -41,7 +41,7 @@ class Replica:
         """Ray awaits this before it sends any request."""
         await self._models.warm_up()
         for model in self._models:
-            model.llm.on_step(model.activity.observe)
+            model.llm.engine.batcher.on_step = model.activity.observe
 
     async def check_health(self) -> None:
         for model in self._models:

@@ -1,6 +1,5 @@
 """What `LLM` and `AsyncLLM` share: all but the waiting."""
 
-import atexit
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
@@ -11,21 +10,25 @@ import numpy as np
 from dunnock.checks import one_of, shown, whole
 from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
 from dunnock.core.config import ModelConfig, Source
+from dunnock.core.context import Context
 from dunnock.core.model import Model
-from dunnock.engine.generation import checked, checked_params, checked_priority
-from dunnock.engine.hosted import HostedScheduler
+from dunnock.engine.batcher import Batcher
+from dunnock.engine.engine import Engine
+from dunnock.engine.request import (
+    Request,
+    chat_request,
+    checked_params,
+    longest_sequence,
+    prompt_requests,
+)
 from dunnock.engine.stats import SchedulerStats
-from dunnock.engine.thread import Engine
 from dunnock.errors import InvalidRequest
-from dunnock.llm.call import Call
-from dunnock.llm.drafting import build_drafter, checked_speculate
+from dunnock.llm.drafting import build_speculation, checked_speculate
 from dunnock.llm.sizing import build_context
 from dunnock.pooling.config import PoolerConfig, read_config
 from dunnock.pooling.pooler import Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
-from dunnock.sampling.prepared import prepared
-from dunnock.text.chat.prompting import next_turn
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -35,18 +38,10 @@ ToolChoice = str | Mapping[str, Any] | None
 TemplateOptions = Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
 
-_engines: weakref.WeakSet[Engine] = weakref.WeakSet()
-
-
-@atexit.register
-def _stop_engines() -> None:
-    """A kernel must not be running while the interpreter frees its memory."""
-    for engine in list(_engines):
-        engine.stop()
-        engine.join()
-
 
 class BaseLLM:
+    """`engine` and `pooler` are for the server and the commands, and are provisional."""
+
     def __init__(
         self,
         model: Source,
@@ -85,17 +80,16 @@ class BaseLLM:
         pooler_config = read_config(pooler_config)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
-        scheduler = HostedScheduler(context, max_concurrent=max_concurrent, max_queue_size=queue)
-        scheduler.draft_with(build_drafter(context, speculate, draft_model))
-        self._max_model_len = scheduler.max_model_len
-        self._pooler = self._new_pooler(context.model, pooler_config)
-        self._engine = Engine(scheduler)
-        _engines.add(self._engine)
-        weakref.finalize(self, self._engine.stop)
+        batcher = Batcher(context, max_concurrent, queue)
+        batcher.policy.speculation = build_speculation(context, speculate, draft_model)
+        self._max_model_len = longest_sequence(context)
+        self.pooler = new_pooler(context, pooler_config)
+        self.engine = Engine(batcher)
+        weakref.finalize(self, self.engine.stop)
 
     @property
     def model(self) -> Model:
-        return self._engine.live_scheduler().context.model
+        return self.engine.context.model
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -109,79 +103,52 @@ class BaseLLM:
     @property
     def tasks(self) -> tuple[str, ...]:
         """What the model can do, its main task first."""
-        return self._pooler.recipe.tasks
+        return self.pooler.recipe.tasks
 
     @property
     def pooler_config(self) -> PoolerConfig:
         """The config that was given, with the model's defaults filled in."""
-        return self._pooler.config
+        return self.pooler.config
 
     @property
     def failure(self) -> str | None:
         """Why the engine has died, if it has. Every call then raises `SchedulerError`."""
-        return self._engine.failure
+        return self.engine.failure
 
     def stats(self) -> SchedulerStats:
-        return self._engine.live_scheduler().stats()
+        return self.engine.batcher.stats()
 
-    def _new_pooler(self, model: Model, config: PoolerConfig) -> Pooler:
-        return Pooler(
-            model.recipe,
-            config,
-            name=model.name,
-            tokenizer=model.tokenizer,
-            chat=model.chat_template,
-            max_length=self._max_model_len,
-        )
+    def _requests(self, prompts: object, params: Params, priority: int) -> list[Request]:
+        self.pooler.recipe.require(GENERATE, self.pooler.name)
+        return prompt_requests(self.engine.context, _listed(prompts), params, priority)
 
-    def _close(self) -> None:
-        self._engine.stop()
-        self._engine.join()
-
-    def _call(self, prompts: Prompt | Sequence[Prompt], params: Params, priority: int) -> Call:
-        """Tokenize and check every prompt, before any work starts."""
-        self._pooler.recipe.require(GENERATE, self._pooler.name)
-        listed = _listed(prompts)
-        each = params if isinstance(params, list | tuple) else [params] * len(listed)
-        if len(each) != len(listed):
-            raise InvalidRequest(f"there are {len(listed)} prompts, but {len(each)} params")
-        model, limit = self.model, self.max_model_len
-        ready = []
-        for index, (prompt, its_params) in enumerate(zip(listed, each, strict=True)):
-            try:
-                ready.append(checked(model, limit, prompt, its_params))
-            except InvalidRequest as error:
-                if len(listed) == 1:
-                    raise
-                raise type(error)(f"prompt {index}: {error}", param=error.param) from None
-        return Call(self._engine, ready, checked_priority(priority))
-
-    def _chat_call(
-        self, messages: Messages, params: SamplingParams | None, priority: int, **turn: Any
-    ) -> Call:
-        tokens, params = chat_prompt(self.model, messages, params, **turn)
-        return self._call([tokens], params, priority)
-
-    def _stream_call(
-        self, prompt: Any, params: SamplingParams | None, priority: int, **turn: Any
-    ) -> Call:
-        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
-            return self._chat_call(prompt, params, priority, **turn)
+    def _request(
+        self, prompt: Any, params: SamplingParams | None, priority: int, is_chat: bool, **turn: Any
+    ) -> list[Request]:
+        """The one request of `chat` or `stream`, as a list. `turn` has the options of a chat."""
+        params = one_answer(params)
+        if is_chat or (
+            isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
+        ):
+            self.pooler.recipe.require(GENERATE, self.pooler.name)
+            return [chat_request(self.engine.context, prompt, params, priority, **turn)]
         if given := [name for name, value in turn.items() if value is not None]:
             raise InvalidRequest(
                 f"{given[0]} would need messages, not a raw prompt", param=given[0]
             )
-        return self._call([prompt], params, priority)
+        return self._requests([prompt], params, priority)
 
 
-def chat_prompt(
-    model: Model, messages: Messages, params: SamplingParams | None, **turn: Any
-) -> tuple[list[int], SamplingParams]:
-    """A conversation's tokens, and parameters for its next turn. `turn` is for `next_turn`."""
-    params = checked_params(params)
-    is_constrained = params.constraint is not None
-    tokens, reply = next_turn(model.chat_template, messages, is_constrained=is_constrained, **turn)
-    return tokens, prepared(params, reply=reply)
+def new_pooler(context: Context, config: PoolerConfig) -> Pooler:
+    model = context.model
+    return Pooler(
+        model.recipe,
+        config,
+        name=model.name,
+        tokenizer=model.tokenizer,
+        chat=model.chat_template,
+        max_length=longest_sequence(context),
+    )
 
 
 def one_answer(params: SamplingParams | None) -> SamplingParams:

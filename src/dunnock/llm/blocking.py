@@ -1,26 +1,15 @@
 """A model behind calls that wait for their answers."""
 
 from collections.abc import Generator, Sequence
-from contextlib import closing
-from queue import Empty, SimpleQueue
 from typing import Self
 
-from dunnock.engine.request import Priority
-from dunnock.engine.results import Completion, Delta, Failure
-from dunnock.llm.base import (
-    Messages,
-    Params,
-    Prompt,
-    TemplateOptions,
-    ToolChoice,
-    Tools,
-    one_answer,
-)
-from dunnock.llm.call import Call
+from dunnock.engine.request import Priority, Request
+from dunnock.engine.results import Completion, Delta
+from dunnock.engine.stream import ResultStream
+from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, ToolChoice, Tools
 from dunnock.llm.pooling import PoolingCalls
 from dunnock.progress import track
 from dunnock.sampling.params import SamplingParams
-from dunnock.stopping import WAKE_SECONDS
 
 _LONG_LIST = 8  # answers, from which on a terminal shows a progress bar
 
@@ -36,7 +25,7 @@ class LLM(PoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> list[Completion]:
         """`n` answers for each prompt, in order. `params` may have one entry for each prompt."""
-        return self._finish(self._call(prompts, params, priority))
+        return self._finish(self._requests(prompts, params, priority))
 
     def chat(
         self,
@@ -50,16 +39,17 @@ class LLM(PoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> Completion:
         """The next turn of a conversation."""
-        call = self._chat_call(
+        requests = self._request(
             messages,
-            one_answer(params),
+            params,
             priority,
+            is_chat=True,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._finish(call)[0]
+        return self._finish(requests)[0]
 
     def stream(
         self,
@@ -73,20 +63,21 @@ class LLM(PoolingCalls):
         priority: Priority | int = Priority.NORMAL,
     ) -> Generator[Delta, None, None]:
         """One answer, a token at a time. Closing or dropping the stream cancels it."""
-        call = self._stream_call(
+        requests = self._request(
             prompt,
-            one_answer(params),
+            params,
             priority,
+            is_chat=False,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._deltas(call)
+        return self._deltas(requests)
 
     def close(self) -> None:
         """Cancel what is running, and free the model."""
-        self._close()
+        self.engine.close()
 
     def __enter__(self) -> Self:
         return self
@@ -94,31 +85,15 @@ class LLM(PoolingCalls):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _deltas(self, call: Call) -> Generator[Delta, None, None]:
+    def _deltas(self, requests: list[Request]) -> Generator[Delta, None, None]:
         # As a method, the generator keeps its `LLM` alive.
-        events: SimpleQueue[Delta | Failure] = SimpleQueue()
-        try:
-            call.start(events.put)
-            while not call.is_done:
-                try:
-                    event = events.get(timeout=WAKE_SECONDS)
-                except Empty:
-                    continue
-                yield call.receive(event)
-        finally:
-            call.cancel()
+        with ResultStream(self.engine, requests) as stream:
+            yield from stream
 
-    def _finish(self, call: Call) -> list[Completion]:
-        with closing(self._deltas(call)) as deltas:
-            ends = (delta for delta in deltas if delta.completion is not None)
-            for _ in ends if len(call) < _LONG_LIST else track(ends, "Generating", len(call)):
+    def _finish(self, requests: list[Request]) -> list[Completion]:
+        count = sum(request.params.n for request in requests)
+        with ResultStream(self.engine, requests) as stream:
+            ends = (delta for delta in stream if delta.completion is not None)
+            for _ in ends if count < _LONG_LIST else track(ends, "Generating", count):
                 pass
-        return call.completions()
-
-
-def interleaved(
-    llm: LLM, prompts: Sequence[Prompt], params: Params
-) -> tuple[Call, Generator[Delta, None, None]]:
-    """One batch, and the deltas of all of its answers as they come."""
-    call = llm._call(prompts, params, Priority.NORMAL)
-    return call, llm._deltas(call)
+        return stream.completions()

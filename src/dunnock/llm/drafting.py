@@ -9,7 +9,8 @@ from dunnock.core.config import Source
 from dunnock.core.context import Context
 from dunnock.core.model import Model
 from dunnock.engine.draft_model import ModelDrafter
-from dunnock.engine.drafts import Drafter, NgramDrafter
+from dunnock.engine.drafts import NgramDrafter
+from dunnock.engine.speculation import Speculation
 from dunnock.errors import InvalidRequest
 
 _log = logging.getLogger(__name__)
@@ -24,7 +25,9 @@ def checked_speculate(speculate: object, draft_model: Source | None) -> str:
     return str(speculate)
 
 
-def build_drafter(context: Context, speculate: str, draft_model: Source | None) -> Drafter | None:
+def build_speculation(
+    context: Context, speculate: str, draft_model: Source | None
+) -> Speculation | None:
     model, is_asked = context.model, speculate == "ngram" or draft_model is not None
     # Elsewhere a batch's shape reaches the last bits, so drafts sized by the clock would make
     # even a lone request differ from run to run.
@@ -34,7 +37,8 @@ def build_drafter(context: Context, speculate: str, draft_model: Source | None) 
         if is_asked:
             _log.warning("speculation is off, because %s %s", model.name, obstacle)
         return None
-    return NgramDrafter() if draft_model is None else _model_drafter(context, draft_model)
+    drafter = NgramDrafter() if draft_model is None else _model_drafter(context, draft_model)
+    return Speculation(drafter)
 
 
 def _obstacle(model: Model) -> str | None:

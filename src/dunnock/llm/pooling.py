@@ -1,24 +1,19 @@
 """The pooling calls of `LLM` and `AsyncLLM`."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
-from dunnock.engine.generation import checked_priority
 from dunnock.engine.request import Priority
-from dunnock.engine.thread import Engine
 from dunnock.formats.tensor import Floats
 from dunnock.llm.base import BaseLLM
-from dunnock.llm.pooling_run import Outcome, Run
+from dunnock.llm.pooled import PooledTexts, pool
 from dunnock.pooling import work
-from dunnock.pooling.pooler import Options, Pooler
+from dunnock.pooling.pooler import Options
 from dunnock.pooling.work import Classification, Ranked, Text, Texts, Work
 from dunnock.progress import track
 
 T = TypeVar("T")
-Compute = Callable[[Callable[[], Any]], Awaitable[Any]]
 
 _LONG_LIST = 256  # texts, from which on a terminal shows a progress bar
 
@@ -72,11 +67,11 @@ class PoolingCalls(BaseLLM):
         return self._pool(work.encode, texts, task, **options)
 
     def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
-        priority = checked_priority(options.pop("priority", Priority.NORMAL))
-        planned = plan(self._pooler, *arguments, **options)
-        with closing(Run(self._engine, planned.items, priority)) as run:
-            total = len(planned.items)
-            results = list(run if total < _LONG_LIST else track(run, "Reading", total))
+        priority = options.pop("priority", Priority.NORMAL)
+        planned = plan(self.pooler, *arguments, **options)
+        texts, total = PooledTexts(self.engine, planned.items, priority), len(planned.items)
+        with texts.stream:
+            results = list(texts if total < _LONG_LIST else track(texts, "Reading", total))
         return planned.conclude(cast(list[Floats], results))
 
 
@@ -120,38 +115,5 @@ class AsyncPoolingCalls(BaseLLM):
 
     async def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
         priority = options.pop("priority", Priority.NORMAL)
-        planned = plan(self._pooler, *arguments, **options)
-        return (await pool(self._engine, planned, priority, asyncio.to_thread, None))[0]
-
-
-def pooler_of(llm: BaseLLM) -> Pooler:
-    return llm._pooler
-
-
-def pool_each(llm: BaseLLM, items: Iterable[work.Item]) -> Iterator[Outcome]:
-    """Each item's result or error, in order, reading only a little ahead."""
-    yield from Run(llm._engine, items, Priority.NORMAL, keep_going=True)
-
-
-async def pool(
-    engine: Engine, planned: Work[T], priority: object, compute: Compute, most_values: int | None
-) -> tuple[T, int]:
-    """The result, and the tokens read.
-
-    `compute` takes work off the event loop. Results may hold `most_values` numbers in all.
-    """
-    results: list[Any] = []
-
-    def advance(run: Run) -> Any:
-        waiting = run.advance()
-        results.extend(run.outcomes)
-        run.outcomes.clear()
-        return (waiting, None) if waiting else (None, planned.conclude(results))
-
-    run = Run(engine, planned.items, checked_priority(priority), most_values=most_values)
-    with closing(run):
-        while True:
-            waiting, result = await compute(partial(advance, run))
-            if waiting is None:
-                return result, run.tokens
-            await asyncio.wrap_future(waiting)
+        planned = plan(self.pooler, *arguments, **options)
+        return (await pool(self.engine, planned, priority, asyncio.to_thread, None))[0]

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from dunnock.engine.request import BatchRequest, Ending, RequestState, history
+from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
+from dunnock.engine.status import BatchRequest, RequestState, history
 
 SECONDS = 60
 MOST_REQUESTS = 100  # unfinished ones, and as many again that have ended

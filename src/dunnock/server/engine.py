@@ -24,7 +24,7 @@ def _described(model: ServedModel, now: float) -> Json:
         "kv_cached_tokens": stats.kv_cached_tokens,
         "kv_capacity_tokens": stats.kv_capacity_tokens if model.llm.model.is_causal else 0,
         "seconds": model.activity.seconds(now),
-        "requests": model.activity.requests(model.llm.unfinished(), now),
+        "requests": model.activity.requests(model.llm.engine.batcher.unfinished(), now),
     }
 
 

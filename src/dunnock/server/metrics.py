@@ -108,4 +108,4 @@ class Metrics(Collector):
             for request in report.finished:
                 latency(request.total_latency or 0)
 
-        model.llm.on_step(observe)
+        model.llm.engine.batcher.on_step = observe

@@ -9,7 +9,8 @@ from typing import Any
 
 from dunnock.checks import shown
 from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
-from dunnock.llm.served import ServedLLM
+from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.llm.base import new_pooler
 from dunnock.pooling.config import PoolerConfig, flag
 from dunnock.pooling.recipe import GENERATE as GENERATE
 from dunnock.sampling.params import SamplingParams
@@ -33,7 +34,7 @@ class ModelEntry:
 @dataclass(frozen=True)
 class ServedModel:
     name: str
-    llm: ServedLLM
+    llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
     created: int
     activity: Activity = field(default_factory=Activity, kw_only=True)
@@ -109,19 +110,19 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
         config, llm = entry.shared_pooler_config, model.llm
         if config is not None and model in pooling and "pooler_config" not in entry.options:
             with _naming(entry):
-                llm.use_pooler_config(config)
+                llm.pooler = new_pooler(llm.engine.context, config)
     return Models(served)
 
 
-def _load(entry: ModelEntry, options: dict[str, Any]) -> ServedLLM:
+def _load(entry: ModelEntry, options: dict[str, Any]) -> AsyncLLM:
     """A length that was given for all models is only a ceiling for one that takes less."""
     try:
-        return ServedLLM(entry.source, **options)
+        return AsyncLLM(entry.source, **options)
     except InvalidRequest as error:
         if error.param != "max_model_len" or "max_model_len" not in entry.shared:
             raise
     del options["max_model_len"]
-    llm = ServedLLM(entry.source, **options)
+    llm = AsyncLLM(entry.source, **options)
     why = "%s keeps its own limit of %d tokens, which is below --max-model-len"
     logging.getLogger(__name__).warning(why, entry.name, llm.max_model_len)
     return llm

@@ -4,11 +4,11 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, SkipValidation, WithJsonSchema
 
+from dunnock.engine.request import Request, chat_request
 from dunnock.engine.results import Completion, Delta
+from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.llm.base import chat_prompt
-from dunnock.sampling.params import SamplingParams
 from dunnock.server.models import GENERATE
 from dunnock.server.openai import generating, shaping
 from dunnock.server.openai.generating import GenerationRequest, TopCount
@@ -74,8 +74,8 @@ async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
     if request.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     with generating.naming(names):
-        tokens, params = await exchange.compute(_prepare, request, model.llm)
-        answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
+        prepared = await exchange.compute(_prepare, request, model.llm)
+    answers = ResultStream(model.llm.engine, [prepared])
     kind = "chat.completion.chunk" if request.stream else "chat.completion"
     head = generating.envelope(f"chatcmpl-{exchange.id}", kind, model.name)
     if request.stream:
@@ -85,7 +85,7 @@ async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
     return head | await exchange.compute(_reply, request, tokenizer, completions)
 
 
-def _prepare(request: ChatRequest, llm: AsyncLLM) -> tuple[list[int], SamplingParams]:
+def _prepare(request: ChatRequest, llm: AsyncLLM) -> Request:
     if request.top_logprobs and not request.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
     most = request.max_completion_tokens
@@ -93,10 +93,12 @@ def _prepare(request: ChatRequest, llm: AsyncLLM) -> tuple[list[int], SamplingPa
         max_tokens=request.max_tokens if most is None else most,
         logprobs=(request.top_logprobs or 0) if request.logprobs else None,
     )
-    tokens, params = chat_prompt(
-        llm.model,
+    return chat_request(
+        llm.engine.context,
         request.messages,
         params,
+        request.priority or 0,
+        keep=request.kept_tokens(params, llm),
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
@@ -104,7 +106,6 @@ def _prepare(request: ChatRequest, llm: AsyncLLM) -> tuple[list[int], SamplingPa
             request.chat_template_kwargs, request.reasoning_effort, llm, "reasoning_effort"
         ),
     )
-    return request.truncated(tokens, params, llm), params
 
 
 def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Completion]) -> Json:

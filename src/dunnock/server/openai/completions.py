@@ -8,9 +8,11 @@ from typing import ClassVar
 from pydantic import Field, SkipValidation
 
 from dunnock.checks import token_ids
+from dunnock.engine.request import Request, prompt_requests, truncated
 from dunnock.engine.results import Completion, Delta
+from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
-from dunnock.llm.asynchronous import Answers, AsyncLLM
+from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.logprobs import Logprob
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.models import GENERATE
@@ -18,6 +20,7 @@ from dunnock.server.openai import generating
 from dunnock.server.openai.generating import GenerationRequest, TopCount
 from dunnock.server.openai.logprobs import TextLogprobs, prompt_logprobs
 from dunnock.server.route import Exchange, Json, Route, Stream, to_json
+from dunnock.stopping import heed_stop
 from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_prompt
 
 MAX_ANSWERS = 2048
@@ -51,10 +54,9 @@ async def completions(request: CompletionRequest, exchange: Exchange) -> Json | 
     """Continue one prompt or several, as OpenAI's route does."""
     model = exchange.models.choose(request.model, GENERATE)
     with generating.naming(request.own_names):
-        prompts, params = await exchange.compute(_prepare, request, model.llm)
-        choices = _Choices(request, model.llm.tokenizer, prompts)
-        tokens = [prompt.tokens for prompt in prompts]
-        answers = await model.llm.submit(tokens, params, priority=request.priority or 0)
+        prompts, prepared = await exchange.compute(_prepare, request, model.llm)
+    choices, params = _Choices(request, model.llm.tokenizer, prompts), prepared[0].params
+    answers = ResultStream(model.llm.engine, prepared)
     head = generating.envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
     if request.stream:
         scored = params.prompt_logprobs is not None
@@ -67,7 +69,7 @@ async def completions(request: CompletionRequest, exchange: Exchange) -> Json | 
     }
 
 
-def _prepare(request: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], SamplingParams]:
+def _prepare(request: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], list[Request]]:
     most = request.max_tokens
     if "max_tokens" not in request.model_fields_set:
         most = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
@@ -86,7 +88,8 @@ def _prepare(request: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], 
     if request.echo or top is not None:
         tokens = params.n * sum(len(prompt.tokens) for prompt in prompts)
         generating.check_echo_size(tokens, top, "echo" if request.echo else "prompt_logprobs")
-    return prompts, params
+    ids = [prompt.tokens for prompt in prompts]
+    return prompts, prompt_requests(llm.engine.context, ids, params, request.priority or 0)
 
 
 def _prompt(
@@ -95,6 +98,7 @@ def _prompt(
     def refusal(why: str) -> Exception:
         return InvalidRequest(why, param="prompt")
 
+    heed_stop()
     if given in ("", []):
         raise refusal("the prompt is empty")
     if isinstance(given, str):
@@ -103,7 +107,7 @@ def _prompt(
         whole = token_ids(given, llm.model.vocabulary, refusal)
     else:
         raise refusal("prompt must be text or token ids, or a list of either")
-    tokens = request.truncated(whole, params, llm)
+    tokens = truncated(whole, request.kept_tokens(params, llm), llm.tokenizer)
     if isinstance(given, str) and tokens is whole:
         return _Prompt(tokens, given)
     fits = len(tokens) <= llm.max_model_len  # or else the engine is about to refuse it
@@ -119,7 +123,7 @@ def _text_of(tokenizer: Tokenizer, tokens: list[int]) -> str:
     return text.removesuffix("\ufffd") if decoder.getstate()[0] else text
 
 
-async def _with_prompt_scores(answers: Answers, n: int) -> AsyncIterator[Delta]:
+async def _with_prompt_scores(answers: ResultStream, n: int) -> AsyncIterator[Delta]:
     """Only a prompt's first choice scores it, so the others wait for that one to begin."""
     scores: dict[int, list[Logprob | None]] = {}
     held: dict[int, list[Delta]] = {}

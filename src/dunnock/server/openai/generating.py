@@ -9,8 +9,9 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, SkipValidation
 
 from dunnock.engine.results import Completion, Delta
+from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest, SchedulerError
-from dunnock.llm.asynchronous import Answers, AsyncLLM
+from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.params import (
     CONSTRAINTS,
     MAX_CHOICES,
@@ -75,7 +76,7 @@ class GenerationRequest(Request):
         None, ge=-1, description="Keep this many of the prompt's last tokens; -1 keeps what fits."
     )
     priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
-    stream: bool | None = Field(None, description="ReplyFormat with server-sent events.")
+    stream: bool | None = Field(None, description="Reply with server-sent events.")
     stream_options: StreamOptions | None = Field(
         None, description="`include_usage` ends a stream with the totals."
     )
@@ -103,18 +104,15 @@ class GenerationRequest(Request):
         """For `naming`."""
         return {"json_schema": "response_format"} if self.json_schema is None else {}
 
-    def truncated(self, tokens: list[int], params: SamplingParams, llm: AsyncLLM) -> list[int]:
-        """The end of the prompt, if that was asked for. A leading BOS stays."""
+    def kept_tokens(self, params: SamplingParams, llm: AsyncLLM) -> int | None:
+        """How many of the prompt's last tokens to keep, if it is to be truncated."""
         keep = self.truncate_prompt_tokens
         if keep == -1:
             keep = llm.max_model_len - (1 if params.max_tokens is None else params.max_tokens)
         if keep is not None and keep < 1:
             why = "truncate_prompt_tokens leaves no room for the prompt"
             raise InvalidRequest(why, param="truncate_prompt_tokens")
-        if keep is None or len(tokens) <= keep:
-            return tokens
-        head = tokens[:1] if tokens[:1] == llm.tokenizer.encode("")[:1] else []
-        return head + tokens[len(tokens) - keep + len(head) :]
+        return keep
 
 
 @contextmanager
@@ -151,8 +149,8 @@ def usage(completions: Sequence[Completion], n: int) -> Json:
     }
 
 
-async def whole_answers(answers: Answers) -> list[Completion]:
-    return [finished(completion) for completion in await answers.completions()]
+async def whole_answers(answers: ResultStream) -> list[Completion]:
+    return [finished(completion) for completion in await answers.finish()]
 
 
 async def chunks(

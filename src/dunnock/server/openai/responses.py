@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation
 
 from dunnock.checks import shown
+from dunnock.engine import request as engine_request
+from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.llm.base import chat_prompt
-from dunnock.sampling.params import SamplingParams, resolve
+from dunnock.sampling.params import SamplingParams
 from dunnock.server.body import Fields, Request
 from dunnock.server.models import GENERATE
 from dunnock.server.openai import shaping
@@ -62,7 +63,7 @@ class ResponseRequest(Request):
     )
     metadata: dict[str, str] | None = Field(None, description="Comes back in the reply.")
     priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
-    stream: bool | None = Field(None, description="ReplyFormat with server-sent events.")
+    stream: bool | None = Field(None, description="Reply with server-sent events.")
 
     inert = frozenset(
         {"user", "store", "service_tier", "safety_identifier", "stream_options"}
@@ -82,8 +83,8 @@ async def responses(request: ResponseRequest, exchange: Exchange) -> Json | Stre
     """Answer as OpenAI's Responses API does. Nothing is stored, so send the whole conversation."""
     model = exchange.models.choose(request.model, GENERATE)
     with naming(_NAMES):
-        tokens, params, settings = await exchange.compute(_prepare, request, model.llm)
-        answers = await model.llm.submit([tokens], params, priority=request.priority or 0)
+        prepared, settings = await exchange.compute(_prepare, request, model.llm)
+    answers = ResultStream(model.llm.engine, [prepared])
     head = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
     events = Events(head | {"model": model.name} | settings, exchange.id)
     if request.stream:
@@ -95,8 +96,8 @@ async def responses(request: ResponseRequest, exchange: Exchange) -> Json | Stre
     return last
 
 
-def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], SamplingParams, Json]:
-    """The prompt, its parameters, and the settings that a response repeats."""
+def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[engine_request.Request, Json]:
+    """The engine's request, and the settings that a response repeats."""
     form = request.text.format if request.text else None
     effort = request.reasoning.effort if request.reasoning else None
     params = SamplingParams(
@@ -104,10 +105,11 @@ def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], Sampli
         json_schema=shaping.schema_of(form, "text"),
         **request.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"}),
     )
-    tokens, params = chat_prompt(
-        llm.model,
+    prepared = engine_request.chat_request(
+        llm.engine.context,
         _messages(request),
-        resolve(params, llm.model.sampling_defaults, llm.model.vocabulary),
+        params,
+        request.priority or 0,
         tools=request.tools,
         tool_choice=request.tool_choice,
         parallel_tool_calls=request.parallel_tool_calls,
@@ -119,8 +121,8 @@ def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], Sampli
     settings = {
         "instructions": request.instructions,
         "max_output_tokens": request.max_output_tokens,
-        "temperature": params.temperature,
-        "top_p": params.top_p,
+        "temperature": prepared.params.temperature,
+        "top_p": prepared.params.top_p,
         "text": {"format": form or {"type": "text"}},
         "tools": [unset | t.declaration["function"] for t in read_tools(request.tools).values()],
         "tool_choice": request.tool_choice or "auto",
@@ -131,7 +133,7 @@ def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[list[int], Sampli
         "store": False,
         "truncation": "disabled",
     }
-    return tokens, params, settings
+    return prepared, settings
 
 
 def _messages(request: ResponseRequest) -> list[Json]:

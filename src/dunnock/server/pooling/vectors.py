@@ -9,6 +9,7 @@ from pydantic import Field, SkipValidation
 from dunnock.engine.request import Priority
 from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
+from dunnock.llm.pooled import pool
 from dunnock.pooling import work
 from dunnock.pooling.config import agreed
 from dunnock.pooling.pooler import Options
@@ -165,8 +166,8 @@ async def computed(
     described = Work(planned.items, lambda results: describe(planned.conclude(results)))
     priority = Priority.NORMAL if request.priority is None else request.priority
     try:
-        entries, tokens = await model.llm.pool(
-            described, priority, exchange.compute, MAX_REPLY_VALUES
+        entries, tokens = await pool(
+            model.llm.engine, described, priority, exchange.compute, MAX_REPLY_VALUES
         )
     except InvalidRequest as error:
         if error.param is None and isinstance(request, ClassifyRequest):

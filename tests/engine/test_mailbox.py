@@ -2,22 +2,23 @@ import asyncio
 
 import pytest
 
-from dunnock.llm.asynchronous import _Mailbox
+from dunnock.engine.mailbox import Mailbox
 
 
 def test_one_wake_up_serves_every_reader_of_a_step(monkeypatch):
     async def main():
         loop, wake_ups = asyncio.get_running_loop(), []
         monkeypatch.setattr(loop, "call_soon_threadsafe", wake_ups.append)
-        mailboxes = [_Mailbox() for _ in range(8)]
+        mailboxes = [Mailbox() for _ in range(8)]
         for step in range(2):
-            readers = [asyncio.create_task(mailbox.get()) for mailbox in mailboxes]
+            readers = [asyncio.create_task(mailbox.wait()) for mailbox in mailboxes]
             await asyncio.sleep(0)
             for mailbox in mailboxes:
                 mailbox.put(step)
             assert len(wake_ups) == 1
             wake_ups.pop()()
-            assert await asyncio.gather(*readers) == [step] * 8
+            await asyncio.gather(*readers)
+            assert [mailbox.take(0) for mailbox in mailboxes] == [step] * 8
         monkeypatch.undo()
         return mailboxes
 
