@@ -148,7 +148,7 @@ def disagreement(baseline, model):
     sequences = model.context().with_n_ctx(64).build().sequences
     chunks = [Chunk(0, 0, tokens[:36].tolist(), range(36))]
     chunks += [Chunk(0, at, [int(tokens[at])], [0]) for at in range(36, 40)]
-    ours = np.concatenate([sequences.forward([chunk])[0].copy() for chunk in chunks])
+    ours = np.concatenate([sequences.forward([chunk])[0].values.copy() for chunk in chunks])
     with torch.no_grad():
         expected = baseline(model.device.upload(tokens[None])).logits[0].float().cpu()
     p, q = expected.log_softmax(-1), torch.from_numpy(ours).log_softmax(-1)

@@ -110,18 +110,14 @@ def assert_same(model, got, expected):
 
 def before_each_pass(context, hook):
     """Call `hook(step)` where the backend is about to compute a step."""
-    sequences = context.sequences
-    executor = sequences._executor
+    executor = context.sequences._executor
+    forward = executor.forward
 
-    class Hooked:
-        def forward(self, step):
-            hook(step)
-            return executor.forward(step)
+    def hooked(step):
+        hook(step)
+        return forward(step)
 
-        def __getattr__(self, name):
-            return getattr(executor, name)
-
-    sequences._executor = Hooked()
+    executor.forward = hooked
 
 
 def draft_with(scheduler, drafter):

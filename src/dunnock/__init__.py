@@ -7,9 +7,8 @@ if TYPE_CHECKING:
     from dunnock.assistant import Answer, Assistant
     from dunnock.core.batch import Batch
     from dunnock.core.builder import ContextBuilder
-    from dunnock.core.config import ModelConfig
     from dunnock.core.context import Context
-    from dunnock.core.model import Model
+    from dunnock.core.model import Model, ModelConfig
     from dunnock.engine.request import Priority
     from dunnock.engine.results import Completion, Delta
     from dunnock.engine.scheduler import Scheduler
@@ -58,7 +57,7 @@ _MODULES = {
     "ContextBuilder": "core.builder",
     "Delta": "engine.results",
     "Model": "core.model",
-    "ModelConfig": "core.config",
+    "ModelConfig": "core.model",
     "PoolerConfig": "pooling.config",
     "Priority": "engine.request",
     "RequestState": "engine.status",

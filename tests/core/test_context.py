@@ -125,7 +125,9 @@ def test_hidden_states_come_beside_logits():
     hidden, logits = new_context(model).sequences.forward(
         [Chunk(0, 0, tokens, [1, 4], logits=False), Chunk(1, 0, tokens, [1, 4])]
     )
-    np.testing.assert_allclose(hidden @ model.network.head.weight.floats().T, logits, atol=5e-3)
+    np.testing.assert_allclose(
+        hidden.values @ model.network.head.weight.floats().T, logits.values, atol=5e-3
+    )
 
 
 def test_batch_errors(context):

@@ -19,7 +19,7 @@ from tests.contexts import (
 )
 
 
-@pytest.fixture(params=BACKENDS[:3])  # those that take a `Step`
+@pytest.fixture(params=BACKENDS[:3])  # llama.cpp ignores token types
 def model(request):
     return load(request.param, kind="encoder")
 
@@ -31,17 +31,17 @@ def hidden_job(model, tokens):
 
 def hidden(model, tokens, types=None):
     chunk = Chunk(0, 0, tokens, range(len(tokens)), logits=False, token_types=types)
-    return new_context(model, n_batch=512).sequences.forward([chunk])[0].copy()
+    return new_context(model, n_batch=512).sequences.forward([chunk])[0].values.copy()
 
 
 def test_steps_are_packed_with_whole_texts_in_order(model):
     scheduler, steps = Scheduler(build_context(model, 16, None, "auto")), []
-    before_each_pass(scheduler.context, steps.append)
+    scheduler._batcher.on_step = steps.append
     lengths = [5] * 400 + [model.max_model_len, 1, 90] * 3
     jobs = [hidden_job(model, random_tokens(length, seed)) for seed, length in enumerate(lengths)]
     scheduler._batcher.enqueue(jobs)
     assert scheduler.run_to_completion() == [job.status for job in jobs]
-    assert [len(step.slots) for step in steps] == [400, 9]
+    assert [len(step.finished) for step in steps] == [400, 9]
     for job in jobs[395:404]:
         assert_same(model, job.request.gatherer.result(), hidden(model, job.tokens))
 

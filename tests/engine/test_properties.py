@@ -24,19 +24,16 @@ CRASHES, SPOILS = 0, 1  # tokens that make a pass raise, and make their own logi
 
 def with_faults(context):
     executor = context.sequences._executor
+    forward = executor.forward
 
-    class Faulty:
-        def forward(self, step):
-            result = executor.forward(step)  # first, so that it has written to the cache
-            if CRASHES in step.tokens:
-                raise RuntimeError("injected")
-            result.logits[step.tokens[step.outputs] == SPOILS] = np.nan
-            return result
+    def faulty(step):
+        result = forward(step)  # first, so that it has written to the cache
+        if CRASHES in step.tokens:
+            raise RuntimeError("injected")
+        result.logits.values[step.tokens[step.outputs] == SPOILS] = np.nan
+        return result
 
-        def __getattr__(self, name):
-            return getattr(executor, name)
-
-    context.sequences._executor = Faulty()
+    executor.forward = faulty
     return context
 
 
@@ -71,7 +68,7 @@ class Requests(RuleBasedStateMachine):
     def start(self, n_ctx, n_batch, slots, speculate):
         context = with_faults(new_context(self.model, n_ctx, n_batch, slots))
         self.scheduler = Scheduler(context, max_queue_size=6)
-        if speculate and not self.model.has_states:
+        if speculate:
             draft_with(self.scheduler, Eager())
 
     @rule(
@@ -119,7 +116,7 @@ class Requests(RuleBasedStateMachine):
         assert self.scheduler.cancel(request.id)
 
     @invariant()
-    def books_balance(self):
+    def counts_agree(self):
         self.scheduler.context.sequences.audit()
         self.endings.update(request.id for request in self.scheduler.drain_completed())
         assert self.endings == {each.id: 1 for each in self.requests() if each.is_finished}
@@ -127,13 +124,13 @@ class Requests(RuleBasedStateMachine):
         assert stats.queue_depth == states[RequestState.WAITING]
         assert stats.active_count == states[RequestState.PREFILLING] + states[RequestState.DECODING]
         assert stats.total_tokens_generated == sum(len(r.generated_tokens) for r in self.requests())
-        assert stats.kv_used_tokens <= stats.kv_capacity_tokens
+        assert stats.kv_used_tokens + stats.kv_cached_tokens <= stats.kv_capacity_tokens
 
     def teardown(self):
         if self.scheduler is None:
             return
         self.scheduler.run_to_completion()
-        self.books_balance()
+        self.counts_agree()
         stats = self.scheduler.stats()
         assert len(self.endings) == stats.total_requests and stats.kv_used_tokens == 0
         for first, params in self.submitted:

@@ -181,6 +181,17 @@ def test_the_prefix_cache_has_a_cap(monkeypatch):
     assert scheduler.stats().kv_cached_tokens == 64
 
 
+def test_used_and_cached_tokens_never_pass_the_capacity():
+    scheduler, _ = watched(n_ctx=2048, n_seq_max=16)
+    for seed in range(8):
+        scheduler.submit(random_tokens(400, seed), greedy(20))
+    while not scheduler.is_idle:
+        scheduler.step()
+        stats = scheduler.stats()
+        assert stats.kv_used_tokens + stats.kv_cached_tokens <= stats.kv_capacity_tokens == 2048
+    assert stats.kv_cached_tokens > 1900
+
+
 def test_a_restored_dump_never_enters_the_prefix_cache():
     scheduler, _ = watched()
     other = new_context(load())

@@ -1,18 +1,23 @@
 """Drafts change how many steps an answer takes, and nothing else."""
 
+import random
 from collections import Counter
 from types import SimpleNamespace
 
 import pytest
 
-from dunnock import LLM, SamplingParams, Scheduler, errors
+from dunnock import LLM, ModelConfig, SamplingParams, Scheduler, errors
+from dunnock.core.sequences import Chunk
 from dunnock.engine.draft_model import ModelDrafter
 from dunnock.engine.drafts import NgramDrafter
 from dunnock.engine.speculation import MOST_STREAMS, Costs
 from tests.contexts import (
+    MODELS,
     alone,
+    assert_same,
     before_each_pass,
     draft_with,
+    feed,
     load,
     new_context,
     random_tokens,
@@ -44,14 +49,17 @@ class Oracle:
         return {job: wrong[len(job.tokens) :][:count] for job, count in counts.items()}
 
 
-def run(drafter, prompts, params, **limits):
-    scheduler = Scheduler(new_context(load("cpu"), **limits))
+def run(drafter, prompts, params, model=None, steps=None, **limits):
+    model = model or load("cpu")
+    scheduler = Scheduler(new_context(model, **limits))
+    if steps is not None:
+        before_each_pass(scheduler.context, steps.append)
     draft_with(scheduler, drafter)
     requests = [scheduler.submit(prompt, params) for prompt in prompts]
     scheduler.run_to_completion()
     scheduler.context.sequences.audit()
     for request in requests:
-        assert outcome(request) == outcome(alone(load("cpu"), request.prompt_tokens, params))
+        assert outcome(request) == outcome(alone(model, request.prompt_tokens, params))
     return scheduler.stats()
 
 
@@ -200,16 +208,70 @@ def test_bad_options_are_refused(tmp_path):
     for options, message in [
         ({"speculate": "yes"}, "one of auto"),
         ({"speculate": "off", "draft_model": tiny_folder()}, "only one"),
-        ({"draft_model": tiny_folder(kind="windowed")}, "sliding windows"),
+        ({"draft_model": tiny_folder(kind="encoder")}, "does not generate"),
         ({"draft_model": other}, "another vocabulary"),
     ]:
         with pytest.raises(errors.InvalidRequest, match=message):
             LLM(tiny_folder(), **options)
 
 
-@pytest.mark.parametrize("speculate", ["auto", "ngram"])
-def test_a_model_with_states_says_that_it_does_not_speculate_if_asked_to(speculate, caplog):
-    with LLM(tiny_folder(kind="windowed"), speculate=speculate) as llm:
-        llm.generate([[1]], SamplingParams(**LONG, logit_bias={5: 100}))
-        assert llm.stats().draft_tokens == 0
-    assert ("speculation is off" in caplog.text) == (speculate == "ngram")
+@pytest.fixture(
+    params=[
+        "gemma3",
+        "qwen35",
+        *(pytest.param(f, marks=pytest.mark.heavy) for f in ("gemma4", "lfm2")),
+    ]
+)
+def hybrid(request, tmp_path):
+    return tiny_model(tmp_path, request.param, max_position_embeddings=1024)
+
+
+@pytest.mark.parametrize("n_batch", [128, 5])
+def test_rings_and_recurrences_take_back_drafts_with_no_replay(hybrid, n_batch):
+    model, steps = ModelConfig().load(hybrid), []
+    prompt = random_tokens(30)
+    params = SamplingParams(max_tokens=600, ignore_eos=True, seed=1, temperature=1.5, logprobs=1)
+    oracle = Oracle(alone(model, prompt, params))
+    stats = run(oracle, [prompt], params, model, steps, n_ctx=1024, n_batch=n_batch)
+    rejected = stats.draft_tokens - stats.accepted_draft_tokens
+    assert rejected > 50 and stats.accepted_draft_tokens > 300
+    assert sum(len(step.tokens) for step in steps) == 30 + 599 + rejected
+
+
+def test_they_can_be_draft_models_and_need_no_replay_there(hybrid):
+    """The target has a penalty, so its twin's guesses are wrong at times."""
+    model, steps = ModelConfig().load(hybrid), []
+    params = SamplingParams(**LONG, seed=1, temperature=0, frequency_penalty=0.05, logprobs=1)
+    before_each_pass(context := new_context(model), steps.append)
+    stats = run(ModelDrafter(context, 320), [random_tokens(30), random_tokens(9)], params, model)
+    assert 0 < stats.accepted_draft_tokens < stats.draft_tokens
+    assert sum(len(step.tokens) for step in steps) <= 39 + 2 * 80 + stats.draft_tokens
+    with LLM(hybrid, draft_model=hybrid) as llm:
+        llm.generate([[1]], SamplingParams(**LONG, temperature=0))
+        assert llm.stats().accepted_draft_tokens
+
+
+@pytest.mark.parametrize(
+    ("backend", "kind"), [pytest.param(*m.values[0], marks=m.marks) for m in MODELS]
+)
+def test_any_run_of_drafts_truncations_forks_and_dumps_gives_the_logits_of_plain_decoding(
+    backend, kind
+):
+    model, chance = load(backend, kind=kind), random.Random(0)
+    context, drafts = new_context(model, n_ctx=2048, n_batch=40), 0
+    for _ in range(40 if backend == "cpu" else 25):
+        length, kept = len(context.tokens(0)), chance.choice([0, 0, 1, 3, 20])
+        guesses = chance.randint(0, 15 if kept else 15 - drafts)
+        drafts = guesses if kept else drafts + guesses
+        if tokens := random_tokens(kept + guesses, length):
+            chunk = Chunk(0, length, tokens, [len(tokens) - 1], drafts=drafts)
+            logits = context.sequences.forward([chunk])[0].values[0].copy()
+            assert_same(model, logits, feed(new_context(model, 1024), context.tokens(0)))
+        if chance.random() < 0.2:
+            context.fork(0, 1)
+            context.restore(2, context.dump(chance.randint(0, 1)))
+            assert_same(model, feed(context, [9], 1), feed(context, [9], 2))
+        wrong = chance.randint(0, drafts)
+        context.truncate(0, len(context.tokens(0)) - wrong)
+        drafts -= wrong
+        context.sequences.audit()

@@ -80,7 +80,7 @@ def rows_of(llm, tokens, *, logits=False, types=None):
     """Each token's final hidden state or logits, from one pass on a context of its own."""
     sequences = llm.model.context().build().sequences
     chunk = Chunk(0, 0, tokens, range(len(tokens)), logits=logits, token_types=types)
-    return sequences.forward([chunk])[0].astype(np.float64)
+    return sequences.forward([chunk])[0].values.astype(np.float64)
 
 
 def opened(folder, **config):

@@ -26,7 +26,7 @@ def bench(
     flags: ModelFlags,
 ) -> None:
     """Time prefill and decode apart, as llama-bench does."""
-    from dunnock.core.config import ModelConfig
+    from dunnock.core.model import ModelConfig
     from dunnock.measuring.benchmark import measure
 
     if not prompt and not generate:

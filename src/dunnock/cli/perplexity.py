@@ -27,7 +27,7 @@ def perplexity(
     flags: ModelFlags,
 ) -> None:
     """Measure perplexity on a text, as llama-perplexity does."""
-    from dunnock.core.config import ModelConfig
+    from dunnock.core.model import ModelConfig
     from dunnock.measuring.perplexity import measure
 
     text, options = _read(file), flags.given()

@@ -12,7 +12,7 @@ _BACKEND = "The backend that will run it. With llamacpp, a GGUF of any architect
 
 def pull(model: ModelSource, backend: Annotated[str, Option(help=_BACKEND)] = "cpu") -> None:
     """Download a model or its newest commit, and print where it is."""
-    from dunnock.core.config import ModelConfig, find_backend
+    from dunnock.core.model import ModelConfig, find_backend
     from dunnock.core.paged import read_network
     from dunnock.formats.checkpoint import locate, open_checkpoint
 

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import cast
 
 from dunnock.checks import one_of, whole
 from dunnock.core.context import Context
-from dunnock.core.sequences import Limits
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.sequences import KvType, Limits
 from dunnock.errors import ContextBuilderError, InvalidRequest
 from dunnock.sampling.params import SamplingParams, resolve
-
-if TYPE_CHECKING:
-    from dunnock.core.model import Model
 
 KV_TYPES = ("auto", "f16", "f32", "q8_0")
 MOST_SEQUENCES = 4096
@@ -25,7 +23,7 @@ _GREEDY = SamplingParams(
 class ContextBuilder:
     """Made by `Model.context`. Each `with_` method returns a new builder, and `build` checks it."""
 
-    _model: "Model"
+    _model: LoadedModel
     _n_ctx: int | None = None
     _n_batch: int | None = None
     _n_seq_max: int | None = None
@@ -113,25 +111,25 @@ class ContextBuilder:
         return params
 
 
-def chosen_kv_type(model: "Model", kv_type: str) -> str:
+def chosen_kv_type(model: LoadedModel, kv_type: str) -> KvType:
     one_of("kv_type", kv_type, KV_TYPES, ContextBuilderError)
     if kv_type == "auto":
         kv_type = "f32" if model.config.precision == "f32" else "f16"
     where = f"on the {model.config.backend} backend, kv_type"
     one_of(where, kv_type, model.capabilities.kv_types, ContextBuilderError)
-    return kv_type
+    return cast(KvType, kv_type)
 
 
-def default_n_batch(model: "Model") -> int:
+def default_n_batch(model: LoadedModel) -> int:
     return 512 if model.is_causal else min(max(512, model.max_model_len), _MOST_BATCH_TOKENS)
 
 
-def fitting_slots(model: "Model", slot_bytes: int, most: int) -> int:
+def fitting_slots(model: LoadedModel, slot_bytes: int, most: int) -> int:
     """How many sequences' states fit in a quarter of the available memory: from 1 to `most`."""
     return max(1, min(most, model.available_memory() // 4 // slot_bytes)) if slot_bytes else most
 
 
-def default_kv_tokens(model: "Model", kv_type: str, state_bytes: int) -> int:
+def default_kv_tokens(model: LoadedModel, kv_type: str, state_bytes: int) -> int:
     """The most tokens that a KV cache holds unless asked for more. With the sequences' states,
     it takes half of the available memory.
     """

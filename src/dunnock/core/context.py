@@ -1,13 +1,16 @@
 """The public seam: sequences of tokens, extended a batch at a time, on any backend."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from dunnock.checks import shown, token_ids, whole
 from dunnock.core import decoding, dumps
 from dunnock.core.batch import Batch
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.prompts import checked_prompt, generate
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.errors import (
     BatchError,
@@ -21,9 +24,7 @@ from dunnock.errors import (
 from dunnock.formats.tensor import Floats
 from dunnock.sampling.params import SamplingParams, resolve
 from dunnock.sampling.sampler import Sampler
-
-if TYPE_CHECKING:
-    from dunnock.core.model import Model
+from dunnock.stopping import deferring_signals
 
 
 class _Output(NamedTuple):
@@ -39,7 +40,7 @@ class Context:
     """
 
     def __init__(
-        self, model: "Model", limits: Limits, sequences: Sequences, sampling: SamplingParams
+        self, model: LoadedModel, limits: Limits, sequences: Sequences, sampling: SamplingParams
     ) -> None:
         self.model = model
         self.sequences = sequences
@@ -66,9 +67,14 @@ class Context:
 
     def inference(self, prompt: str | Sequence[int], *, max_tokens: int | None = None) -> str:
         """Clear the context, and continue `prompt` with its sampler. It is left empty."""
-        from dunnock.engine.once import generate_once  # the one generation loop is a layer up
-
-        return generate_once(self, prompt, replace(self._sampling, max_tokens=max_tokens))
+        model, params = self.model, replace(self._sampling, max_tokens=max_tokens)
+        tokens, most = checked_prompt(model, min(model.max_model_len, self.n_ctx), prompt, params)
+        with self._changing():
+            self.clear()
+            try:
+                return generate(model, self.sequences, self.max_batch_len, tokens, params, most)
+            finally:
+                self.clear()
 
     def str_to_tokens(
         self, text: str, add_special: bool = True, parse_special: bool = True
@@ -99,7 +105,7 @@ class Context:
         if not isinstance(batch, Batch):
             raise DecodeError(f"decode takes a batch from new_batch, not {shown(batch)}")
         entries = tuple(batch._entries)
-        with self.lock:
+        with self._changing():
             logits = decoding.decode(self.sequences, entries, self._limits, self.model.vocabulary)
             self._outputs = {
                 row: _Output(values, int(min(entries[row].seq_ids)), int(entries[row].position) + 1)
@@ -133,7 +139,7 @@ class Context:
     def truncate(self, seq_id: int, length: int) -> None:
         """Keep at most the first `length` tokens of a sequence."""
         length = whole("length", length, 0, 2**63 - 1, InvalidRequest)
-        with self.lock:
+        with self._changing():
             seq_id = self._seq_id(seq_id)
             if length < len(self.sequences.tokens(seq_id)):
                 self.sequences.truncate(seq_id, length)
@@ -142,7 +148,7 @@ class Context:
         """Replace `target` by a copy of `source` that shares its memory."""
         source, target = self._seq_id(source), self._seq_id(target)
         if source != target:
-            with self.lock:
+            with self._changing():
                 self.sequences.fork(source, target)
 
     def drop(self, seq_id: int) -> None:
@@ -151,14 +157,14 @@ class Context:
 
     def clear(self) -> None:
         """Empty every sequence, and forget the last batch's logits."""
-        with self.lock:
+        with self._changing():
             self._outputs = {}
             for seq_id in range(self.n_seq_max):
                 self.drop(seq_id)
 
     def dump(self, seq_id: int) -> bytes:
         """A sequence as bytes, for any context of the same model, precision and KV type."""
-        with self.lock:
+        with self._changing():
             tokens, state = self.tokens(seq_id), self.sequences.dump(self._seq_id(seq_id))
         return dumps.pack(self.model.identity, self.kv_type, tokens, state)
 
@@ -172,8 +178,13 @@ class Context:
                 f"{self.model.max_model_len}"
             )
         tokens = token_ids(tokens, self.model.vocabulary, InvalidRequest)
-        with self.lock:
+        with self._changing():
             self.sequences.restore(seq_id, tokens, state)
+
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with self.lock, deferring_signals():
+            yield
 
     def _seq_id(self, seq_id: int) -> int:
         return whole("a sequence id", seq_id, 0, self.n_seq_max - 1, InvalidRequest)

@@ -7,6 +7,7 @@ from dunnock.core.batch import Entry
 from dunnock.core.sequences import Chunk, Limits, Sequences
 from dunnock.errors import DecodeError, NseqTooLarge, NTokensZero, NtokTooLarge
 from dunnock.formats.tensor import Floats
+from dunnock.stopping import heed_stop
 
 # The rows of the batch in one pass, under the ids of the sequences that share them.
 _Pass = dict[tuple[int, ...], list[int]]
@@ -27,6 +28,7 @@ def decode(
     try:
         for groups in _passes(entries):
             logits.update(_forward(sequences, entries, groups))
+        heed_stop()  # a Ctrl-C that came meanwhile undoes the batch
     except BaseException:
         for seq_id, length in before.items():
             sequences.truncate(seq_id, length)
@@ -84,7 +86,9 @@ def _forward(sequences: Sequences, entries: Sequence[Entry], groups: _Pass) -> d
     logits: dict[int, Floats] = {}
     results = sequences.forward(chunks)
     for (seq_ids, rows), chunk, result in zip(groups.items(), chunks, results, strict=True):
-        logits.update(zip((rows[index] for index in chunk.outputs), result.copy(), strict=True))
+        logits.update(
+            zip((rows[index] for index in chunk.outputs), result.values.copy(), strict=True)
+        )
         for other in seq_ids[1:]:
             sequences.fork(seq_ids[0], other)
     return logits

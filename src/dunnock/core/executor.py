@@ -4,16 +4,18 @@ The context owns the bookkeeping: which page holds which tokens. An executor own
 the arithmetic. The context checks every id, position and page before it builds a `Step`.
 """
 
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from dunnock.checks import ceil_div
+from dunnock.core.sequences import MOST_DRAFTS, KvType, Rows
 from dunnock.formats.tensor import Floats
 
 Ints = NDArray[np.int32]
-KvType = Literal["f32", "f16", "q8_0"]
 
 PAGE_TOKENS = 32
 
@@ -29,8 +31,11 @@ class Capacity:
 
 
 def ring_pages(window: int, step_tokens: int, max_length: int) -> int:
-    """The pages that a windowed layer cycles through in each slot: its window and one step."""
-    return min(-(-(window - 1 + step_tokens) // PAGE_TOKENS) + 1, -(-max_length // PAGE_TOKENS))
+    """The pages that a windowed layer cycles through in each slot: its window, and one step or
+    the drafts that may be taken back.
+    """
+    tokens = window - 1 + max(step_tokens, MOST_DRAFTS)
+    return min(ceil_div(tokens, PAGE_TOKENS) + 1, ceil_div(max_length, PAGE_TOKENS))
 
 
 @dataclass(frozen=True)
@@ -46,6 +51,7 @@ class Step:
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
+    drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
 
 
 @dataclass(frozen=True)
@@ -53,11 +59,15 @@ class StepResult:
     """Views that the next step may overwrite."""
 
     hidden: Floats  # [outputs, width]
-    logits: Floats  # [logits, vocabulary]
+    logits: Rows
 
 
 class Executor(Protocol):
     """The KV cache and scratch memory of one context. One thread uses it at a time."""
+
+    # Whether a slot's next step may start at any of its drafts. A ring allows that as it is. A
+    # recurrence must keep a checkpoint of its state from before the first draft.
+    rolls_back: bool
 
     def forward(self, step: Step) -> StepResult:
         """If this raises, the step's states are lost, and pages have changed at most at the
@@ -78,6 +88,7 @@ class Executor(Protocol):
 
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
         """A copy of each of the network's states, for the sequence of `length` tokens in `slot`.
+        If it `rolls_back`, these are all of the slot's tokens but its drafts.
 
         A windowed layer's is like a page of its last `min(length, window - 1)` tokens. The others
         are float32, in the shapes that their operations give.

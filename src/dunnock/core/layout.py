@@ -1,22 +1,26 @@
 """The shapes and sizes of what sequences keep, as the executor's seam and dumps hold it."""
 
 import math
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from dunnock.core.executor import PAGE_TOKENS, ring_pages
+from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.errors import ContextBuilderError, InvalidRequest
 from dunnock.models.network import Network, Stateful
-from dunnock.models.ops import Convolution, Heads
+from dunnock.models.ops import Convolution, DeltaRule, Heads
 
 _FLOAT = np.dtype("<f4")
 _BYTE = np.dtype("u1")
 _KV_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": _FLOAT, "q8_0": _BYTE}
 _BLOCK_VALUES, _BLOCK_BYTES = 32, 34  # Q8_0: a float16 scale, then a byte for each value
 
+Views = tuple[list[np.ndarray], list[np.ndarray]]  # the network's caches, and its states
 
-class _Layer(NamedTuple):
+
+class _Array(NamedTuple):
     shape: tuple[int, ...]
     dtype: np.dtype
 
@@ -25,73 +29,73 @@ class _Layer(NamedTuple):
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-def token_bytes(network: Network, kv_type: str) -> int:
-    """The size of one token's keys and values in pages."""
-    odd = [heads.size for heads in network.parts(Heads) if heads.size % _BLOCK_VALUES]
-    if odd and kv_type == "q8_0":
-        raise ContextBuilderError(
-            f"kv_type q8_0 needs a head size that is a multiple of {_BLOCK_VALUES}, "
-            f"and this model's is {odd[0]}"
-        )
-    return sum(_cache(heads, kv_type, 1).nbytes for heads in network.caches)
+@dataclass(frozen=True)
+class Layout:
+    network: Network
+    kv_type: str
 
+    @property
+    def token_bytes(self) -> int:
+        """The size of one token's keys and values in pages."""
+        odd = [heads.size for heads in self.network.parts(Heads) if heads.size % _BLOCK_VALUES]
+        if odd and self.kv_type == "q8_0":
+            raise ContextBuilderError(
+                f"kv_type q8_0 needs a head size that is a multiple of {_BLOCK_VALUES}, "
+                f"and this model's is {odd[0]}"
+            )
+        return sum(self._cache(heads, 1).nbytes for heads in self.network.caches)
 
-def slot_bytes(network: Network, step_tokens: int, longest: int, kv_type: str) -> int:
-    """The most that one sequence's states take in an executor."""
-    total = 0
-    for layer in network.states:
-        if isinstance(layer, Heads) and layer.window:
-            tokens = PAGE_TOKENS * ring_pages(layer.window, step_tokens, longest)
-            total += _cache(layer, kv_type, tokens).nbytes
-        else:
-            total += _state(layer, kv_type, longest).nbytes
-    return total
+    def slot_bytes(self, step_tokens: int, longest: int) -> int:
+        """About the most that one sequence's states take in an executor, with their drafts."""
+        total = 0
+        for layer in self.network.states:
+            if isinstance(layer, Heads):
+                tokens = PAGE_TOKENS * ring_pages(layer.window or 0, step_tokens, longest)
+                total += self._cache(layer, tokens).nbytes
+            elif isinstance(layer, DeltaRule):
+                draft = 4 * layer.count * (2 * layer.key_size + layer.value_size)
+                total += self._state(layer, longest).nbytes + (MOST_DRAFTS + 1) * draft
+            else:
+                total += self._state(layer, longest).nbytes + MOST_DRAFTS * layer.weight[0].nbytes
+        return total
 
+    def snapshot_bytes(self, length: int) -> int:
+        return sum(self._state(layer, length).nbytes for layer in self.network.states)
 
-def state_bytes(network: Network, kv_type: str, length: int) -> int:
-    """The size of a snapshot."""
-    return sum(_state(layer, kv_type, length).nbytes for layer in network.states)
+    def dump_bytes(self, length: int) -> int:
+        return sum(array.nbytes for array in self._dumped(length))
 
+    def dump_views(self, length: int, state: memoryview) -> Views:
+        views, start = [], 0
+        for array in self._dumped(length):
+            part = state[start : (start := start + array.nbytes)]
+            views.append(np.frombuffer(part, array.dtype).reshape(array.shape))
+        return views[: len(self.network.caches)], views[len(self.network.caches) :]
 
-def stored_bytes(network: Network, kv_type: str, length: int) -> int:
-    """The size of a dump's state."""
-    return sum(layer.nbytes for layer in _layers(network, kv_type, length))
+    def checked_dump_views(self, length: int, state: memoryview) -> Views:
+        if len(state) != self.dump_bytes(length):
+            raise InvalidRequest(f"the dump's keys and values are not those of {length} tokens")
+        caches, states = self.dump_views(length, state)
+        for view in caches + states:
+            floats = (
+                view.reshape(-1, _BLOCK_BYTES).view("<f2")[:, 0] if view.dtype == _BYTE else view
+            )
+            if not np.isfinite(floats).all():
+                raise InvalidRequest("the dump holds keys or values that are not finite")
+        return caches, states
 
+    def _dumped(self, length: int) -> list[_Array]:
+        states = [self._state(layer, length) for layer in self.network.states if length]
+        return [self._cache(heads, length) for heads in self.network.caches] + states
 
-def stored_views(
-    network: Network, kv_type: str, length: int, state: memoryview
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """A dump's state as the network's caches, and its states."""
-    if len(state) != stored_bytes(network, kv_type, length):
-        raise InvalidRequest(f"the dump's keys and values are not those of {length} tokens")
-    views, start = [], 0
-    for layer in _layers(network, kv_type, length):
-        part = state[start : (start := start + layer.nbytes)]
-        views.append(np.frombuffer(part, layer.dtype).reshape(layer.shape))
-    return views[: len(network.caches)], views[len(network.caches) :]
+    def _cache(self, heads: Heads, tokens: int) -> _Array:
+        size = heads.size // _BLOCK_VALUES * _BLOCK_BYTES if self.kv_type == "q8_0" else heads.size
+        return _Array((2, tokens, heads.kv_count, size), _KV_DTYPES[self.kv_type])
 
-
-def is_finite(view: np.ndarray) -> bool:
-    if view.dtype == _BYTE:
-        view = view.reshape(-1, _BLOCK_BYTES).view("<f2")[:, 0]
-    return bool(np.isfinite(view).all())
-
-
-def _layers(network: Network, kv_type: str, length: int) -> list[_Layer]:
-    states = [_state(layer, kv_type, length) for layer in network.states if length]
-    return [_cache(heads, kv_type, length) for heads in network.caches] + states
-
-
-def _cache(heads: Heads, kv_type: str, tokens: int) -> _Layer:
-    size = heads.size // _BLOCK_VALUES * _BLOCK_BYTES if kv_type == "q8_0" else heads.size
-    return _Layer((2, tokens, heads.kv_count, size), _KV_DTYPES[kv_type])
-
-
-def _state(layer: Stateful, kv_type: str, length: int) -> _Layer:
-    if isinstance(layer, Heads):
-        assert layer.window is not None
-        return _cache(layer, kv_type, min(length, layer.window - 1))
-    if isinstance(layer, Convolution):
-        taps, width = layer.weight.shape
-        return _Layer((taps - 1, width), _FLOAT)
-    return _Layer((layer.count, layer.key_size, layer.value_size), _FLOAT)
+    def _state(self, layer: Stateful, length: int) -> _Array:
+        if isinstance(layer, Heads):
+            return self._cache(layer, min(length, (layer.window or 0) - 1))
+        if isinstance(layer, Convolution):
+            taps, width = layer.weight.shape
+            return _Array((taps - 1, width), _FLOAT)
+        return _Array((layer.count, layer.key_size, layer.value_size), _FLOAT)

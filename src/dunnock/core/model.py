@@ -1,58 +1,59 @@
-"""A loaded model, whichever backend runs it."""
+"""Loading a model on a backend, and making contexts for it."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from dunnock import machine
+from dunnock.checks import one_of
 from dunnock.core.builder import ContextBuilder
-from dunnock.core.capabilities import Capabilities
-from dunnock.core.config import ModelConfig
-from dunnock.core.sequences import Limits, Sequences
-from dunnock.pooling.recipe import Recipe
-from dunnock.sampling.params import SamplingParams
-from dunnock.text.chat.template import ChatTemplate
-from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.core.loaded import LoadedModel, LoadOptions
+from dunnock.errors import InvalidPath, InvalidRequest
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+Source = str | os.PathLike[str]
+
+_backends: "dict[str, EntryPoint]" = {}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelConfig(LoadOptions):
+    """The settings that a model is loaded with.
+
+    A backend is a function `load(source, config) -> Model`, registered under its name in the
+    entry-point group `dunnock.backends`.
+    """
+
+    def load(self, source: Source) -> "Model":
+        """Load a GGUF file, a Hugging Face folder or a model on the Hub."""
+        if not isinstance(source, str | os.PathLike):
+            raise InvalidPath(f"a model source is a path or a Hub id, not {type(source).__name__}")
+        model: Model = find_backend(self.backend).load()(source, self)
+        return model
+
+    def load_gguf(self, path: Source) -> "Model":
+        """Load a GGUF file, or a split one by any of its shards."""
+        return self.load(path)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
-class Model(ABC):
+class Model(LoadedModel):
     """Weights and tokenizer. It is immutable, and any number of contexts share it.
 
     A backend subclasses it. What only backends and the engine use is provisional, like `Sequences`.
     """
 
-    name: str  # the source, as it was given
     config: ModelConfig
-    tokenizer: Tokenizer
-    chat_template: ChatTemplate
-    sampling_defaults: SamplingParams
-    recipe: Recipe  # its tasks, and how it pools
-    vocabulary: int  # token ids are below this
-    max_model_len: int  # the most tokens in one sequence
-    identity: bytes  # 32 bytes that differ between models whose keys and values differ
-    generates: bool = True  # it gives the logits of a next token
-    is_causal: bool = True  # if not, it keeps no cache and takes each sequence in one pass
-    has_states: bool = False  # if so, a cached prefix can end only where a chunk took a snapshot
-    capabilities: Capabilities = field(default_factory=Capabilities)
 
     def context(self) -> ContextBuilder:
         return ContextBuilder(self)
 
-    def available_memory(self) -> int:
-        """Bytes that are free where a context of this model would keep its cache."""
-        return machine.available_memory()
 
-    @abstractmethod
-    def kv_bytes_per_token(self, kv_type: str) -> int:
-        """The memory that each token in a context takes."""
+def find_backend(name: str) -> "EntryPoint":
+    from importlib.metadata import entry_points
 
-    def state_bytes(self, kv_type: str, n_batch: int, longest: int) -> int:
-        """The memory that a sequence of up to `longest` tokens takes beside its tokens'."""
-        return 0
-
-    @abstractmethod
-    def open_sequences(self, limits: Limits) -> Sequences:
-        """The state of a new context."""
-
-    def __repr__(self) -> str:
-        return f"<Model {self.name!r} on {self.config.backend}>"
+    if not (isinstance(name, str) and name in _backends):  # this reads every package's metadata
+        _backends.update({each.name: each for each in entry_points(group="dunnock.backends")})
+    one_of("backend", name, sorted(_backends), InvalidRequest)
+    return _backends[name]

@@ -7,14 +7,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dunnock import machine
-from dunnock.core import layout
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.executor import Program
-from dunnock.core.model import Model
+from dunnock.core.encoder_sequences import EncoderSequences
+from dunnock.core.executor import Capacity, Program
+from dunnock.core.layout import Layout
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Limits, Sequences
-from dunnock.core.stateful_sequences import StatefulSequences
-from dunnock.core.whole_sequences import WholeSequences
+from dunnock.core.steps import Bounds, build_step, split_result
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.models.network import Network
@@ -33,16 +32,25 @@ class PagedModel(Model):
     program: Program
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
-        return layout.token_bytes(self.network, kv_type)
+        return Layout(self.network, kv_type).token_bytes
 
     def state_bytes(self, kv_type: str, n_batch: int, longest: int) -> int:
-        return layout.slot_bytes(self.network, n_batch, longest, kv_type)
+        return Layout(self.network, kv_type).slot_bytes(n_batch, longest)
 
     def open_sequences(self, limits: Limits) -> Sequences:
-        if not self.is_causal:
-            return WholeSequences(self.network, self.program, limits)
-        kind = StatefulSequences if self.has_states else PagedSequences
-        return kind(self.network, self.program, limits)
+        if self.is_causal:
+            return PagedSequences(self.network, self.program, limits, self.identity)
+        if self.network.caches:
+            raise UnsupportedModel("the model mixes causal and bidirectional attention")
+        capacity = Capacity(limits.n_batch, limits.n_seq_max, 0, limits.kv_type)
+        executor, no_pages = (
+            self.program.executor(capacity),
+            np.zeros((limits.n_seq_max, 0), np.int32),
+        )
+        return EncoderSequences(
+            Bounds.of(self.network, limits),
+            lambda chunks: split_result(chunks, executor.forward(build_step(chunks, no_pages))),
+        )
 
 
 def read_network(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Network, Tokenizer, Recipe]:

@@ -1,98 +1,109 @@
-"""Who holds each page of the KV cache, and which prefix a full page completes."""
+"""The memory of layers that keep every token's keys and values, in pages that sequences share."""
 
-import heapq
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable
+from itertools import takewhile
 
-NO_PAGE = -1
+import numpy as np
 
-# The page before, then the page's own token ids. So the keys chain back to the first token, and
-# a dictionary confirms each hash against the ids themselves.
-_Key = tuple[int, ...]
+from dunnock.checks import ceil_div
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Executor
+from dunnock.core.page_pool import PagePool
+from dunnock.core.prefixes import History
+from dunnock.core.sequences import Chunk
 
 
-class PagePool:
-    """A page is free, held by sequences, or cached: indexed but held by none.
+class Pages:
+    """Implements `Memory`. It counts tokens against `n_ctx` even if no layer has pages."""
 
-    Whoever holds an indexed page holds the pages before it, and lets go of them last. Cached pages
-    are evicted in the order they were let go, so no key outlives the page that it names.
-    """
+    def __init__(self, executor: Executor, capacity: Capacity, longest: int) -> None:
+        self.pool = PagePool(capacity.pages)
+        # The same pages as in `_pages`, in the form that a step takes, so no step converts a list.
+        self.table = np.zeros((capacity.sequences, ceil_div(longest, PAGE_TOKENS)), np.int32)
+        self._executor = executor
+        self._pages: defaultdict[int, list[int]] = defaultdict(list)
+        self._indexed = [0] * capacity.sequences  # how many of each one's pages are in the index
 
-    def __init__(self, size: int, cache_limit: int) -> None:
-        self.size = size
-        self.holders: dict[int, int] = {}  # page -> how many sequences hold it
-        self.cached: OrderedDict[int, None] = OrderedDict()
-        self._cache_limit = cache_limit
-        self._touched = 0  # pages from here on have never been used
-        self._free: list[int] = []  # a heap: reusing low pages keeps the others out of memory
-        self._pages: dict[_Key, int] = {}
-        self._keys: dict[int, _Key] = {}
+    def used(self, histories: dict[int, History]) -> int:
+        """A full page counts once, however many sequences share it. A sequence's tokens past its
+        last full page count as its own, so copying a page to write to it adds nothing.
+        """
+        holders = self.pool.holders
+        used = PAGE_TOKENS * len(holders)
+        ending_in: dict[int, int] = {}
+        for seq_id, history in histories.items():
+            if tail := len(history.tokens) % PAGE_TOKENS:
+                page = self._pages[seq_id][-1]
+                ending_in[page] = ending_in.get(page, 0) + 1
+                is_full_for_none = ending_in[page] == holders[page]
+                used += tail - PAGE_TOKENS * is_full_for_none
+        return used
 
-    def take(self) -> int:
-        """A page for one holder to write to."""
-        if not self._free:
-            if self._touched < self.size:
-                self._free.append(self._touched)
-                self._touched += 1
-            else:
-                self._evict()
-        page = heapq.heappop(self._free)
-        self.holders[page] = 1
-        return page
+    def used_without(self, seq_id: int, histories: dict[int, History]) -> int:
+        lengths = {i: len(each.tokens) for i, each in histories.items() if i != seq_id}
+        full = {page for i, n in lengths.items() for page in self._pages[i][: n // PAGE_TOKENS]}
+        return PAGE_TOKENS * len(full) + sum(length % PAGE_TOKENS for length in lengths.values())
 
-    def hold(self, page: int) -> None:
-        self.cached.pop(page, None)
-        self.holders[page] = self.holders.get(page, 0) + 1
+    def find(self, keys: Iterable[bytes]) -> list[bytes]:
+        return list(takewhile(self.pool.by_key.__contains__, keys))
 
-    def release(self, page: int) -> None:
-        self.holders[page] -= 1
-        if self.holders[page]:
-            return
-        del self.holders[page]
-        if page not in self._keys:
-            heapq.heappush(self._free, page)
-            return
-        self.cached[page] = None
-        if len(self.cached) > self._cache_limit:
-            self._evict()
+    def resume(self, seq_id: int, history: History) -> None:
+        pages = [self.pool.by_key[key] for key in history.keys[1:]]
+        self._share(seq_id, pages, len(pages))
 
-    def is_writable(self, page: int) -> bool:
-        return self.holders[page] == 1 and page not in self._keys
+    def prepare(self, chunk: Chunk, history: History) -> None:
+        """Give the chunk's positions pages that only its sequence sees."""
+        pages = self._pages[chunk.seq_id]
+        if chunk.start % PAGE_TOKENS and not self.pool.is_writable(shared := pages[-1]):
+            copy = self.pool.take()
+            try:
+                self._executor.copy_page(shared, copy)
+                self.table[chunk.seq_id, len(pages) - 1] = pages[-1] = copy
+            finally:
+                self.pool.release(shared if pages[-1] == copy else copy)
+        while len(pages) * PAGE_TOKENS < chunk.start + len(chunk.tokens):
+            pages.append(self.pool.take())
+            self.table[chunk.seq_id, len(pages) - 1] = pages[-1]
 
-    def find(self, previous: int, tokens: Sequence[int]) -> int | None:
-        """The indexed page that holds `tokens` and follows the page `previous`."""
-        return self._pages.get((previous, *tokens))
+    def commit(self, chunk: Chunk, history: History) -> None:
+        seq_id, pages = chunk.seq_id, self._pages[chunk.seq_id]
+        while chunk.remember and (place := self._indexed[seq_id]) < len(history.keys) - 1:
+            page = self.pool.index(pages[place], history.keys[place + 1])
+            self.table[seq_id, place] = pages[place] = page
+            self._indexed[seq_id] += 1
 
-    def index(self, page: int, previous: int, tokens: Sequence[int]) -> int:
-        """Index a held, full page. If an equal one is known, the holder gets that instead."""
-        key = (previous, *tokens)
-        known = self._pages.setdefault(key, page)
-        self._keys[known] = key
-        if known != page:
-            self.hold(known)
-            self.release(page)
-        return known
+    def roll_back(self, seq_id: int, length: int) -> None:
+        pages, kept = self._pages[seq_id], ceil_div(length, PAGE_TOKENS)
+        self._indexed[seq_id] = min(self._indexed[seq_id], length // PAGE_TOKENS)
+        self.table[seq_id, kept : len(pages)] = 0
+        while len(pages) > kept:
+            self.pool.release(pages.pop())
 
-    def recount(self, held: Sequence[int]) -> None:
-        """Start over from the pages that sequences hold, and forget every prefix."""
-        self.holders.clear()
-        self.cached.clear()
-        self._pages.clear()
-        self._keys.clear()
-        for page in held:
-            self.hold(page)
-        self._free = [page for page in range(self._touched) if page not in self.holders]
+    def fork(self, source: int, target: int) -> None:
+        self._share(target, list(self._pages[source]), self._indexed[source])
 
-    def audit(self, held: Sequence[int]) -> None:
-        """Assert that the books balance, given every page of every sequence."""
-        assert sorted(held) == sorted(p for p, n in self.holders.items() for _ in range(n))
-        assert sorted([*self._free, *self.holders, *self.cached]) == list(range(self._touched))
-        assert self._touched <= self.size and len(self.cached) <= self._cache_limit
-        assert self._pages == {key: page for page, key in self._keys.items()}
-        assert self.cached.keys() <= self._keys.keys() and self._keys.keys().isdisjoint(self._free)
-        assert all(key[0] == NO_PAGE or key[0] in self._keys for key in self._pages)
+    def read(self, seq_id: int, history: History, layers: list[np.ndarray]) -> None:
+        for place, page in enumerate(self._pages[seq_id]):
+            for layer, stored in zip(layers, self._executor.read_page(page), strict=True):
+                part = layer[:, place * PAGE_TOKENS :][:, :PAGE_TOKENS]
+                part[:] = stored[:, : part.shape[1]]
 
-    def _evict(self) -> None:
-        page, _ = self.cached.popitem(last=False)
-        del self._pages[self._keys.pop(page)]
-        heapq.heappush(self._free, page)
+    def write(self, seq_id: int, history: History, layers: list[np.ndarray]) -> None:
+        self.prepare(Chunk(seq_id, 0, history.tokens, ()), history)
+        for place, page in enumerate(self._pages[seq_id]):
+            start, stop = place * PAGE_TOKENS, (place + 1) * PAGE_TOKENS
+            padding = [(0, 0), (0, max(0, stop - len(history.tokens))), (0, 0), (0, 0)]
+            self._executor.write_page(page, [np.pad(x[:, start:stop], padding) for x in layers])
+
+    def audit(self, histories: dict[int, History]) -> None:
+        self.pool.audit([page for pages in self._pages.values() for page in pages])
+        for seq_id, row in enumerate(self.table):
+            pages, history = self._pages[seq_id], histories.get(seq_id)
+            assert len(pages) == (ceil_div(len(history.tokens), PAGE_TOKENS) if history else 0)
+            assert row.tolist() == pages + [0] * (len(row) - len(pages))
+
+    def _share(self, seq_id: int, pages: list[int], indexed: int) -> None:
+        for page in pages:
+            self.pool.hold(page)
+        self.table[seq_id, : len(pages)] = pages
+        self._pages[seq_id], self._indexed[seq_id] = pages, indexed

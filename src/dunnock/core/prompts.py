@@ -3,14 +3,18 @@
 from functools import partial
 
 from dunnock.checks import token_ids
-from dunnock.core.model import Model
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.sequences import Chunk, Sequences
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
-from dunnock.sampling.params import SamplingParams
+from dunnock.sampling.params import SamplingParams, resolve
+from dunnock.sampling.sampler import Sampler
+from dunnock.stopping import heed_stop
+from dunnock.text.tokenizer.stream import TextStream
 from dunnock.text.tokenizer.tokenizer import encode_prompt
 
 
 def checked_prompt(
-    model: Model, limit: int, prompt: object, params: SamplingParams
+    model: LoadedModel, limit: int, prompt: object, params: SamplingParams
 ) -> tuple[list[int], int]:
     """The prompt's ids, and the most tokens that its answer may have within `limit`."""
     if not model.generates:
@@ -34,3 +38,31 @@ def checked_prompt(
             param="min_tokens",
         )
     return tokens, room if params.max_tokens is None else min(room, params.max_tokens)
+
+
+def generate(
+    model: LoadedModel,
+    sequences: Sequences,
+    step_tokens: int,
+    prompt: list[int],
+    params: SamplingParams,
+    max_tokens: int,
+) -> str:
+    """The text that follows a checked prompt, computed in the empty sequence 0."""
+    params = resolve(params, model.sampling_defaults, model.vocabulary)
+    sampler = Sampler(params, prompt=prompt, end_tokens=model.tokenizer.end_tokens)
+    text, pieces, tokens = TextStream(model.tokenizer, (), prompt), [], list(prompt)
+    start = sequences.reuse(0, prompt[:-1])
+    while len(tokens) < len(prompt) + max_tokens:
+        heed_stop()
+        part = tokens[start : start + step_tokens]
+        outputs = [len(part) - 1] if start + len(part) == len(tokens) else []
+        [rows] = sequences.forward([Chunk(0, start, part, outputs, remember=True)])
+        start += len(part)
+        if outputs:
+            if sampler.ends(token := sampler.sample(rows.values[0])):
+                break
+            sampler.accept(token)
+            tokens.append(token)
+            pieces.append(text.push(token))
+    return "".join(pieces) + text.flush()

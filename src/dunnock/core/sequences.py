@@ -5,11 +5,16 @@ This protocol is provisional: it may change in any release, and `VERSION` then g
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
 
 from dunnock.formats.tensor import Floats
 
-VERSION = 1
+VERSION = 2
+MOST_DRAFTS = 15  # at the end of one sequence
+
+KvType = Literal["f32", "f16", "q8_0"]
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Limits:
     n_ctx: int  # tokens held, over all sequences
     n_batch: int  # tokens in one forward pass
     n_seq_max: int  # sequence ids are below this
-    kv_type: str  # never "auto"
+    kv_type: KvType
 
 
 class Chunk(NamedTuple):
@@ -32,11 +37,24 @@ class Chunk(NamedTuple):
     logits: bool = True  # if not, those rows are final hidden states
     remember: bool = False  # let `reuse` find these tokens; set on all of a sequence or none
     token_types: Sequence[int] | None = None  # one for each token; 0 by default
-    snapshot: bool = False  # if the model `has_states`: let `reuse` find a prefix that ends here
-    # If only this many of each row's largest logits matter, a backend may return rows of
-    # [2, candidates] instead: ascending ids that include those, and then their logits.
-    top: int = 0
-    drafts: int = 0  # how many of the last tokens are guesses, which `truncate` may soon take back
+    snapshot: bool = False  # where `needs_snapshots`: let `reuse` find a prefix that ends here
+    top: int = 0  # if only this many of each row's largest logits matter, a shortlist will do
+    # How many of the sequence's last tokens, with this chunk's, are guesses. `truncate` can take
+    # those back at little cost.
+    drafts: int = 0
+
+
+class Rows(NamedTuple):
+    """Logits or hidden states, valid until the next pass."""
+
+    values: Floats  # [rows, vocabulary or width], or for a shortlist [rows, candidates]
+    ids: np.ndarray | None = None  # of a shortlist's candidates, ascending in each row
+
+    def part(self, start: int, stop: int) -> "Rows":
+        return Rows(self.values[start:stop], None if self.ids is None else self.ids[start:stop])
+
+    def copy(self) -> "Rows":
+        return Rows(self.values.copy(), None if self.ids is None else self.ids.copy())
 
 
 class Sequences(Protocol):
@@ -46,13 +64,13 @@ class Sequences(Protocol):
     """
 
     version: int
+    reuse_unit: int  # `reuse` finds multiples of this many tokens; 0 if nothing is remembered
+    needs_snapshots: bool  # `reuse` finds only prefixes at which a snapshot was taken
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
+    def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         """Extend distinct sequences in one pass. Raises `NoKvCacheSlot` past `n_ctx`.
 
-        Unless the model `is_causal`, each chunk must be a whole sequence.
-
-        Returns each chunk's rows, [outputs, vocabulary or width], valid until the next pass.
+        For an encoder, each chunk must be a whole sequence.
         """
 
     def tokens(self, seq_id: int) -> Sequence[int]:
@@ -70,12 +88,8 @@ class Sequences(Protocol):
     def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
         """Start an empty sequence on the longest remembered prefix of `tokens`; its length."""
 
-    @property
-    def reuse_unit(self) -> int:
-        """`reuse` finds multiples of this many tokens; 0 if nothing is ever remembered."""
-
     def cached(self) -> int:
-        """Remembered tokens that no sequence holds. They give way to new ones."""
+        """Remembered tokens that no sequence holds. With `used`, they never pass `n_ctx`."""
 
     def dump(self, seq_id: int) -> bytes:
         """The sequence's computed state, without its ids."""

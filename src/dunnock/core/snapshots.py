@@ -1,29 +1,21 @@
 """Copies of sequences' states, from which a sequence can start again.
 
-Pages hold each token apart, so they can be cut anywhere. A state sums up every token so far, and
-can only move forward. To go back, a sequence starts from a snapshot and replays its kept ids.
+Pages hold each token apart, so they can be cut anywhere. A state sums up every token so far. To go
+back further than its drafts, a sequence starts from a snapshot and replays the ids that it keeps.
 """
 
-from array import array
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.core.executor import PAGE_TOKENS
-
-COMPUTED = 0  # the origin of sequences that owe nothing to a dump
+from dunnock.core.prefixes import History
 
 _MOST_BYTES = 1 << 30
-_MOST_SNAPSHOTS = 1024  # a search looks at each
+_MOST_SNAPSHOTS = 1024
 _SHORTEST_INTERVAL = 512
-
-
-def snapshot_bytes() -> int:
-    """The cap on one context's snapshots."""
-    return min(_MOST_BYTES, machine.available_memory() // 8)
 
 
 def next_interval(length: int) -> int:
@@ -36,43 +28,54 @@ def next_interval(length: int) -> int:
 class Snapshot(NamedTuple):
     length: int
     layers: list[np.ndarray]
-    nbytes: int
-
-
-class Snapshots:
-    """Found by the ids before them. Past the cap, the least recently used go."""
-
-    def __init__(self, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        self._kept: OrderedDict[bytes, Snapshot] = OrderedDict()
+    tail: list[int]  # its ids past the last full page
 
     @property
     def nbytes(self) -> int:
-        return sum(snapshot.nbytes for snapshot in self._kept.values())
-
-    def find(self, origin: int, tokens: Sequence[int], unit: int = 1) -> Snapshot | None:
-        """The snapshot after the longest prefix of `tokens` that is a multiple of `unit`."""
-        whole = _key(origin, tokens)
-        keys = (k for k, it in self._kept.items() if it.length % unit == 0 and whole.startswith(k))
-        key = max(keys, key=len, default=None)
-        if key is None:
-            return None
-        self._kept.move_to_end(key)
-        return self._kept[key]
-
-    def wants(self, origin: int, tokens: Sequence[int], nbytes: int) -> bool:
-        return nbytes <= self._most_bytes and _key(origin, tokens) not in self._kept
-
-    def keep(self, origin: int, tokens: Sequence[int], layers: list[np.ndarray]) -> None:
-        key = _key(origin, tokens)
-        snapshot = Snapshot(len(tokens), layers, len(key) + sum(each.nbytes for each in layers))
-        if snapshot.nbytes > self._most_bytes:
-            return
-        room = self._most_bytes - self.nbytes
-        while room < snapshot.nbytes or len(self._kept) >= _MOST_SNAPSHOTS:
-            room += self._kept.popitem(last=False)[1].nbytes
-        self._kept[key] = snapshot
+        return sum(layer.nbytes for layer in self.layers)
 
 
-def _key(origin: int, tokens: Sequence[int]) -> bytes:
-    return origin.to_bytes(8, "little") + array("i", tokens).tobytes()
+class Snapshots:
+    """Each prefix key can have two: one at its own length, and one within the next page.
+
+    Past the cap, the least recently used go.
+    """
+
+    def __init__(self) -> None:
+        self.nbytes = 0
+        self._most_bytes = min(_MOST_BYTES, machine.available_memory() // 8)
+        self._kept: OrderedDict[tuple[bytes, bool], Snapshot] = OrderedDict()
+
+    def has(self, key: bytes) -> bool:
+        return (key, False) in self._kept
+
+    def find(self, history: History) -> Snapshot | None:
+        """The snapshot after the longest prefix of the sequence."""
+        for key in reversed(history.keys):
+            for place in ((key, True), (key, False)):
+                found = self._kept.get(place)
+                if found and found.tail == _tail(history, found.length):
+                    self._kept.move_to_end(place)
+                    return found
+        return None
+
+    def wants(self, history: History, length: int, nbytes: int) -> bool:
+        found = self._kept.get(_place(history, length))
+        return nbytes <= self._most_bytes and not (found and found.tail == _tail(history, length))
+
+    def keep(self, history: History, length: int, layers: list[np.ndarray]) -> None:
+        place, snapshot = _place(history, length), Snapshot(length, layers, _tail(history, length))
+        if replaced := self._kept.pop(place, None):
+            self.nbytes -= replaced.nbytes
+        self._kept[place] = snapshot
+        self.nbytes += snapshot.nbytes
+        while self.nbytes > self._most_bytes or len(self._kept) > _MOST_SNAPSHOTS:
+            self.nbytes -= self._kept.popitem(last=False)[1].nbytes
+
+
+def _place(history: History, length: int) -> tuple[bytes, bool]:
+    return history.keys[length // PAGE_TOKENS], length % PAGE_TOKENS > 0
+
+
+def _tail(history: History, length: int) -> list[int]:
+    return history.tokens[length - length % PAGE_TOKENS : length]

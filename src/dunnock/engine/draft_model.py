@@ -8,15 +8,14 @@ from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
 from dunnock.core.context import Context
-from dunnock.core.sequences import Chunk
-from dunnock.engine.drafts import MOST_DRAFTS
+from dunnock.core.sequences import MOST_DRAFTS, Chunk
 from dunnock.engine.job import Job
 
 _FIRST_CHANCE = 0.8
 _LEARNING_RATE = 0.05
 # A guess that is not drafted teaches nothing, so bad news fades until it is worth another try.
 _FORGETTING_RATE = 0.003
-_CATCH_UP_TOKENS = 256  # in one step, which streams wait for
+CATCH_UP_TOKENS = 256  # in one step, which streams wait for
 
 
 @dataclass(slots=True)
@@ -59,9 +58,11 @@ class ModelDrafter:
             following = {}
             for (job, chunk), rows in zip(chunks.items(), results, strict=True):
                 guess, stop = self._records[job].guess, chunk.start + len(chunk.tokens)
-                guess += rows[:, : self._vocabulary].argmax(axis=1).tolist()
+                guess += rows.values[:, : self._vocabulary].argmax(axis=1).tolist()
                 if 0 < len(guess) < counts[job]:
-                    following[job] = Chunk(chunk.seq_id, stop, guess[-1:], [0], remember=True)
+                    following[job] = Chunk(
+                        chunk.seq_id, stop, guess[-1:], [0], remember=True, drafts=len(guess)
+                    )
             if all(len(chunk.tokens) <= 2 for chunk in chunks.values()):
                 self._timings.append(time.perf_counter() - started)
                 self.seconds = statistics.median_low(self._timings)
@@ -78,7 +79,7 @@ class ModelDrafter:
                 del self._owners[seq_id]
         starts = {job: self._rewind(job) for job in counts}
         room = self._context.n_ctx - sequences.used()
-        most = min(_CATCH_UP_TOKENS, self._context.max_batch_len) // len(counts)
+        most = min(CATCH_UP_TOKENS, self._context.max_batch_len) // len(counts)
         chunks = {}
         for job, (seq_id, start) in starts.items():
             tokens = [token % self._vocabulary for token in job.tokens[start : start + most]]

@@ -4,9 +4,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
+from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.engine.job import Job
-
-MOST_DRAFTS = 15  # for one job in one step
 
 _CODE_POINTS = 0x110000
 # By the length of a match. A guess is as trusted as others from a match of its class. Short matches

@@ -6,8 +6,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
-from dunnock.core.model import Model
-from dunnock.core.sequences import Chunk
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.job import Job, Listener
 from dunnock.engine.request import Request
 from dunnock.engine.results import Completion, Delta, Ending
@@ -39,7 +39,7 @@ class Generation(Job):
 
     def __init__(
         self,
-        model: Model,
+        model: LoadedModel,
         request: Request,
         choice: int,
         index: int = 0,
@@ -96,20 +96,20 @@ class Generation(Job):
         top = self._sampler.top if self._only_samples else 0
         return Chunk(seq_id, start, self.tokens[start:stop], outputs, remember=True, top=top)
 
-    def advance(self, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
+    def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
         if (scores := self.status.prompt_logprobs) is not None:
             top = self.request.params.prompt_logprobs or 0
-            following = self.request.tokens[len(scores) : len(scores) + len(rows)]
-            scores += [logprob_of(rows[i], token, top) for i, token in enumerate(following)]
+            following = self.request.tokens[len(scores) : len(scores) + len(rows.values)]
+            scores += [logprob_of(rows.values[i], token, top) for i, token in enumerate(following)]
         if self._settled < len(self.tokens):
-            for logits in rows[: len(self.tokens) - self._settled]:
+            for logits in rows.values[: len(self.tokens) - self._settled]:
                 if ending := self._add(self.tokens[self._settled], logits, report):
                     return ending
         if self.uncomputed:
             return None
         if not self.request.max_tokens:
             return "length"
-        return self._extend(rows[-1], report)
+        return self._extend(rows, report)
 
     def finish(self, ending: Ending, error: str | None = None) -> None:
         self._reader.push(self._text.flush(), last=True)
@@ -158,9 +158,11 @@ class Generation(Job):
         tokens, reader = self.status.generated_tokens, self._reader
         return len(tokens), len(reader.text), len(reader.reasoning), len(reader.calls)
 
-    def _extend(self, logits: Floats, report: StepReport) -> Ending | None:
-        """Sample a token, and add it with those that it forces."""
-        token, forced = self._sample(logits)
+    def _extend(self, rows: Rows, report: StepReport) -> Ending | None:
+        """Sample a token from the last row, and add it with those that it forces."""
+        token, forced = self._sample(logits := rows.values[-1])
+        if rows.ids is not None:
+            token = int(rows.ids[-1, token])
         room = self.room - 1
         self.tokens += [token, *forced[:room]]
         self._is_cut = len(forced) > room

@@ -3,12 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-from dunnock.core.sequences import Chunk
+from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.request import Request
 from dunnock.engine.results import Delta, End, Ending
 from dunnock.engine.stats import StepReport
 from dunnock.engine.status import BatchRequest, RequestState, age, enter
-from dunnock.formats.tensor import Floats
 
 Listener = Callable[[Delta | End], None]
 
@@ -27,7 +26,7 @@ class Job(ABC):
         self.seq_id: int | None = None  # while it runs
         self.rank = (0, 0)  # lower is more urgent
         self.has_started = False
-        self.unread: tuple[Chunk, Floats] | None = None  # a pass's rows, until it has read them
+        self.unread: tuple[Chunk, Rows] | None = None  # a pass's rows, until it has read them
 
     @property
     def uncomputed(self) -> int:
@@ -59,7 +58,7 @@ class Job(ABC):
         """
 
     @abstractmethod
-    def advance(self, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
+    def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
         """Read the rows that `chunk` asked for, perhaps adding tokens. Says if that ends it."""
 
     def finish(self, ending: Ending, error: str | None = None) -> None:

@@ -10,9 +10,9 @@ from dunnock.core.context import Context
 from dunnock.core.sequences import Chunk
 from dunnock.engine.budget import Budget
 from dunnock.engine.job import Job, Plan
+from dunnock.engine.snapshot_planner import SnapshotPlanner
 from dunnock.engine.speculation import MOST_STREAMS, Speculation
 from dunnock.engine.status import RequestState, enter
-from dunnock.engine.stops import Stops
 
 AGEING_STEPS = 256  # waiting this long is worth one level of priority
 _HEADROOM = 8  # tokens left free for each running job, or a new one would be preempted at once
@@ -37,8 +37,11 @@ class Policy:
         self._sequences = context.sequences
         self.max_running = min(max_concurrent, context.n_seq_max, context.max_batch_len)
         self._totals = totals
-        model, unit = context.model, context.sequences.reuse_unit
-        self._stops = Stops(model.tokenizer.end_tokens, unit) if model.has_states and unit else None
+        self._snapshots = None
+        if self._sequences.needs_snapshots:
+            self._snapshots = SnapshotPlanner(
+                context.model.tokenizer.end_tokens, self._sequences.reuse_unit
+            )
         self._waiting_lock = threading.Lock()
         self._blocked: Job | None = None  # found no room, and nothing has been freed since
 
@@ -115,10 +118,10 @@ class Policy:
 
     def _prompt_chunk(self, job: Job, most: int, rows: int) -> Chunk:
         chunk = self._chunk(job, most, rows)
-        if self._stops and chunk.remember:
-            stop = self._stops.next(job, self.waiting[: self.max_running])
+        if self._snapshots and chunk.remember:
+            stop = self._snapshots.next(job, self.waiting[: self.max_running])
             if stop <= chunk.start + len(chunk.tokens):
-                self._stops.taken_at[job] = stop
+                self._snapshots.taken_at[job] = stop
                 return self._chunk(job, stop - chunk.start, rows)._replace(snapshot=True)
         return chunk
 
@@ -154,8 +157,8 @@ class Policy:
 
     def _is_being_computed(self, job: Job, found: int) -> bool:
         """Whether a running job is about to cache more of this job's tokens than were `found`."""
-        if self._stops:
-            return self._stops.is_coming(job, found, self.running)
+        if self._snapshots:
+            return self._snapshots.is_coming(job, found, self.running)
         length = found + self._sequences.reuse_unit
         return length <= job.reusable() and any(
             other.computed < length <= len(other.tokens)
@@ -168,8 +171,8 @@ class Policy:
         enter(job.status, RequestState.PREFILLING)
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
-        if self._stops:
-            self._stops.start(job)
+        if self._snapshots:
+            self._snapshots.start(job)
         if not job.has_started:
             job.has_started = True
             job.status.cached_tokens = found

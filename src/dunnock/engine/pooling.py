@@ -2,20 +2,19 @@
 
 from bisect import bisect_left
 
-from dunnock.core.model import Model
-from dunnock.core.sequences import Chunk
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.job import Job, Listener
 from dunnock.engine.request import Request
 from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
-from dunnock.formats.tensor import Floats
 
 
 class Pooling(Job):
     """Hands a gatherer its rows, each once, even across preemption. It must want at least one."""
 
     def __init__(
-        self, model: Model, request: Request, index: int = 0, listener: Listener | None = None
+        self, model: LoadedModel, request: Request, index: int = 0, listener: Listener | None = None
     ) -> None:
         super().__init__(request, index, listener)
         assert request.gatherer is not None
@@ -46,8 +45,8 @@ class Pooling(Job):
             token_types=types and types[start:stop],
         )
 
-    def advance(self, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
+    def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
         if chunk.outputs:
-            self._gatherer.add(rows)
-            self._gathered += len(rows)
+            self._gatherer.add(rows.values)
+            self._gathered += len(rows.values)
         return "stop" if self._gathered == len(self._positions) else None

@@ -10,12 +10,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 
-from dunnock.core.sequences import Chunk
+from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.drafts import Drafter
 from dunnock.engine.job import Job, Plan
 from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
-from dunnock.formats.tensor import Floats
 
 MOST_STREAMS = 8  # with more, a step is bound by arithmetic and drafts gain too little
 _LEAST_GAIN = 1.05  # the chances and the costs are both estimates
@@ -93,7 +92,7 @@ class Speculation:
         return Counter(job for _, _, job in candidates[:best]) if best else {}
 
 
-def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending | None:
+def verify(job: Job, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
     """Advance a job through a chunk with drafts, for as long as they are its own tokens."""
     job.computed = chunk.start
     for index, token in enumerate(chunk.tokens):
@@ -101,7 +100,7 @@ def verify(job: Job, chunk: Chunk, rows: Floats, report: StepReport) -> Ending |
             break
         own = job.chunk(chunk.seq_id, 1, 1)
         job.computed += 1
-        if ending := job.advance(own, rows[index : index + len(own.outputs)], report):
+        if ending := job.advance(own, rows.part(index, index + len(own.outputs)), report):
             return ending
     return None
 

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from dunnock.core.config import Source
+from dunnock.core.model import Source
 from dunnock.errors import DunnockError
 from dunnock.formats.tensor import Floats
 from dunnock.jobs.lines import Row

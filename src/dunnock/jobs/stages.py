@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from dunnock.checks import shown
-from dunnock.core.config import Source
+from dunnock.core.model import Source
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.embedding import Embedder
 from dunnock.jobs.lines import Row

@@ -3,15 +3,14 @@
 import sys
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from dunnock.checks import one_of, shown, whole
 from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
-from dunnock.core.config import ModelConfig, Source
 from dunnock.core.context import Context
-from dunnock.core.model import Model
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.engine.batcher import Batcher
 from dunnock.engine.engine import Engine
 from dunnock.engine.request import (
@@ -89,7 +88,7 @@ class BaseLLM:
 
     @property
     def model(self) -> Model:
-        return self.engine.context.model
+        return cast(Model, self.engine.context.model)
 
     @property
     def tokenizer(self) -> Tokenizer:

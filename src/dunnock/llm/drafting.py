@@ -3,12 +3,12 @@
 import logging
 from dataclasses import replace
 
-from dunnock.checks import one_of
+from dunnock.checks import ceil_div, one_of
 from dunnock.core.builder import default_kv_tokens
-from dunnock.core.config import Source
 from dunnock.core.context import Context
-from dunnock.core.model import Model
-from dunnock.engine.draft_model import ModelDrafter
+from dunnock.core.loaded import LoadedModel
+from dunnock.core.model import ModelConfig, Source
+from dunnock.engine.draft_model import CATCH_UP_TOKENS, ModelDrafter
 from dunnock.engine.drafts import NgramDrafter
 from dunnock.engine.speculation import Speculation
 from dunnock.errors import InvalidRequest
@@ -41,28 +41,29 @@ def build_speculation(
     return Speculation(drafter)
 
 
-def _obstacle(model: Model) -> str | None:
+def _obstacle(model: LoadedModel) -> str | None:
     if not model.generates:
         return "does not generate text"
-    if model.has_states:
-        return "has sliding windows or recurrent layers, which cannot take back a wrong draft"
+    if not model.capabilities.takes_back_drafts:
+        return f"has recurrent layers, in which {model.config.backend} cannot take back a draft"
     return None
 
 
 def _model_drafter(context: Context, source: Source) -> ModelDrafter:
     target = context.model
-    model = replace(target.config, max_model_len=None).load(source)
+    model = replace(ModelConfig(**vars(target.config)), max_model_len=None).load(source)
     if obstacle := _obstacle(model) or _difference(model, target):
         raise InvalidRequest(f"the draft model {model.name} {obstacle}", param="draft_model")
-    builder = model.context().with_n_seq_max(context.n_seq_max).with_kv_type(context.kv_type)
     # The target's cache may grow to half of the memory that is free now.
     tokens = min(context.n_ctx, max(1, default_kv_tokens(model, context.kv_type, 0) // 2))
+    builder = model.context().with_n_seq_max(context.n_seq_max).with_kv_type(context.kv_type)
+    builder = builder.with_n_batch(CATCH_UP_TOKENS)
     return ModelDrafter(builder.with_n_ctx(tokens).build(), target.vocabulary)
 
 
-def _difference(model: Model, target: Model) -> str | None:
+def _difference(model: LoadedModel, target: LoadedModel) -> str | None:
     size = min(model.vocabulary, target.vocabulary)
-    for token in range(0, size, -(-size // _COMPARED_TOKENS)):
+    for token in range(0, size, ceil_div(size, _COMPARED_TOKENS)):
         # Special tokens count as empty: a base model and its tuned twin name them differently.
         own, its = (each.tokenizer.token_to_bytes(token) for each in (model, target))
         if own and its and own != its:

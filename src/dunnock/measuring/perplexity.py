@@ -98,7 +98,9 @@ def _log_probabilities(context: Context, tokens: list[int]) -> Iterator[Floats]:
     while start < last:
         stop = min(start + context.max_batch_len, max(start, first) + _MOST_ROWS, last)
         outputs = range(max(first - start, 0), stop - start)
-        for logits in context.sequences.forward([Chunk(0, start, tokens[start:stop], outputs)])[0]:
+        for logits in context.sequences.forward([Chunk(0, start, tokens[start:stop], outputs)])[
+            0
+        ].values:
             shifted = logits - logits.max()
             yield shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
         start = stop

@@ -57,10 +57,8 @@ class Sampler:
         """The next token, from logits [vocabulary]. Changes neither them nor the sampler.
 
         With `allowed` [vocabulary], it is one of those, as if the model had no others.
-        `logits` may also be [2, candidates]: ascending ids that include the `top`, and theirs.
+        Given a shortlist that includes the `top`, in order of id, it returns a place in that.
         """
-        if logits.ndim == 2:
-            return int(logits[0, self.sample(logits[1])])
         require_finite(logits.min())
         tokens = None  # the ids that `logits` stands for; None while that is all of them
         with np.errstate(over="ignore", under="ignore"):

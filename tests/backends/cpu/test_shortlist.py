@@ -28,8 +28,9 @@ def test_it_is_the_start_of_a_stable_sort(isa, width):
     shortlist = Shortlist(isa, len(values), width, None)
     for top in {min(top, width) for top in (1, 2, 40, MOST_LARGEST)}:
         ids = np.sort(np.argsort(-values, kind="stable")[:, :top])
-        expected = np.stack([ids, np.take_along_axis(values, ids, 1)], axis=1)
-        np.testing.assert_array_equal(shortlist(as_logits(values), top), expected)
+        found = shortlist(as_logits(values), top)
+        np.testing.assert_array_equal(found.ids, ids)
+        np.testing.assert_array_equal(found.values, np.take_along_axis(values, ids, 1))
 
 
 @pytest.mark.parametrize("fault", [np.nan, np.inf, -np.inf, "flat", "too many"])
@@ -40,5 +41,5 @@ def test_rows_come_back_whole_where_it_cannot_serve(fault):
         spoiled[1] = 0
     elif fault != "too many":
         spoiled[1, -1] = fault
-    assert shortlist(spoiled, MOST_LARGEST + 1 if fault == "too many" else 5) is spoiled
-    assert shortlist(as_logits(values), 5).shape == (3, 2, 5)
+    assert shortlist(spoiled, MOST_LARGEST + 1 if fault == "too many" else 5).values is spoiled
+    assert shortlist(as_logits(values), 5).ids.shape == (3, 5)

@@ -10,8 +10,8 @@ import pytest
 from dunnock import ModelConfig, SamplingParams, errors
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.core.executor import Capacity
+from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Chunk, Limits
-from dunnock.core.stateful_sequences import StatefulSequences
 from dunnock.sampling.sampler import Sampler
 from tests.backends.torch import networks
 from tests.backends.torch.test_ops import program
@@ -23,7 +23,7 @@ LIMITS = Limits(n_ctx=128, n_batch=64, n_seq_max=4, kv_type="f32")
 
 def sequences(net, device):
     made = ReferenceProgram(net) if device is None else program(net, device)
-    return StatefulSequences(net, made, LIMITS)
+    return PagedSequences(net, made, LIMITS)
 
 
 def extend(target, counts, silent=()):
@@ -34,7 +34,7 @@ def extend(target, counts, silent=()):
         tokens = [(7 * seq_id + 11 * (start + i)) % networks.TOKENS for i in range(count)]
         outputs = [] if seq_id in silent else [count - 1]
         chunks.append(Chunk(seq_id, start, tokens, outputs, logits=seq_id != 3))
-    return [rows.copy() for rows in target.forward(chunks)]
+    return [rows.values.copy() for rows in target.forward(chunks)]
 
 
 def test_replayed_steps_equal_the_reference_whatever_their_padding(fused):
@@ -150,7 +150,8 @@ def test_a_shortlist_gives_the_draws_of_the_whole_row(options, device):
         sampler = Sampler(params, prompt=[1], end_tokens=frozenset())
         if (best := shortlist(device, device.upload(row[None]), sampler.top)) is not None:
             found += 1
-            assert best.shape[-1] < 64 and sampler.sample(best[0]) == sampler.sample(row)
+            assert best.ids.shape[-1] < 64
+            assert best.ids[0, sampler.sample(best.values[0])] == sampler.sample(row)
     assert found > 150
 
 

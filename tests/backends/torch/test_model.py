@@ -28,7 +28,7 @@ def outputs(model, count):
         Chunk(0, start, tokens[start:stop], range(stop - start), logits=model.generates)
         for start, stop in pairwise(cuts)
     ]
-    return np.concatenate([sequences.forward([chunk])[0].copy() for chunk in chunks])
+    return np.concatenate([sequences.forward([chunk])[0].values.copy() for chunk in chunks])
 
 
 @pytest.mark.parametrize("family", tiny._FAMILIES)

@@ -3,8 +3,7 @@
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import choose
 from dunnock.backends.cpu.weights import PackedWeights, packed_size
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.model import Model
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged import load_paged, require_memory
 from dunnock.errors import UnsupportedModel
 from dunnock.models.network import Network

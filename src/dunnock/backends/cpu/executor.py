@@ -13,10 +13,13 @@ from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
 from dunnock.backends.cpu.shortlist import Shortlist
 from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.core.executor import Capacity, Step, StepResult
+from dunnock.core.sequences import Rows
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
-_PART_WORK = 2e10  # multiply-adds between two looks at Ctrl-C: a fifth of a second or less
+# Multiply-adds in one part of a step: a tenth of a second or less. Between two parts, a step can be
+# abandoned and other models get the threads.
+_PART_WORK = 1e10
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class CpuProgram:
 
 
 class CpuExecutor:
+    rolls_back = True
+
     def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
         network = self._network = program.network
         self._memory = Memory(network, capacity, program.weights.isa)
@@ -40,10 +45,8 @@ class CpuExecutor:
         recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
         hidden = recorder.stored(record(network.body, recorder))
         hidden.kept = True
-        self._logits_address, self._logits = (
-            LateAddress(),
-            np.empty((0, network.vocabulary), np.float32),
-        )
+        self._logits_address = LateAddress()
+        self._logits = np.empty((0, network.vocabulary), np.float32)
         self._shortlist = None
         if network.head:
             self._shortlist = Shortlist(
@@ -59,7 +62,6 @@ class CpuExecutor:
     def forward(self, step: Step) -> StepResult:
         self._inputs.fill(step)
         if step.logits > len(self._logits):
-            self._logits = self._logits[:0]  # so that after Ctrl-C here, the next step binds again
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
             self._plan.bind(self._logits_address, memory)
             self._logits = _floats(memory, self._network.vocabulary)
@@ -68,9 +70,8 @@ class CpuExecutor:
         )
         self._plan.run(parts=1 + int(work // _PART_WORK))
         logits = self._network.finish_logits(self._logits[: step.logits])
-        if self._shortlist and step.top:
-            logits = self._shortlist(logits, step.top)
-        return StepResult(self._hidden[: len(step.outputs)], logits)
+        rows = self._shortlist(logits, step.top) if self._shortlist and step.top else Rows(logits)
+        return StepResult(self._hidden[: len(step.outputs)], rows)
 
     def read_page(self, page: int) -> list[np.ndarray]:
         return [self._memory.paged.read(heads, page) for heads in self._network.caches]

@@ -8,6 +8,7 @@ from dunnock import machine
 from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, AttentionTask, SpanMerge
 from dunnock.backends.cpu.kernels.recurrent import Segment
 from dunnock.backends.cpu.memory import Memory
+from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
@@ -70,7 +71,7 @@ class Queries:
 class StepInputs:
     def __init__(self, network: Network, capacity: Capacity, memory: Memory) -> None:
         tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
-        self._paged = memory.paged
+        self._paged, self._checkpoints = memory.paged, memory.checkpoints
         self.every, self.wanted, self.logit_count = Queries(tokens), Queries(tokens), _ints(1)
         self.tokens, self.token_types = _ints(tokens), _ints(tokens)
         self.positions = self.every.positions
@@ -78,11 +79,11 @@ class StepInputs:
         self.segments = Records(sequences, Segment._fields)
 
         # For each set of pages: all sequences' pages, end to end; and each token's page.
-        entries = sequences * -(-network.max_length // PAGE_TOKENS) + 1
+        entries = sequences * ceil_div(network.max_length, PAGE_TOKENS) + 1
         sets = dict.fromkeys(pages for pages, _ in memory.attention.values())
         self.tables = {pages: (_ints(entries), _ints(tokens)) for pages in sets}
 
-        self._turned_positions = 0
+        self._rope_positions = 0
         rows = network.max_length + _ROPE_BLOCK
         self.rope_tables = {
             rope: _ints(rows * 2 * len(rope.frequencies)).view(np.float32).reshape(rows, 2, -1)
@@ -99,14 +100,17 @@ class StepInputs:
 
         positions, rows = step.positions.tolist(), pairwise(step.offsets.tolist())
         runs = [
-            Segment(start, stop - start, positions[start], slot)
+            self._segment(step, start, stop - start, positions[start], slot)
             for (start, stop), slot in zip(rows, step.slots.tolist(), strict=True)
         ]
         wholes: list[AttentionTask[int]] = []
         table = 0
         for sequence, run in enumerate(runs):
             length = run.position + run.tokens
-            entries, spans = range(table, table - (-length // PAGE_TOKENS)), -(-length // SPAN)
+            entries, spans = (
+                range(table, table + ceil_div(length, PAGE_TOKENS)),
+                ceil_div(length, SPAN),
+            )
             self._fill_pages(step, sequence, run, entries)
             self._extend_rope(length)
             wholes.append(
@@ -116,6 +120,11 @@ class StepInputs:
         self.segments.fill(runs)
         self.every.fill(step.positions, wholes)
         self.wanted.fill(step.positions[step.outputs], _wanted(step, wholes))
+
+    def _segment(self, step: Step, row: int, count: int, position: int, slot: int) -> Segment[int]:
+        before = self._checkpoints[slot] if position else 0
+        after = self._checkpoints[slot] = max(before, position + count - step.drafts.get(slot, 0))
+        return Segment(row, count, position, slot, before, after)
 
     def _fill_pages(self, step: Step, sequence: int, run: Segment[int], entries: range) -> None:
         rows = slice(run.row, run.row + run.tokens)
@@ -132,11 +141,11 @@ class StepInputs:
 
     def _extend_rope(self, length: int) -> None:
         """Always in the same blocks, so that a position's values do not depend on history."""
-        while (start := self._turned_positions) < length:
+        while (start := self._rope_positions) < length:
             block = np.arange(start, start + _ROPE_BLOCK)
             for rope, table in self.rope_tables.items():
                 table[start : start + _ROPE_BLOCK] = rope.table(block)
-            self._turned_positions += _ROPE_BLOCK
+            self._rope_positions += _ROPE_BLOCK
 
 
 def _wanted(step: Step, wholes: list[AttentionTask[int]]) -> list[AttentionTask[int]]:

@@ -9,8 +9,10 @@ from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.recurrent import GatedDelta
-from dunnock.core.executor import PAGE_TOKENS, Capacity, KvType, ring_pages
+from dunnock.backends.cpu.kernels.recurrent import JOURNAL_TOKENS, GatedDelta, ring_rows
+from dunnock.checks import ceil_div
+from dunnock.core.executor import PAGE_TOKENS, Capacity, ring_pages
+from dunnock.core.sequences import KvType
 from dunnock.formats.tensor import Bytes
 from dunnock.models.network import Network
 from dunnock.models.ops import Convolution, DeltaRule, Heads
@@ -86,26 +88,31 @@ class Memory:
             pages = Pages(layers, ring * capacity.sequences, kv_type, isa, ring)
             self.attention |= {heads: (pages, heads) for heads in layers}
 
-        # Layers that keep nothing take turns on one layer's pages, which last for one step.
+        # Layers that keep nothing all use one layer's pages, which last for one step.
         count = capacity.tokens // PAGE_TOKENS + min(capacity.sequences, capacity.tokens)
-        passing: dict[tuple[int, int], tuple[Pages, Heads]] = {}
+        scratch: dict[tuple[int, int], tuple[Pages, Heads]] = {}
         for heads in network.parts(Heads):
             if heads.source:
                 self.attention[heads] = self.attention[heads.source]
             elif not heads.causal:
-                if (shape := (heads.kv_count, heads.size)) not in passing:
-                    passing[shape] = Pages([heads], count, kv_type, isa), heads
-                self.attention[heads] = passing[shape]
+                if (shape := (heads.kv_count, heads.size)) not in scratch:
+                    scratch[shape] = Pages([heads], count, kv_type, isa), heads
+                self.attention[heads] = scratch[shape]
 
-        shapes = {x: _shape(x, isa) for x in network.states if not isinstance(x, Heads)}
-        ends = np.cumsum([0, *(np.prod(shape) for shape in shapes.values())])
+        # A slot's recurrent states, each [slots, *shape], lie side by side, and then its journals.
+        recurrent = [layer for layer in network.states if not isinstance(layer, Heads)]
+        rules = [layer for layer in recurrent if isinstance(layer, DeltaRule)]
+        shapes = [_state_shape(layer, isa) for layer in recurrent]
+        shapes += [(r.count, JOURNAL_TOKENS, delta_kernel(r, isa).entry_size // 4) for r in rules]
+        ends = np.cumsum([0, *map(np.prod, shapes)])
         self.slot_stride = 4 * int(ends[-1])
         floats = machine.allocate(capacity.sequences * self.slot_stride).view(np.float32)
         columns = np.split(floats.reshape(capacity.sequences, ends[-1]), ends[1:], axis=1)
-        self.states = {  # [slots, *shape]
-            layer: part.reshape(len(part), *shape)  # splitting an axis never copies
-            for (layer, shape), part in zip(shapes.items(), columns, strict=False)
-        }
+        # Splitting an axis never copies.
+        arrays = [x.reshape(len(x), *shape) for x, shape in zip(columns, shapes, strict=False)]
+        self.states = dict(zip(recurrent, arrays, strict=False))
+        self.journals = dict(zip(rules, arrays[len(recurrent) :], strict=True))
+        self.checkpoints = [0] * capacity.sequences  # as `Segment.checkpoint`, for each slot
 
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
         layers = []
@@ -114,10 +121,12 @@ class Memory:
                 pages, numbers, kept = self._window(layer, slot, length)
                 tokens = np.concatenate([pages.read(layer, page) for page in numbers], axis=1)
                 layers.append(tokens[:, kept].copy())
+            elif isinstance(layer, Convolution):
+                ring = self.states[layer][slot]
+                layers.append(ring[_last_inputs(layer, length), : layer.weight.shape[1]])
             else:
-                stripped = self.states[layer][slot].swapaxes(-2, -3).copy()
-                whole = stripped.reshape(*stripped.shape[:-2], np.prod(stripped.shape[-2:]))
-                layers.append(whole[..., : _width(layer)])
+                state = self.states[layer][slot].swapaxes(1, 2).copy()
+                layers.append(state.reshape(layer.count, layer.key_size, layer.value_size))
         return layers
 
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
@@ -128,16 +137,18 @@ class Memory:
                 tokens[:, kept] = values
                 for page, part in zip(numbers, np.split(tokens, len(numbers), 1), strict=True):
                     pages.write(layer, page, part)
+            elif isinstance(layer, Convolution):
+                self.states[layer][slot][_last_inputs(layer, length), : values.shape[1]] = values
             else:
-                stripped = self.states[layer][slot].swapaxes(-2, -3)
-                padding = [(0, 0)] * (values.ndim - 1) + [(0, -_width(layer) % stripped.shape[-1])]
-                stripped[:] = np.pad(values, padding).reshape(stripped.shape)
+                strips = self.states[layer][slot].swapaxes(1, 2)
+                strips[:] = values.reshape(strips.shape)
+        self.checkpoints[slot] = length
 
     def _window(self, heads: Heads, slot: int, length: int) -> tuple[Pages, list[int], slice]:
         """The pages, at least one, with the tokens that are still seen; and which those are."""
         pages, start = self.attention[heads][0], max(0, length - ((heads.window or 0) - 1))
         first, skipped = divmod(start, PAGE_TOKENS)
-        indexes = range(first, max(first + 1, -(-length // PAGE_TOKENS)))
+        indexes = range(first, max(first + 1, ceil_div(length, PAGE_TOKENS)))
         numbers = [slot * pages.ring + index % pages.ring for index in indexes]
         return pages, numbers, slice(skipped, skipped + length - start)
 
@@ -146,13 +157,15 @@ def delta_kernel(rule: DeltaRule, isa: Isa) -> GatedDelta:
     return GatedDelta(isa, rule.key_size, rule.value_size, rule.norm.centered, rule.tiled)
 
 
-def _width(layer: Convolution | DeltaRule) -> int:
-    return layer.value_size if isinstance(layer, DeltaRule) else layer.weight.shape[1]
-
-
-def _shape(layer: Convolution | DeltaRule, isa: Isa) -> tuple[int, ...]:
-    """Both end in [strips, rows, strip]."""
+def _state_shape(layer: Convolution | DeltaRule, isa: Isa) -> tuple[int, ...]:
     if isinstance(layer, Convolution):
-        return -(-_width(layer) // SLICE), len(layer.weight) - 1, SLICE
+        taps, width = layer.weight.shape
+        return ring_rows(taps), ceil_div(width, SLICE) * SLICE
     strip = delta_kernel(layer, isa).strip
     return layer.count, layer.value_size // strip, layer.key_size, strip
+
+
+def _last_inputs(layer: Convolution, length: int) -> np.ndarray:
+    """The rows of its ring that the token after `length` others will read, oldest first."""
+    taps = len(layer.weight)
+    return np.arange(length - taps + 1, length) % ring_rows(taps)

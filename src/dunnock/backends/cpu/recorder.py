@@ -245,6 +245,7 @@ class Recorder:
             gates=_interleave([rule.rates, rule.decay_bias], 1),
             norm=_norm_parameters(rule.norm, rule.value_size),
             states=self._memory.states[rule],
+            journals=self._memory.journals[rule],
             slot_stride=self._memory.slot_stride,
             out=out.source,
             out_stride=out.stride,

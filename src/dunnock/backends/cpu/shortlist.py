@@ -7,6 +7,7 @@ from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST, Largest
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, Plan
 from dunnock.backends.cpu.recorder import stride_of
+from dunnock.core.sequences import Rows
 from dunnock.formats.tensor import Floats
 
 
@@ -25,15 +26,16 @@ class Shortlist:
         self._plan = Plan([Launch("shortlist", Largest(isa), arguments, self._rows)], threads)
         self._out = self._plan.view(out).view(np.float32)
 
-    def __call__(self, logits: Floats, top: int) -> Floats:
-        """[rows, 2, top], as `Chunk.top` describes, or else `logits` as they are.
+    def __call__(self, logits: Floats, top: int) -> Rows:
+        """Each row's `top` largest logits, or else `logits` as they are.
 
         Their rows are `stride_of` the vocabulary apart.
         """
         rows, vocabulary = logits.shape
         if not 0 < top <= min(MOST_LARGEST, vocabulary):
-            return logits
+            return Rows(logits)
         self._rows[0], self._top[0], self._failed[0] = rows, top, 0
         self._plan.bind(self._logits, logits)
         self._plan.run(parts=1)
-        return logits if self._failed[0] else self._out[: rows * 2 * top].reshape(rows, 2, top)
+        found = self._out[: rows * 2 * top].reshape(rows, 2, top)
+        return Rows(logits) if self._failed[0] else Rows(found[:, 1], found[:, 0].astype(np.int32))

@@ -1,8 +1,7 @@
 """llama.cpp behind a context, for the architectures and tokenizers that dunnock lacks."""
 
 from dunnock.backends.extras import require
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.model import Model
+from dunnock.core.model import Model, ModelConfig, Source
 
 
 def load(source: Source, config: ModelConfig) -> Model:

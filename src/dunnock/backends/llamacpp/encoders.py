@@ -1,49 +1,39 @@
 """An encoder's sequences. Each is computed in one pass, and only its ids are kept."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
 
-from dunnock.backends.llamacpp.checks import count_checked
-from dunnock.backends.llamacpp.native import Executor, Settings
-from dunnock.core.sequences import Chunk, Limits
-from dunnock.core.whole_sequences import KeptIds
-from dunnock.formats.tensor import Floats
-
-if TYPE_CHECKING:
-    from dunnock.backends.llamacpp.model import LlamaModel
+from dunnock.backends.llamacpp.native import Executor, Settings, Weights
+from dunnock.core.encoder_sequences import EncoderSequences
+from dunnock.core.sequences import Chunk, Rows
+from dunnock.core.steps import Bounds
 
 # llama.cpp scores every token of a call against every other, so a step is cut into small calls.
 _CALL_TOKENS = 256
 _CALL_SEQUENCES = 64
 
 
-class EncoderSequences(KeptIds):
-    def __init__(self, model: "LlamaModel", limits: Limits) -> None:
-        longest = min(model.max_model_len, limits.n_ctx)
-        super().__init__(longest)
-        self._model, self._limits = model, limits
-        tokens = max(_CALL_TOKENS, min(longest, limits.n_batch))
-        settings = Settings(
-            cells=tokens,
-            tokens=tokens,
-            sequences=_CALL_SEQUENCES,
-            kv_type=limits.kv_type,
-            threads=model.threads,
-            whole=True,
-            ranks=model.recipe.classifier is not None,
-        )
-        self._executor = Executor(model.weights, settings)
+def open_encoder(weights: Weights, bounds: Bounds, threads: int, ranks: bool) -> EncoderSequences:
+    tokens = max(_CALL_TOKENS, min(bounds.longest, bounds.limits.n_batch))
+    settings = Settings(
+        cells=tokens,
+        tokens=tokens,
+        sequences=_CALL_SEQUENCES,
+        kv_type=bounds.limits.kv_type,
+        threads=threads,
+        whole=True,
+        ranks=ranks,
+    )
+    executor = Executor(weights, settings)
 
-    def _check(self, chunks: Sequence[Chunk]) -> None:
-        count_checked(chunks, self._model, self._limits)
-
-    def _compute(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        rows = []
+    def compute(chunks: Sequence[Chunk]) -> list[Rows]:
+        rows: list[Rows] = []
         for call in _calls(chunks):
             for seq_id in range(_CALL_SEQUENCES):  # a few encoders fill a cache all the same
-                self._executor.clear(seq_id)
-            rows += self._executor.forward(call)
+                executor.clear(seq_id)
+            rows += map(Rows, executor.forward(call))
         return rows
+
+    return EncoderSequences(bounds, compute)
 
 
 def _calls(chunks: Sequence[Chunk]) -> Iterator[list[Chunk]]:

@@ -8,15 +8,15 @@ from dataclasses import dataclass
 import llama_cpp as lib
 
 from dunnock import machine
-from dunnock.backends.llamacpp.encoders import EncoderSequences
+from dunnock.backends.llamacpp.encoders import open_encoder
 from dunnock.backends.llamacpp.native import Weights
 from dunnock.backends.llamacpp.probe import Facts, probe
 from dunnock.backends.llamacpp.sequences import MOST_SEQUENCES, DecoderSequences
 from dunnock.backends.llamacpp.tokenizer import read_any_tokenizer
-from dunnock.core.capabilities import Capabilities
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.model import Model
+from dunnock.core.loaded import Capabilities
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.sequences import Limits, Sequences
+from dunnock.core.steps import Bounds
 from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
 from dunnock.formats import gguf_file, quants
 from dunnock.formats.checkpoint import GgufCheckpoint, locate
@@ -42,7 +42,11 @@ class LlamaModel(Model):
         return self.facts.state_bytes if self.has_states else 0
 
     def open_sequences(self, limits: Limits) -> Sequences:
-        return (DecoderSequences if self.is_causal else EncoderSequences)(self, limits)
+        bounds = Bounds(limits, self.vocabulary, self.max_model_len, self.generates)
+        if self.is_causal:
+            return DecoderSequences(self.weights, bounds, self.threads, self.has_states)
+        ranks = self.recipe.classifier is not None
+        return open_encoder(self.weights, bounds, self.threads, ranks)
 
 
 def load_model(source: Source, config: ModelConfig) -> LlamaModel:
@@ -63,7 +67,9 @@ def load_model(source: Source, config: ModelConfig) -> LlamaModel:
         generates=facts.is_causal,
         classifier=_classifier(checkpoint, weights, facts.width) if ranks else None,
     )
-    recurrent = lib.llama_model_is_recurrent(weights.pointer)
+    is_recurrent = facts.is_causal and (
+        lib.llama_model_is_recurrent(weights.pointer) or lib.llama_model_is_hybrid(weights.pointer)
+    )
     # llama.cpp writes to its whole cache at once, so a default of half the memory would take it.
     default_tokens = max(_DEFAULT_KV_TOKENS, config.max_model_len or 0)
     return LlamaModel(
@@ -79,9 +85,12 @@ def load_model(source: Source, config: ModelConfig) -> LlamaModel:
         identity=hashlib.sha256(f"{checkpoint.identity()} llamacpp".encode()).digest(),
         generates=facts.is_causal,
         is_causal=facts.is_causal,
-        has_states=facts.is_causal and (recurrent or lib.llama_model_is_hybrid(weights.pointer)),
+        has_states=is_recurrent,
         capabilities=Capabilities(
-            max_sequences=MOST_SEQUENCES, default_kv_tokens=default_tokens, dumps_state=False
+            max_sequences=MOST_SEQUENCES,
+            default_kv_tokens=default_tokens,
+            dumps_state=False,
+            takes_back_drafts=not is_recurrent,
         )
         if facts.is_causal
         else Capabilities(),

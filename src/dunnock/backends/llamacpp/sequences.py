@@ -1,18 +1,13 @@
 """A decoder's sequences, in one KV cache of llama.cpp's that they all share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
-from typing import TYPE_CHECKING
 
-from dunnock.backends.llamacpp.checks import check_stateless, count_checked
-from dunnock.backends.llamacpp.native import Executor, Settings
-from dunnock.core.sequences import VERSION, Chunk, Limits
-from dunnock.core.steps import check_length, check_room, check_starts
-from dunnock.formats.tensor import Floats
-
-if TYPE_CHECKING:
-    from dunnock.backends.llamacpp.model import LlamaModel
+from dunnock.backends.llamacpp.native import Executor, Settings, Weights
+from dunnock.core.sequences import VERSION, Chunk, Rows
+from dunnock.core.steps import Bounds, check_chunks, check_room
+from dunnock.errors import InvalidRequest
 
 # Finished sequences that `reuse` can still find. Few, since llama.cpp's attention spans every
 # cell in use, whoever holds it.
@@ -25,9 +20,7 @@ _REUSE_UNIT = 16
 class _Sequence:
     tokens: list[int] = field(default_factory=list)
     cells: list[int] = field(default_factory=list)  # a number for each token, equal where shared
-    # Whether llama.cpp holds exactly `tokens`. It is false while a call is under way, so it is
-    # right wherever Ctrl-C lands.
-    is_held: bool = False
+    is_held: bool = False  # whether llama.cpp holds exactly `tokens`
     remembered: bool = False
 
 
@@ -40,48 +33,44 @@ class DecoderSequences:
     """
 
     version = VERSION
+    needs_snapshots = False
 
-    def __init__(self, model: "LlamaModel", limits: Limits) -> None:
-        self._model, self._limits = model, limits
-        self.reuse_unit = 0 if model.has_states else _REUSE_UNIT
+    def __init__(self, weights: Weights, bounds: Bounds, threads: int, is_recurrent: bool) -> None:
+        self._bounds, self._is_recurrent = bounds, is_recurrent
+        limits = self._limits = bounds.limits
+        self.reuse_unit = 0 if is_recurrent else _REUSE_UNIT
         self._spare_ids = range(limits.n_seq_max, limits.n_seq_max + _REMEMBERED)
         self._live: dict[int, _Sequence] = {}
         self._finished: dict[int, _Sequence] = {}  # by spare id, oldest first
         self._new_cells = count()
-        self._cells = min(limits.n_ctx, limits.n_seq_max * model.max_model_len)
+        self._cells = min(limits.n_ctx, limits.n_seq_max * bounds.max_length)
         settings = Settings(
             cells=self._cells,
             tokens=min(limits.n_batch, self._cells),
             sequences=self._spare_ids.stop if self.reuse_unit else limits.n_seq_max,
             kv_type=limits.kv_type,
-            threads=model.threads,
+            threads=threads,
         )
-        self._executor = Executor(model.weights, settings)
+        self._executor = Executor(weights, settings)
 
-    def forward(self, chunks: Sequence[Chunk]) -> list[Floats]:
-        added = count_checked(chunks, self._model, self._limits)
-        check_starts(chunks, self.tokens)
-        check_room(added, self.used(), self._limits)
-        check_length(chunks, self._model.max_model_len)
+    def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
+        added = check_chunks(chunks, self._bounds, self.tokens, self.used())
         while self._finished and self.used() + self.cached() + added > self._cells:
             self._forget(next(iter(self._finished)))
         sequences = [self._live.setdefault(chunk.seq_id, _Sequence()) for chunk in chunks]
-        begun = []
+        for chunk, sequence in zip(chunks, sequences, strict=True):
+            self._catch_up(chunk.seq_id, sequence)
         try:
-            for chunk, sequence in zip(chunks, sequences, strict=True):
-                self._catch_up(chunk.seq_id, sequence)
-                sequence.is_held = False
-                begun.append((chunk, sequence))
             rows = self._executor.forward(chunks)
-            for chunk, sequence in begun:
-                sequence.tokens += chunk.tokens
-                sequence.cells += islice(self._new_cells, len(chunk.tokens))
-                sequence.remembered, sequence.is_held = chunk.remember, True
         except BaseException:
-            for chunk, sequence in begun:
-                self._cut(chunk.seq_id, sequence, chunk.start, was_held=True)
+            for chunk, sequence in zip(chunks, sequences, strict=True):
+                self._cut(chunk.seq_id, sequence, chunk.start)
             raise
-        return rows
+        for chunk, sequence in zip(chunks, sequences, strict=True):
+            sequence.tokens += chunk.tokens
+            sequence.cells += islice(self._new_cells, len(chunk.tokens))
+            sequence.remembered = chunk.remember
+        return list(map(Rows, rows))
 
     def tokens(self, seq_id: int) -> Sequence[int]:
         return self._live[seq_id].tokens if seq_id in self._live else ()
@@ -98,7 +87,7 @@ class DecoderSequences:
         if sequence is None or (length and length >= len(sequence.tokens)):
             return
         if length:
-            self._cut(seq_id, sequence, length, was_held=sequence.is_held)
+            self._cut(seq_id, sequence, length)
             return
         del self._live[seq_id]
         if sequence.remembered and sequence.is_held and 0 < self.reuse_unit <= len(sequence.tokens):
@@ -119,7 +108,7 @@ class DecoderSequences:
             return 0
         length -= length % unit
         copy = self._copy(source, known[source], seq_id)
-        self._cut(seq_id, copy, length, was_held=True)
+        self._cut(seq_id, copy, length)
         if not copy.is_held:  # a sliding window has moved on
             del self._live[seq_id]
         return length * copy.is_held
@@ -128,38 +117,36 @@ class DecoderSequences:
         return b""
 
     def restore(self, seq_id: int, tokens: list[int], state: memoryview) -> None:
-        check_stateless(state)
+        if len(state):
+            raise InvalidRequest("the dump holds keys and values, and this backend's hold only ids")
         others = [each.cells for other, each in self._live.items() if other != seq_id]
         check_room(len(tokens), _distinct(others), self._limits)
         self.truncate(seq_id, 0)
         self._live[seq_id] = _Sequence(tokens, list(islice(self._new_cells, len(tokens))))
 
     def audit(self) -> None:
-        """Assert that llama.cpp holds what the books say."""
-        books = self._live | self._finished
+        """Assert that llama.cpp holds what is recorded here."""
+        known = self._live | self._finished
         for seq_id in range(self._spare_ids.stop if self.reuse_unit else self._spare_ids.start):
-            sequence = books.get(seq_id, _Sequence())
+            sequence = known.get(seq_id, _Sequence())
             assert len(sequence.cells) == len(sequence.tokens)
             assert self._executor.length(seq_id) == len(sequence.tokens) * sequence.is_held
         assert self.used() == len({cell for each in self._live.values() for cell in each.cells})
 
-    def _cut(self, seq_id: int, sequence: _Sequence, length: int, *, was_held: bool) -> None:
-        sequence.is_held = False
+    def _cut(self, seq_id: int, sequence: _Sequence, length: int) -> None:
         del sequence.tokens[length:], sequence.cells[length:]
-        if was_held and length and not self._model.has_states:
-            sequence.is_held = self._executor.cut(seq_id, length)
+        can_cut = sequence.is_held and length > 0 and not self._is_recurrent
+        sequence.is_held = can_cut and self._executor.cut(seq_id, length)
         if not sequence.is_held:
             self._executor.clear(seq_id)
             sequence.cells = list(islice(self._new_cells, length))  # it will share none
 
     def _copy(self, source: int, original: _Sequence, target: int) -> _Sequence:
         cells = original.cells if original.is_held else islice(self._new_cells, len(original.cells))
-        copy = _Sequence(list(original.tokens), list(cells), False, original.remembered)
-        self._live[target] = copy
         if original.is_held:
             self._executor.copy(source, target)
-            copy.is_held = True
-        return copy
+        self._live[target] = replace(original, tokens=list(original.tokens), cells=list(cells))
+        return self._live[target]
 
     def _catch_up(self, seq_id: int, sequence: _Sequence) -> None:
         if sequence.is_held:

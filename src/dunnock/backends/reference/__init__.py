@@ -1,8 +1,7 @@
 """Plain NumPy in float32: the meaning of each operation, and the oracle for other backends."""
 
 from dunnock.backends.reference.executor import ReferenceProgram
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.model import Model
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged import load_paged, require_memory
 from dunnock.models.network import Network
 

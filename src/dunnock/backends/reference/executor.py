@@ -5,7 +5,9 @@ import numpy as np
 from dunnock.backends.reference.memory import Memory
 from dunnock.backends.reference.ops import NumpyOps
 from dunnock.core.executor import Capacity, Step, StepResult
+from dunnock.core.sequences import Rows
 from dunnock.models.network import Network
+from dunnock.models.ops import Heads
 
 
 class ReferenceProgram:
@@ -21,15 +23,16 @@ class ReferenceExecutor:
     def __init__(self, program: ReferenceProgram, capacity: Capacity) -> None:
         self._program = program
         self._memory = Memory(program.network, capacity)
+        self.rolls_back = all(isinstance(layer, Heads) for layer in program.network.states)
 
     def forward(self, step: Step) -> StepResult:
         network = self._program.network
         ops = NumpyOps(step, self._program.weights, self._memory)
         hidden = network.body(ops)
         if network.head is None:
-            return StepResult(hidden, np.empty((0, network.vocabulary), np.float32))
+            return StepResult(hidden, Rows(np.empty((0, network.vocabulary), np.float32)))
         logits = ops.linear(hidden[: step.logits], network.head)
-        return StepResult(hidden, network.finish_logits(logits))
+        return StepResult(hidden, Rows(network.finish_logits(logits)))
 
     def read_page(self, page: int) -> list[np.ndarray]:
         return [cache[page].copy() for cache in self._memory.caches.values()]
@@ -42,8 +45,16 @@ class ReferenceExecutor:
         self.write_page(target, self.read_page(source))
 
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
-        return [self._memory.states[layer, slot].copy() for layer in self._program.network.states]
+        return [
+            self._memory.rings[layer][slot][:, self._memory.seen(layer, length)]
+            if isinstance(layer, Heads)
+            else self._memory.states[layer, slot].copy()
+            for layer in self._program.network.states
+        ]
 
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         for layer, state in zip(self._program.network.states, layers, strict=True):
-            self._memory.states[layer, slot] = state.copy()
+            if isinstance(layer, Heads):
+                self._memory.rings[layer][slot][:, self._memory.seen(layer, length)] = state
+            else:
+                self._memory.states[layer, slot] = state.copy()

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, ring_pages
 from dunnock.formats import quants
 from dunnock.formats.tensor import Floats
 from dunnock.machine import allocate
@@ -21,8 +21,14 @@ class Memory:
         self.network = network
         self._blocks = capacity.kv_type == "q8_0"
         self._dtype = np.dtype(_DTYPES[capacity.kv_type])
-        self.caches = {heads: self._pages(heads, capacity.pages) for heads in network.caches}
-        self.states: dict[tuple[Stateful, int], np.ndarray] = {}  # by layer and slot
+        self.caches = {h: self._allocate(h, capacity.pages, PAGE_TOKENS) for h in network.caches}
+        self.rings = {
+            heads: self._allocate(heads, capacity.sequences, PAGE_TOKENS * pages)
+            for heads in network.states
+            if isinstance(heads, Heads) and heads.window
+            for pages in [ring_pages(heads.window, capacity.tokens, network.max_length)]
+        }
+        self.states: dict[tuple[Stateful, int], np.ndarray] = {}  # recurrent, by layer and slot
 
     def store_pages(self, heads: Heads, pages: Ints, positions: Ints, new: Floats) -> Floats:
         """Store one sequence's `new` keys and values, and return all of its own as stored."""
@@ -33,16 +39,18 @@ class Memory:
 
     def store_window(self, heads: Heads, slot: int, positions: Ints, new: Floats) -> Floats:
         """Like `store_pages`, but older tokens than the window's are forgotten."""
-        assert heads.window is not None
-        seen = self._encode(new).swapaxes(0, 1)
-        if positions[0]:
-            seen = np.concatenate([self.states[heads, slot], seen], axis=1)
-        self.states[heads, slot] = seen[:, max(0, seen.shape[1] - heads.window + 1) :].copy()
-        return self._decode(seen.swapaxes(0, 1))
+        ring, earlier = self.rings[heads][slot], self.seen(heads, positions[0])
+        ring[:, positions % ring.shape[1]] = self._encode(new).swapaxes(0, 1)
+        return self._decode(ring[:, [*earlier, *positions % ring.shape[1]]].swapaxes(0, 1))
 
-    def _pages(self, heads: Heads, count: int) -> np.ndarray:
+    def seen(self, heads: Heads, length: int) -> np.ndarray:
+        """The places in a ring of the earlier tokens that the one after `length` others sees."""
+        first = max(0, length - (heads.window or 0) + 1)
+        return np.arange(first, length) % int(self.rings[heads].shape[2])
+
+    def _allocate(self, heads: Heads, count: int, tokens: int) -> np.ndarray:
         size = quants.row_bytes("Q8_0", heads.size) if self._blocks else heads.size
-        shape = (count, 2, PAGE_TOKENS, heads.kv_count, size)
+        shape = (count, 2, tokens, heads.kv_count, size)
         return allocate(math.prod(shape) * self._dtype.itemsize).view(self._dtype).reshape(shape)
 
     def _encode(self, values: Floats) -> np.ndarray:

@@ -133,7 +133,7 @@ class NumpyOps:
             self._seen[heads, sequence] = seen
 
     def _heads(self, x: Floats, size: int, norm: Norm | None, rope: Rope | None) -> Floats:
-        """[tokens, heads, size], normed and turned."""
+        """[tokens, heads, size], normed and rotated."""
         x = x.reshape(len(x), -1, size)
         if norm is not None:
             x = self.norm(x, norm)

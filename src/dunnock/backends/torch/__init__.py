@@ -1,8 +1,7 @@
 """PyTorch on any device that it has, with Triton kernels and CUDA graphs on NVIDIA's cards."""
 
 from dunnock.backends.extras import require
-from dunnock.core.config import ModelConfig, Source
-from dunnock.core.model import Model
+from dunnock.core.model import Model, ModelConfig, Source
 
 
 def load(source: Source, config: ModelConfig) -> Model:

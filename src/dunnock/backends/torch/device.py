@@ -13,7 +13,7 @@ import torch
 from dunnock import machine
 from dunnock.backends.torch.graphs import Capture, CudaCapture
 from dunnock.checks import shown
-from dunnock.core.config import ModelConfig
+from dunnock.core.model import ModelConfig
 from dunnock.errors import InvalidRequest
 
 _log = logging.getLogger(__name__)

@@ -15,9 +15,10 @@ from dunnock.backends.torch.memory import Memory
 from dunnock.backends.torch.plain import PlainOps
 from dunnock.backends.torch.shortlist import shortlist
 from dunnock.backends.torch.weights import CURE, Weights
+from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step, StepResult
+from dunnock.core.sequences import Rows
 from dunnock.errors import ContextBuilderError, DecodeError, ModelLoaderError
-from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
 
 if TYPE_CHECKING:
@@ -46,13 +47,14 @@ class TorchExecutor:
     def __init__(self, program: TorchProgram, capacity: Capacity) -> None:
         network, device = self._network, self._device = program.network, program.device
         memory = self._memory = Memory(network, capacity, device)
+        self.rolls_back = not memory.states  # only rings do here
         # Nothing below refers to `self`, so the device's memory is freed as soon as that is.
         ops = self._ops = partial(program.ops, device, program.weights, memory)
         self._graphs = None
         if device.capture is not None and (network.caches or network.states):
             padded = partial(
                 inputs.PaddedInputs,
-                width=-(-network.max_length // PAGE_TOKENS),
+                width=ceil_div(network.max_length, PAGE_TOKENS),
                 spare_page=memory.spare_page,
                 spare_slot=memory.spare_slot,
                 place=device.place,
@@ -99,15 +101,15 @@ class TorchExecutor:
     def _working(self) -> AbstractContextManager[None]:
         return self._device.working(DecodeError, "computing a step", _SHRINK)
 
-    def _logits(self, hidden: torch.Tensor, top: int) -> Floats:
+    def _logits(self, hidden: torch.Tensor, top: int) -> Rows:
         """The head is launched while a replay still runs, so no graph need keep its rows."""
         network = self._network
         if network.head is None or not len(hidden):
-            return np.empty((0, network.vocabulary), np.float32)
+            return Rows(np.empty((0, network.vocabulary), np.float32))
         logits = self._ops(self._no_inputs).logits(hidden, network.head)
         if network.logit_cap is not None:
             logits.mul_(network.logit_scale / network.logit_cap).tanh_().mul_(network.logit_cap)
         elif network.logit_scale != 1:
             logits.mul_(network.logit_scale)
         best = shortlist(self._device, logits, top) if top else None
-        return self._device.download(logits)[0] if best is None else best
+        return Rows(self._device.download(logits)[0]) if best is None else best

@@ -6,7 +6,7 @@ from functools import partial
 from dunnock.backends.torch.device import Device, choose
 from dunnock.backends.torch.executor import TorchProgram
 from dunnock.backends.torch.weights import check_room
-from dunnock.core.config import ModelConfig, Source
+from dunnock.core.model import ModelConfig, Source
 from dunnock.core.paged import PagedModel, load_paged
 
 

@@ -4,14 +4,14 @@ import numpy as np
 import torch
 
 from dunnock.backends.torch.device import Device
-from dunnock.formats.tensor import Floats
+from dunnock.core.sequences import Rows
 
 _SPARE = 8  # candidates past those asked for, so that a tie rarely straddles the cut
 _MOST = 1024
 
 
-def shortlist(device: Device, logits: torch.Tensor, top: int) -> Floats | None:
-    """[rows, 2, candidates], as `Chunk.top` describes.
+def shortlist(device: Device, logits: torch.Tensor, top: int) -> Rows | None:
+    """Candidates that include each row's `top` largest logits.
 
     None if a sampler would do anything else with them than with the whole rows.
     """
@@ -24,5 +24,5 @@ def shortlist(device: Device, logits: torch.Tensor, top: int) -> Floats | None:
     finite = np.isfinite(lowest).all() and np.isfinite(values[:, 0]).all()
     if not finite or (values[:, :top] == values[:, -1:]).any():
         return None
-    both = np.stack([ids.astype(np.float32), values], axis=1)
-    return np.take_along_axis(both, ids.argsort(axis=1)[:, None], axis=2)
+    order = ids.argsort(axis=1)
+    return Rows(np.take_along_axis(values, order, 1), np.take_along_axis(ids, order, 1))

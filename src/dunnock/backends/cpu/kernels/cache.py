@@ -25,7 +25,8 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.math import minimum, quantize, rsqrt, total
-from dunnock.core.executor import PAGE_TOKENS, KvType
+from dunnock.core.executor import PAGE_TOKENS
+from dunnock.core.sequences import KvType
 
 STORE_GROUP = 16  # tokens in an item
 KV_BLOCK = 32  # dimensions that share a scale

@@ -16,6 +16,7 @@ from dunnock.backends.cpu.jit.trace import (
     Variable,
     constant,
     loop,
+    select,
     when,
 )
 from dunnock.backends.cpu.kernels.cache import head_sum, norm_head
@@ -24,14 +25,18 @@ from dunnock.backends.cpu.kernels.math import (
     activate,
     add_outer,
     exp,
+    maximum,
     minimum,
     rsqrt,
     softplus,
 )
+from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.models.ops import Activation
 
 CONV_COLUMNS = 512  # columns in an item
-_BLOCK = 32  # tokens that pass over one strip of a state while it is in the L1 cache
+# This many tokens pass over one strip of a state while it is in the L1 cache. A journal has as many
+# entries, so those of one block never share a place, and the last block's hold all drafts.
+JOURNAL_TOKENS = MOST_DRAFTS + 1
 
 
 class Segment(NamedTuple, Generic[Number]):
@@ -41,12 +46,21 @@ class Segment(NamedTuple, Generic[Number]):
     tokens: Number
     position: Number  # of the first token, in the sequence
     slot: Number  # which holds the sequence's states
+    checkpoint: Number  # the slot's DeltaNet states are those after this many tokens
+    next_checkpoint: Number  # and after the step, this many. Later tokens are drafts
+
+
+def ring_rows(taps: int) -> int:
+    return taps + MOST_DRAFTS
 
 
 @dataclass(frozen=True)
 class CausalConv:
-    """An item is one sequence for a group of columns. States and weights are in slices:
-    [slices][taps - 1][32], and [slices][taps + 1][32] with the bias last.
+    """An item is one sequence for a group of columns.
+
+    A slot keeps its latest inputs in a ring, [ring][width], in which position p has row
+    `p % ring`. So a draft is taken back by writing over it. Weights are in slices of columns,
+    [slices][taps + 1][32], with the bias last.
     """
 
     isa: Isa
@@ -71,30 +85,39 @@ class CausalConv:
         stride: Value,  # of `x` and `out`
     ) -> None:
         segment = segments.load_record(Segment[Value], item % segment_count.load_int())
-        vector, kept = F32 * SLICE, self.taps - 1
-        first = item // segment_count.load_int() * CONV_COLUMNS
+        first, vector = item // segment_count.load_int() * CONV_COLUMNS, F32 * SLICE
         columns = first, minimum(first + CONV_COLUMNS, width), SLICE
-        state = states + segment.slot * slot_stride
+        ring = ring_rows(self.taps)
+        row_size = (width + (SLICE - 1)) // SLICE * vector.size
+
+        def inputs_at(position: Value) -> list[Address]:
+            """The ring's rows for the taps of the token at `position`, oldest first."""
+            rows = ((position + (ring - age)) % ring for age in range(self.taps))
+            return [states + segment.slot * slot_stride + row * row_size for row in rows][::-1]
+
         with when(segment.position == 0):
+            for earlier in inputs_at(segment.position)[:-1]:
+                for column in loop(*columns):
+                    (earlier + 4 * column).store(constant(vector, 0))
+        for token in loop(0, segment.tokens):
+            inputs, row = inputs_at(segment.position + token), (segment.row + token) * stride
             for column in loop(*columns):
-                for tap in range(kept):
-                    (state + column * (4 * kept)).store(constant(vector, 0), tap)
-        for row in loop(segment.row, segment.row + segment.tokens):
-            for column in loop(*columns):
-                past, weight = state + column * (4 * kept), weights + column * (4 * self.taps + 4)
-                place, y = row * stride + 4 * column, weight.load(vector, self.taps)
-                for tap in range(self.taps):
-                    seen = past.load(vector, tap) if tap < kept else (x + place).load(vector)
-                    y = self.isa.fma(seen, weight.load(vector, tap), y)
-                    if tap:
-                        past.store(seen, tap - 1)
-                (out + place).store(activate(self.isa, y, self.activation))
+                (inputs[-1] + 4 * column).store((x + row + 4 * column).load(vector))
+                weight = weights + column * (4 * self.taps + 4)
+                y = weight.load(vector, self.taps)
+                for tap, seen in enumerate(inputs):
+                    y = self.isa.fma((seen + 4 * column).load(vector), weight.load(vector, tap), y)
+                (out + row + 4 * column).store(activate(self.isa, y, self.activation))
 
 
 @dataclass(frozen=True)
 class GatedDelta:
     """An item is one sequence for one head. A state is cut into strips of value columns, which
     do not affect each other: [heads][strips][key size][strip].
+
+    Drafts leave the slot's state as a checkpoint, and advance a copy in scratch memory. What each
+    adds to the state goes into the slot's journal, [heads][JOURNAL_TOKENS][entry]. The next step
+    first applies the entries of the drafts that stayed.
     """
 
     isa: Isa
@@ -109,12 +132,12 @@ class GatedDelta:
 
     @property
     def scratch_size(self) -> int:
-        return _BLOCK * self._prepared_size
+        return JOURNAL_TOKENS * self.entry_size + 4 * self.key_size * self.value_size
 
     @property
-    def _prepared_size(self) -> int:
-        """One token's query and key, then its decay, its strength and their dot product."""
-        return 8 * self.key_size + CACHE_LINE
+    def entry_size(self) -> int:
+        """One token's query and key; its decay, strength and their dot product; its update."""
+        return 8 * self.key_size + CACHE_LINE + 4 * self.value_size
 
     def run(
         self,
@@ -133,7 +156,8 @@ class GatedDelta:
         gates: In,  # float32 [heads][2]: the rate, and the decay's bias
         norm: In,
         states: InOut,
-        slot_stride: Value,
+        journals: InOut,
+        slot_stride: Value,  # of both
         out: Out,
         out_stride: Value,
     ) -> None:
@@ -141,17 +165,27 @@ class GatedDelta:
         segment = segments.load_record(Segment[Value], item % segment_count.load_int())
         head = item // segment_count.load_int()
         key_head = head % key_heads if self.tiled else head // (heads // key_heads)
-        size = self.key_size * values.size
-        state = states + segment.slot * slot_stride + head * size
-        stop = segment.row + segment.tokens
-        with when(segment.position == 0):
+        slot, checkpoint = segment.slot * slot_stride, segment.next_checkpoint
+        state = states + slot + head * (self.key_size * values.size)
+        journal = journals + slot + head * (JOURNAL_TOKENS * self.entry_size)
+        draft_state = scratch + JOURNAL_TOKENS * self.entry_size
+        start, stop = segment.position, segment.position + segment.tokens
+
+        def entry_at(position: Value) -> Address:
+            lasts = (position < start) | (position >= checkpoint)
+            entries = Address.of(select(lasts, journal, scratch))
+            return entries + position % JOURNAL_TOKENS * self.entry_size
+
+        def state_after(length: Value) -> Address:
+            return Address.of(select(length <= checkpoint, state, draft_state))
+
+        with when(segment.checkpoint == 0):
             for row in loop(0, self.key_size):
                 state.store(constant(values, 0), row)
-
-        for first in loop(segment.row, stop, _BLOCK):
-            rows = first, minimum(first + _BLOCK, stop)
-            for row in loop(*rows):
-                prepared = scratch + (row - first) * self._prepared_size
+        for first in loop(segment.checkpoint, stop, JOURNAL_TOKENS):
+            last = minimum(first + JOURNAL_TOKENS, stop)
+            for position in loop(maximum(first, start), last):
+                row, entry = segment.row + position - start, entry_at(position)
                 q, k = ((x + row * stride).load(keys, i * key_heads + key_head) for i in range(2))
                 q, k = (v * rsqrt(head_sum(v * v) + 1e-6) for v in (q, k))
                 q *= self.key_size**-0.5
@@ -160,43 +194,53 @@ class GatedDelta:
                 )
                 decay = softplus(isa, decay + gates.load(F32, 2 * head + 1))
                 decay = exp(isa, decay * gates.load(F32, 2 * head))
-                prepared.store(q, 0)
-                prepared.store(k, 1)
-                for i, number in enumerate(
-                    [decay, activate(isa, strength, "sigmoid"), head_sum(q * k)]
-                ):
-                    prepared.store(number, 2 * self.key_size + i)
+                entry.store(q, 0)
+                entry.store(k, 1)
+                scalars = [decay, activate(isa, strength, "sigmoid"), head_sum(q * k)]
+                for i, scalar in enumerate(scalars):
+                    entry.store(scalar, 2 * self.key_size + i)
             for column in loop(0, self.value_size, self.strip):
                 place = head * values.size + 4 * column
-                for row in loop(*rows):
-                    self._advance(
-                        state + column * keys.size,
-                        scratch + (row - first) * self._prepared_size,
-                        x + row * stride + key_heads * (2 * keys.size) + place,
-                        out + row * out_stride + place,
-                    )
-            for row in loop(*rows):
-                result = out + row * out_stride
+                for position in loop(first, last):
+                    row, entry = segment.row + position - start, entry_at(position)
+                    old, new = (state_after(position + i) + column * keys.size for i in (0, 1))
+                    update = entry + (2 * keys.size + CACHE_LINE) + 4 * column
+                    with when(position >= start):
+                        value = x + row * stride + key_heads * (2 * keys.size) + place
+                        self._read(old, entry, value, update, out + row * out_stride + place)
+                    self._apply(old, entry, update, new)
+            for position in loop(maximum(first, start), last):
+                result = out + (segment.row + position - start) * out_stride
                 result.store(norm_head(isa, result.load(values, head), self.centered, norm), head)
 
-    def _advance(self, strip: Address, prepared: Address, value: Address, out: Address) -> None:
-        """One token. Both q and k read the old state, and the update is added to q's afterwards."""
-        isa, size = self.isa, self.key_size
-        vector = F32 * min(self.strip, isa.lanes)
+    def _read(
+        self, strip: Address, entry: Address, value: Address, update: Address, out: Address
+    ) -> None:
+        """One token's update and output. Its q and k both read the old state, and the update is
+        added to what q has read.
+        """
+        isa, size, vector = self.isa, self.key_size, F32 * min(self.strip, self.isa.lanes)
         across = range(self.strip // vector.lanes)
         read = [[Variable(constant(vector, 0)) for _ in across] for _ in "qk"]
         for start in loop(0, size, 4):
             for i in (start + j for j in range(4)):
-                sides = (prepared.load(F32, i + side * size) for side in range(2))
+                sides = (entry.load(F32, i + side * size) for side in range(2))
                 row = (strip.load(vector, i * len(across) + v, pinned=True) for v in across)
                 add_outer(isa, read, sides, row)
-        decay, strength, overlap = (prepared.load(F32, 2 * size + i) for i in range(3))
-        updates = [(value.load(vector, v) - read[1][v].value * decay) * strength for v in across]
+        decay, strength, overlap = (entry.load(F32, 2 * size + i) for i in range(3))
         for v in across:
-            out.store(isa.fma(updates[v], overlap, read[0][v].value * decay), v)
+            change = (value.load(vector, v) - read[1][v].value * decay) * strength
+            update.store(change, v)
+            out.store(isa.fma(change, overlap, read[0][v].value * decay), v)
+
+    def _apply(self, old: Address, entry: Address, update: Address, new: Address) -> None:
+        """new = old * decay + outer(key, update), for one strip."""
+        size, vector = self.key_size, F32 * min(self.strip, self.isa.lanes)
+        decay = entry.load(F32, 2 * size)
+        changes = [update.load(vector, v) for v in range(self.strip // vector.lanes)]
         for start in loop(0, size, 4):
             for i in (start + j for j in range(4)):
-                key = prepared.load(F32, i + size)
-                for v in across:
-                    old = strip.load(vector, i * len(across) + v)
-                    strip.store(isa.fma(updates[v], key, old * decay), i * len(across) + v)
+                key = entry.load(F32, i + size)
+                for v, change in enumerate(changes):
+                    at = i * len(changes) + v
+                    new.store(self.isa.fma(change, key, old.load(vector, at) * decay), at)

@@ -15,8 +15,8 @@ _LEAST_GAIN = 64
 _RECENT_PROMPTS = 64
 
 
-class Stops:
-    """Stops are where later prompts are likely to part from this one, rounded down to `unit`."""
+class SnapshotPlanner:
+    """A prompt stops where later ones are likely to diverge from it, rounded down to `unit`."""
 
     def __init__(self, end_tokens: Collection[int], unit: int) -> None:
         self._end_tokens = list(end_tokens)
@@ -32,8 +32,8 @@ class Stops:
         # After the first message, since many chats share it. After the last, since the next turn
         # may rewrite all that follows, as templates do that drop an answer's reasoning.
         ends = (np.flatnonzero(np.isin(prompt, self._end_tokens)) + 1).tolist()
-        parting = max((_shared(prompt, other) for other in self._recent), default=0)
-        self._places[job] = [*ends[:1], *ends[-1:], parting, len(prompt)]
+        divergence = max((_shared(prompt, other) for other in self._recent), default=0)
+        self._places[job] = [*ends[:1], *ends[-1:], divergence, len(prompt)]
         self._recent.append(prompt)
         self.taken_at[job] = job.computed
 
