@@ -12,7 +12,6 @@ from dunnock.pooling.methods import Rows
 from tests.contexts import (
     BACKENDS,
     assert_same,
-    before_each_pass,
     load,
     new_context,
     random_tokens,

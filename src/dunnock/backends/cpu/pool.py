@@ -12,6 +12,7 @@ from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import Isa, supported
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Seat, Work
+from dunnock.backends.cpu.sharing import FairLock
 
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
@@ -32,7 +33,7 @@ class ThreadPool:
         self._address = self._board.ctypes.data
         self._scratch, self._scratch_size = machine.allocate(0), 0
         self._started = 1
-        self._queue, self._running = threading.Lock(), threading.Lock()
+        self._lock = FairLock()
         ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))  # workers read the board until exit
 
         self._board[Board.WAIT] = _address_of("PyThread_acquire_lock_timed")
@@ -46,13 +47,12 @@ class ThreadPool:
 
     def replay(self, arguments: int, first_stage: int, threads: int, scratch_size: int) -> None:
         """Run the `Replay` kernel, whose arguments are at this address."""
-        # Holding the queue while waiting stops the last runner from cutting back in.
-        # Only `with` takes the locks, since Ctrl-C can land between a call and its `try`.
-        with self._queue, self._running:
-            pass
-        with self._running:
+
+        def run() -> None:
             self._prepare(threads, scratch_size)
             self._replay(arguments, first_stage, self._address)
+
+        self._lock.run(run)
 
     def _prepare(self, threads: int, scratch_size: int) -> None:
         if scratch_size > self._scratch_size:
