@@ -1,4 +1,4 @@
-"""Write an F16 GGUF with a published model's shape and random weights, for timing only.
+"""Write a GGUF with a published model's shape and random weights, for timing only.
 
     python benchmarks/shapes.py qwen35 qwen35-f16.gguf
     llama-quantize qwen35-f16.gguf qwen35-Q4_K_M.gguf Q4_K_M
@@ -63,6 +63,24 @@ CONFIGS: dict[str, Config] = {
         "max_position_embeddings": 32_768,
         "sliding_window": 512,
     },
+    "gemma4": {  # Gemma 4 E2B
+        "model_type": "gemma4_text",
+        "vocab_size": 262_144,
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "max_position_embeddings": 131_072,
+        "sliding_window": 512,
+        "layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7,
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "hidden_size_per_layer_input": 256,
+        "final_logit_softcapping": 30.0,
+    },
     "lfm2": {  # LFM2-1.2B
         "model_type": "lfm2",
         "vocab_size": 65_536,
@@ -79,6 +97,10 @@ CONFIGS: dict[str, Config] = {
 
 def layer_shapes(name: str, config: Config, index: int) -> Shapes:
     width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    shares_kv = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
+    if name == "gemma4":
+        inner *= 1 + shares_kv
+        size = config["global_head_dim"] if index % 5 == 4 else size
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
     attention: Shapes = {"self_attn.q_proj": (queries * (1 + (name == "qwen35")), width)}
     attention |= {"self_attn.k_proj": (keys, width), "self_attn.v_proj": (keys, width)}
@@ -98,10 +120,16 @@ def layer_shapes(name: str, config: Config, index: int) -> Shapes:
     norms = [
         "input",
         "post_attention",
-        *["pre_feedforward", "post_feedforward"] * (name == "gemma3"),
+        *["pre_feedforward", "post_feedforward"] * name.startswith("gemma"),
     ]
     shapes = {f"{norm}_layernorm": (width,) for norm in norms} | {"mlp.down_proj": (width, inner)}
     shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
+    if name == "gemma4":
+        own = config["hidden_size_per_layer_input"]
+        shapes |= {"per_layer_input_gate": (own, width), "per_layer_projection": (width, own)}
+        shapes |= {"post_per_layer_input_norm": (width,), "layer_scalar": (1,)}
+        for part in ("k_proj", "v_proj", "k_norm") if shares_kv else ():
+            del attention[f"self_attn.{part}"]
     if name != "qwen35" or index % 4 == 3:
         return shapes | attention
     count = config["linear_num_value_heads"]  # and as many key heads, all of 128
@@ -116,11 +144,18 @@ def tensors(name: str, config: Config) -> Iterator[Tensor]:
     width = config["hidden_size"]
     shapes: Shapes = {"embed_tokens": (config["vocab_size"], width)}
     shapes["embedding_norm" if name == "lfm2" else "norm"] = (width,)
+    if own := config.get("hidden_size_per_layer_input"):
+        every = own * config["num_hidden_layers"]
+        shapes["embed_tokens_per_layer"] = (config["vocab_size"], every)
+        shapes |= {
+            "per_layer_model_projection": (every, width),
+            "per_layer_projection_norm": (own,),
+        }
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{k}": v for k, v in layer_shapes(name, config, index).items()}
     noise = (0.02 * np.random.default_rng(0).standard_normal(1 << 22)).astype(np.float16)
     for stem, shape in shapes.items():
-        key = f"model.{stem}" + ("" if stem.endswith(("A_log", "dt_bias")) else ".weight")
+        key = f"model.{stem}" + ("" if stem.endswith(("A_log", "dt_bias", "scalar")) else ".weight")
         if len(shape) > 1:
             yield random_matrix(key, shape, noise)
         else:  # Gemma and Qwen3.5 store most norms less one
@@ -142,7 +177,7 @@ def random_matrix(name: str, shape: tuple[int, ...], noise: np.ndarray) -> Tenso
     return Tensor(name, "F16", shape, read)
 
 
-def write_shape(name: str, config: Config, out: Path) -> None:
+def write_shape(name: str, config: Config, out: Path, kind: str = "F16") -> None:
     source = locate(VOCABULARY, weights=False)
     tokenizer = json.loads((source / "tokenizer.json").read_bytes())
     table = tokenizer["model"]["vocab"]
@@ -153,12 +188,13 @@ def write_shape(name: str, config: Config, out: Path) -> None:
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
         (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
         weights = {tensor.name: tensor for tensor in tensors(name, config)}
-        write_checkpoint(FolderCheckpoint(name, weights, folder), out, "F16")
+        write_checkpoint(FolderCheckpoint(name, weights, folder), out, kind)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("shape", choices=CONFIGS)
     parser.add_argument("out", type=Path)
+    parser.add_argument("--type", default="F16")
     arguments = parser.parse_args()
-    write_shape(arguments.shape, CONFIGS[arguments.shape], arguments.out)
+    write_shape(arguments.shape, CONFIGS[arguments.shape], arguments.out, arguments.type)

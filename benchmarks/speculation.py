@@ -15,7 +15,12 @@ import time
 from collections.abc import Callable
 from itertools import count
 
+import numpy as np
+
 from dunnock import Model, ModelConfig, SamplingParams, Scheduler
+from dunnock.core.sequences import Rows
+from dunnock.engine.generation import Generation
+from dunnock.engine.stats import StepReport
 from dunnock.llm.drafting import build_speculation
 from dunnock.llm.sizing import build_context
 
@@ -81,6 +86,21 @@ def workloads(model: Model) -> dict[str, Callable[[int], Requests]]:
     }
 
 
+def script_answers(model: Model) -> None:
+    """Random weights copy nothing. So each token is sampled as usual, and then replaced by the next
+    one of the right answer to `COPY`.
+    """
+    right = PASSAGE.replace("1884", "1902").replace("Eastwick", "Northby")
+    tokens = [*model.tokenizer.encode(right, add_special=False), min(model.tokenizer.end_tokens)]
+    extend = Generation._extend
+
+    def scripted(job: Generation, rows: Rows, report: StepReport) -> object:
+        token = tokens[len(job.status.generated_tokens)]
+        return extend(job, Rows(rows.values, np.broadcast_to(token, rows.values.shape)), report)
+
+    Generation._extend = scripted
+
+
 def race(sides: list[Scheduler], requests: Requests) -> tuple[int, list[float]]:
     """Always step the side that has fewer tokens. The tokens of one, and the seconds of each."""
     running = [[side.submit(*request) for request in requests] for side in sides]
@@ -104,9 +124,13 @@ def main() -> None:
     parser.add_argument("--draft-model")
     parser.add_argument("--seconds", type=float, default=15, help="for each workload")
     parser.add_argument("--control", action="store_true")
+    parser.add_argument("--scripted", action="store_true", help="for random weights: only `copy`")
     arguments = parser.parse_intermixed_args()
     model = ModelConfig().load(arguments.model)
     known = workloads(model)
+    if arguments.scripted:
+        script_answers(model)
+        known = {"copy": known["copy"]}
     if unknown := set(arguments.workloads) - known.keys():
         parser.error(f"there is no workload {min(unknown)}, only {', '.join(known)}")
     contexts = [build_context(model, 16, 8192, "auto") for _ in range(2)]

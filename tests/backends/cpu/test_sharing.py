@@ -84,4 +84,4 @@ def test_each_model_keeps_an_equal_share_of_its_speed(monkeypatch, clients):
 
 
 def test_a_model_alone_never_waits(monkeypatch):
-    assert shares(monkeypatch, [(0, 0.05, 0.001)]) == [pytest.approx(1, abs=0.02)]
+    assert shares(monkeypatch, [(0, 0.004, 0.001)]) == [pytest.approx(1, abs=0.005)]

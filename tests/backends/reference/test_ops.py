@@ -175,4 +175,9 @@ def test_a_state_carries_a_sequence_from_step_to_step(layer, shape, run):
     spans = (range(2), range(2, 3), range(3, 30), range(30, 40))
     parts = [run(NumpyOps(step_of(span), {}, memory), x[span]) for span in spans]
     np.testing.assert_allclose(np.concatenate(parts), whole, atol=1e-5)
-    assert memory.states[layer, 1].shape == shape
+    kept = (
+        memory.rings[layer][1][:, memory.seen(layer, 40)]
+        if layer is WINDOW
+        else memory.states[layer, 1]
+    )
+    assert kept.shape == shape

@@ -53,7 +53,7 @@ def test_a_quantized_model_on_the_kernels_equals_the_reference(
     [got], [wanted] = (
         new_context(model, kv_type="f32").sequences.forward([tokens]) for model in (ours, expected)
     )
-    np.testing.assert_allclose(got, wanted, atol=1e-3)
+    np.testing.assert_allclose(got.values, wanted.values, atol=1e-3)
 
 
 @pytest.mark.parametrize("family", tiny._FAMILIES)
@@ -74,7 +74,8 @@ def test_every_encoder_equals_the_reference(name, device, tmp_path, monkeypatch)
         new_context(ModelConfig(backend=backend).load(tmp_path)).sequences.forward(chunks)
         for backend in ("torch", "reference")
     )
-    np.testing.assert_allclose(np.concatenate(got), np.concatenate(wanted), atol=1e-3)
+    for ours, expected in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(ours.values, expected.values, atol=1e-3)
 
 
 @pytest.mark.parametrize(
