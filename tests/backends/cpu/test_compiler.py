@@ -45,7 +45,7 @@ def test_a_dot_product_of_words_stays_one_instruction(name):
     isa = ISAS[name]
     machine = compiler.target_machine(isa, X86[0])
     kernel = Matmul(arithmetic_for(isa, Int16, exact=False), Int16)
-    assembly = machine.emit_assembly(compiler.optimized(compiler.traced(kernel), machine))
+    assembly = machine.emit_assembly(compiler.optimized(kernel, machine))
     assert assembly.count("vpdpwssd") > 10 * assembly.count("vpmaddwd")
 
 
@@ -66,9 +66,7 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
     kernels += [MergeSpans(Partials(isa, 64)), MapRows(arithmetic, "gelu")]
 
     machine = compiler.target_machine(isa, triple)
-    code = "".join(
-        machine.emit_assembly(compiler.optimized(compiler.traced(k), machine)) for k in kernels
-    )
+    code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)
     for instruction in OWN_INSTRUCTIONS[isa.name]:
         assert re.search(instruction, code), instruction
     assert not re.findall(

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from dunnock.backends.cpu.jit.isa import supported
-from dunnock.backends.cpu.jit.trace import I32, Address, In, InOut, Out, Value
+from dunnock.backends.cpu.jit.trace import I32, Address, In, InOut, KernelError, Out, Value
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan, observer
 
 ONCE = np.ones(1, np.int32)
@@ -56,5 +56,5 @@ def test_an_address_that_is_not_declared_as_read_or_written_is_refused():
     class Vague(Copy):
         def run(self, item: Value, scratch: Address, *, out: Address) -> None: ...
 
-    with pytest.raises(TypeError, match=r"`out` of .*Vague.run as In, Out, InOut or Value"):
+    with pytest.raises(KernelError, match=r"test_plan.py:\d+: annotate `out` as In, Out, InOut or"):
         Plan([Launch("", Vague(), {"out": Buffer(4)}, ONCE)], None)

@@ -3,6 +3,8 @@
 import ctypes
 import inspect
 import os
+import re
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from functools import cache
@@ -13,12 +15,24 @@ import llvmlite.binding as llvm
 
 from dunnock.backends.cpu.jit import code_cache
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import I64, Access, Address, In, InOut, Out, Value, trace
+from dunnock.backends.cpu.jit.trace import (
+    ADDRESS,
+    I64,
+    Access,
+    Address,
+    In,
+    InOut,
+    KernelError,
+    Out,
+    Value,
+    trace,
+)
 from dunnock.progress import track
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
 _OPTIONS = {"opt": 3, "jit": True}
-_FUNCTION = "kernel"  # in traced IR; in machine code, a function has its file's name
+_FUNCTION = "kernel"  # the name in traced IR; in machine code, a function is named after its file
+_PRINT = "DUNNOCK_PRINT_KERNELS"
 
 
 class Kernel(Protocol):
@@ -52,9 +66,8 @@ def _keywords(function: Callable[..., None]) -> dict[str, Access]:
     kinds = {p.name: p.annotation for p in signature if p.kind is p.KEYWORD_ONLY}
     for name, kind in kinds.items():
         if kind not in (Value, In, Out, InOut):
-            raise TypeError(
-                f"annotate `{name}` of {function.__qualname__} as In, Out, InOut or Value"
-            )
+            where = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+            raise KernelError(f"{where}: annotate `{name}` as In, Out, InOut or Value")
     return {name: Access(0) if kind is Value else get_args(kind)[1] for name, kind in kinds.items()}
 
 
@@ -63,10 +76,24 @@ def load(kernels: Iterable[Kernel]) -> dict[Kernel, int]:
     wanted = dict.fromkeys(kernels)
     with _lock:
         new = [kernel for kernel in wanted if kernel not in _addresses]
+        if os.environ.get(_PRINT):
+            for kernel in new:
+                _print(kernel, os.environ[_PRINT])
         if missing := [kernel for kernel in new if not _link_cached(kernel)]:
             for kernel in track(missing, "Compiling kernels for this CPU (once)"):
                 _compile(kernel)
         return {kernel: _addresses[kernel] for kernel in wanted}
+
+
+def _print(kernel: Kernel, wanted: str) -> None:
+    """Describe the kernel, and add its IR and assembly if the description has every wanted word."""
+    description = repr(kernel).replace(repr(kernel.isa), kernel.isa.name)
+    description = re.sub(r"<class '.*?(\w+)'>", r"\1", description)
+    print(f"; {description}", file=sys.stderr)
+    words, own = (set(re.findall(r"\w+", text.lower())) for text in (wanted, description))
+    if words <= own:
+        machine, ir = target_machine(kernel.isa), traced(kernel, commented=True)
+        print(ir, machine.emit_assembly(optimized(kernel, machine, ir)), sep="\n", file=sys.stderr)
 
 
 def _link_cached(kernel: Kernel) -> bool:
@@ -80,7 +107,7 @@ def _compile(kernel: Kernel) -> None:
     name = f"{type(kernel).__name__}_{code_cache.digest(settings, ir)}"
     if not _link(kernel, name, code_cache.read(name)):
         machine = target_machine(kernel.isa)
-        module = optimized(ir, machine)
+        module = optimized(kernel, machine, ir)
         module.get_function(_FUNCTION).name = name
         code_cache.write(name, code := machine.emit_object(module))
         _link(kernel, name, code)
@@ -117,31 +144,49 @@ def target_machine(isa: Isa | None = None, triple: str | None = None) -> llvm.Ta
     return target.create_target_machine(features=features, **_OPTIONS)
 
 
-def traced(kernel: Kernel) -> str:
-    """The kernel's LLVM IR."""
+def traced(kernel: Kernel, commented: bool = False) -> str:
+    """The kernel's LLVM IR. If `commented`, each instruction names its Python line."""
 
     def body(arguments: Address, item: Value, scratch: Address) -> None:
-        values = {
-            name: arguments.load_address(i) if access else arguments.load(I64, i)
-            for i, (name, access) in enumerate(parameters(kernel).items())
-        }
+        values = {}
+        for index, (name, access) in enumerate(parameters(kernel).items()):
+            value = arguments.load(ADDRESS if access else I64, index)
+            values[name] = Address.of(value, writable=Access.WRITE in access) if access else value
         kernel.run(item, scratch, **values)
 
     # Kernels are vectorized and unrolled as written, and must call no library.
     # Without a frame pointer LLVM does not align the vectors that it spills.
     width = 32 * kernel.isa.lanes
     attributes = f'"no-builtins" "frame-pointer"="all" "prefer-vector-width"="{width}"'
-    return trace(_FUNCTION, body, attributes)
+    return trace(_FUNCTION, body, attributes, commented)
 
 
-def optimized(ir: str, machine: llvm.TargetMachine) -> llvm.ModuleRef:
-    module = llvm.parse_assembly(ir)
+def optimized(kernel: Kernel, machine: llvm.TargetMachine, ir: str = "") -> llvm.ModuleRef:
+    """`ir` saves tracing the kernel, if that has been done."""
+    try:
+        module = llvm.parse_assembly(ir or traced(kernel))
+        module.verify()
+        for function in module.functions:  # LLVM gives attributes to each intrinsic that it knows
+            if not any(function.attributes):
+                raise RuntimeError(f"there is no intrinsic @{function.name}")
+    except RuntimeError as error:
+        raise KernelError(f"{_rejected_line(kernel, str(error))}: {error}") from None
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     passes = llvm.create_new_module_pass_manager()
     for name in _PASSES:
         getattr(passes, f"add_{name}_pass")()
     passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     return module
+
+
+def _rejected_line(kernel: Kernel, complaint: str) -> str:
+    """The Python line that wrote the instruction or intrinsic that LLVM's complaint quotes."""
+    ir = traced(kernel, commented=True)
+    for quoted in filter(str.strip, complaint.splitlines()):
+        quoted = next(iter(re.findall(r"%v\d+ =|@llvm[\w.]+", quoted)), quoted.strip())
+        if found := re.search(rf"{re.escape(quoted)}(?![\w.]).*  ; (.+)", ir):
+            return found[1]
+    return inspect.getfile(type(kernel))
 
 
 @cache

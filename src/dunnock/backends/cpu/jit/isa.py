@@ -92,7 +92,7 @@ class Isa:
         """Each lane of `sums` gains the dot product of its two pairs of int16."""
         products = x.view(I16).to(I32) * y.view(I16).to(I32)
         count = products.type.lanes
-        return sums + (products.pick(range(0, count, 2)) + products.pick(range(1, count, 2)))
+        return sums + (products.shuffle(range(0, count, 2)) + products.shuffle(range(1, count, 2)))
 
     def dot_bfloat(self, sums: Value, x: Value, y: Value) -> Value:
         """Each lane of `sums` gains the dot product of its two pairs of bfloat16."""
@@ -177,7 +177,7 @@ class Avx(_Modern):
 
     def look_up(self, table: Value, indexes: Value) -> Value:
         name = {8: "x86.avx2.pshuf.b", 16: "x86.avx512.pshuf.b.512"}[self.lanes]
-        tables = table.pick([byte % 16 for byte in range(indexes.type.size)])
+        tables = table.shuffle([byte % 16 for byte in range(indexes.type.size)])
         return intrinsic(name, tables.type, tables, indexes.view(I8)).view(I32)
 
     def pause(self) -> None:

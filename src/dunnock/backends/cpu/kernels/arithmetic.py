@@ -160,7 +160,7 @@ class WordArithmetic(Arithmetic):
     def store_input(self, to: Address, slices: list[Value]) -> None:
         [x] = slices
         codes, scale = quantize(x, 32767)
-        to.store(codes.to(I16).pick([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
+        to.store(codes.to(I16).shuffle([q + i for q in range(0, SLICE, 4) for i in (0, 2, 1, 3)]))
         to.store(scale, 16)
 
     def operands(self, weights: Layout) -> Operands:
@@ -191,7 +191,7 @@ class WordArithmetic(Arithmetic):
 
 
 def input_word(isa: Isa, address: Address, index: int) -> Value:
-    return address.load(I32, index, pinned=True).spread(isa.lanes)
+    return address.load(I32, index, pinned=True).broadcast(isa.lanes)
 
 
 def dots(

@@ -32,12 +32,12 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
 from dunnock.backends.cpu.kernels.math import (
     add_outer,
-    fade,
-    fold,
+    exp_unclamped,
+    lane_sum,
     maximum,
     minimum,
+    reduce_lanes,
     soft_cap,
-    total,
 )
 from dunnock.core.executor import PAGE_TOKENS
 
@@ -91,7 +91,7 @@ class Partials:
     def merge(self, into: Address, partial: Address) -> None:
         old, new = into.load(F32, self.size), partial.load(F32, self.size)
         largest = maximum(old, new)
-        keep, take = fade(self.isa, old - largest), fade(self.isa, new - largest)
+        keep, take = exp_unclamped(self.isa, old - largest), exp_unclamped(self.isa, new - largest)
         weights = [place.load(F32, self.size + 1) for place in (into, partial)]
         self.weigh(into, largest, self.isa.fma(weights[0], keep, weights[1] * take))
         vector = F32 * math.gcd(self.size, 32)
@@ -272,11 +272,11 @@ class Attend:
         largest, weights = partial.load(F32, self.cache.size), Variable(constant(_PAGE, 0))
         for start in loop(*computed, PAGE_TOKENS):
             place = scores + 4 * (start % SPAN)
-            weight = fade(self.isa, place.load(_PAGE) - largest)
+            weight = exp_unclamped(self.isa, place.load(_PAGE) - largest)
             place.store(weight)
             weights.value += weight
         self.partials.clear(partial)
-        self.partials.weigh(partial, largest, total(weights.value))
+        self.partials.weigh(partial, largest, lane_sum(weights.value))
 
 
 def _largest_seen(
@@ -293,7 +293,7 @@ def _largest_seen(
     largests = Variable(constant(_PAGE, _MASKED))
     for start in loop(first, stop, PAGE_TOKENS):
         largests.value = maximum(largests.value, (scores + 4 * (start % SPAN)).load(_PAGE))
-    return fold(maximum, largests.value)
+    return reduce_lanes(maximum, largests.value)
 
 
 @dataclass(frozen=True)

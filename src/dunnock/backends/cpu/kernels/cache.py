@@ -24,7 +24,7 @@ from dunnock.backends.cpu.jit.trace import (
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.math import minimum, quantize, rsqrt, total
+from dunnock.backends.cpu.kernels.math import lane_sum, minimum, quantize, rsqrt
 from dunnock.core.executor import PAGE_TOKENS
 from dunnock.core.sequences import KvType
 
@@ -118,7 +118,7 @@ class HeadCache:
         if not self.blocks:
             to.store(x if self.kv_type == "f32" else self.isa.to_half(x))
         for block in range(self.blocks):
-            codes, scale = quantize(x.pick(range(block * KV_BLOCK, (block + 1) * KV_BLOCK)), 127)
+            codes, scale = quantize(x.shuffle(range(block * KV_BLOCK, (block + 1) * KV_BLOCK)), 127)
             to.store(codes.to(I8), block)
             scales.store(self.isa.to_half(scale), block)
 
@@ -134,8 +134,8 @@ def norm_head(isa: Isa, x: Value, centered: bool | None, numbers: Address) -> Va
 
 
 def head_sum(x: Value) -> Value:
-    return total(
-        reduce(Value.__add__, [x.pick(range(i, i + 8)) for i in range(0, x.type.lanes, 8)])
+    return lane_sum(
+        reduce(Value.__add__, [x.shuffle(range(i, i + 8)) for i in range(0, x.type.lanes, 8)])
     )
 
 
@@ -217,7 +217,7 @@ class StoreHeads:
         if 2 * self.pairs < x.type.lanes:
             to.store(x)
         if self.pairs:
-            a, b = x.pick(range(self.pairs)), x.pick(range(self.pairs, 2 * self.pairs))
+            a, b = x.shuffle(range(self.pairs)), x.shuffle(range(self.pairs, 2 * self.pairs))
             cos, sin = turns.load(a.type, 0), turns.load(a.type, 1)
             to.store(a * cos - b * sin, 0)
             to.store(b * cos + a * sin, 1)

@@ -12,7 +12,7 @@ from dunnock.backends.cpu.kernels.arithmetic import (
     input_word,
 )
 from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Layout, Quantized
-from dunnock.backends.cpu.kernels.math import add_outer, fold, quantize
+from dunnock.backends.cpu.kernels.math import add_outer, quantize, reduce_lanes
 
 _QUADS = SLICE // 4
 _SCALE, _STARTS = _QUADS, _QUADS + 1  # places in an input, in words
@@ -52,8 +52,10 @@ class ByteArithmetic(Arithmetic):
         to.store(codes.to(I8))
         to.store(scale, _SCALE)
         for g in range(self._groups):
-            quad = fold(Value.__add__, codes.pick(range(g * self.group, (g + 1) * self.group)), 4)
-            pairs = quad.pick([0, 2]) + quad.pick([1, 3])
+            quad = reduce_lanes(
+                Value.__add__, codes.shuffle(range(g * self.group, (g + 1) * self.group)), 4
+            )
+            pairs = quad.shuffle([0, 2]) + quad.shuffle([1, 3])
             whole = pairs.lane(0) + pairs.lane(1)
             start = pairs.to(I16) if self.isa.narrow_sums else whole
             if self.zero:
@@ -125,7 +127,7 @@ class FactorArithmetic(ByteArithmetic):
     def _scale(self, weights: Quantized, group: int) -> Value:
         factor = weights.factor(group)
         halves = (constant(I32 * self.lanes, 1) if factor is None else factor).view(I16)
-        return halves.pick([half // 2 * 2 for half in range(2 * self.lanes)]).view(I32)
+        return halves.shuffle([half // 2 * 2 for half in range(2 * self.lanes)]).view(I32)
 
     def _add_scaled(self, part: Value | None, sums: Value, scale: Value) -> Value:
         return self.isa.dot_words(constant(sums.type, 0) if part is None else part, sums, scale)

@@ -28,9 +28,9 @@ from dunnock.backends.cpu.jit.trace import (
     constant,
     intrinsic,
     loop,
-    repeat,
     select,
     when,
+    while_loop,
 )
 
 STAGE_CALLS = 4  # at most
@@ -122,7 +122,7 @@ class Replay:
             start, end = items * thread // threads, items * (thread + 1) // threads
             _seat(board, thread).release(end << 32 | start)
             asleep = _seat(board, thread) + 8 * Seat.ASLEEP
-            with when(asleep.acquire() > 0), when(asleep.update("xchg", 0) > 0):
+            with when(asleep.acquire() > 0), when(asleep.atomic("xchg", 0) > 0):
                 call(
                     board.load_address(Board.WAKE),
                     None,
@@ -130,7 +130,7 @@ class Replay:
                 )
         _drain(board, constant(I64, 0))
         turns = Variable(0)
-        with repeat(lambda: done.acquire() < target):
+        with while_loop(lambda: done.acquire() < target):
             self.isa.pause()
             turns.value += 1
             with when(turns.value > _CALLER_TURNS):  # leave the core to whoever is behind
@@ -149,7 +149,7 @@ class Work:
 
     def run(self, item: Value, board: Address) -> None:
         seat, turns, offered = _seat(board, item), Variable(_WORKER_TURNS), Variable(0)
-        with repeat(lambda: item > 0):
+        with while_loop(lambda: item > 0):
             self.isa.pause()
             turns.value += 1
             with when(_has_items(seat.acquire())):
@@ -194,24 +194,24 @@ def _drain(board: Address, thread: Value, offered: Variable | None = None) -> No
     threads, done = (board + 8 * Board.THREADS).acquire(), board + 8 * Board.DONE
     for turn in loop(0, threads):
         seat, finished = _seat(board, (thread + turn) % threads), Variable(0)
-        with repeat(lambda seat=seat: _has_items(seat.acquire())):  # type: ignore[misc]
-            claim = seat.update("add", 1)
+        with while_loop(lambda seat=seat: _has_items(seat.acquire())):  # type: ignore[misc]
+            claim = seat.atomic("add", 1)
             with when(_has_items(claim)):
                 _run(board, claim & 0xFFFFFFFF, thread)
                 finished.value += 1
-            if offered:
+            if offered is not None:
                 # The division is unsigned, so a clock that went back counts as late too.
                 with when((_now() - offered.value) // board.load(I64, Board.OFFER_TICKS) > 0):
-                    done.update("add", finished.value)
+                    done.atomic("add", finished.value)
                     call(board.load_address(Board.OFFER), I32)
                     finished.value, offered.value = constant(I64, 0), _now()
         with when(finished.value > 0):
-            done.update("add", finished.value)
+            done.atomic("add", finished.value)
 
 
 def _run(board: Address, item: Value, thread: Value) -> None:
     index = Variable(0)
-    with repeat(lambda: board.load(I64, index.value + Board.ENDS) <= item):
+    with while_loop(lambda: board.load(I64, index.value + Board.ENDS) <= item):
         index.value += 1
     start = select(index.value > 0, board.load(I64, index.value + (Board.ENDS - 1)), 0)
     at = board.load_address(Board.CALLS) + index.value * (8 * len(Call._fields))

@@ -18,7 +18,7 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.math import fold, magnitude, maximum, minimum, total
+from dunnock.backends.cpu.kernels.math import absolute, lane_sum, maximum, minimum, reduce_lanes
 
 MOST_LARGEST = 64
 _COLUMNS = 2 * MOST_LARGEST
@@ -59,7 +59,7 @@ class Largest:
         for start in loop(0, width, SLICE):
             x, columns = _slice(row, start, width), maxima + 4 * (start % _COLUMNS)
             columns.store(maximum(columns.load(x.type), x))
-            sizes.value = maximum(sizes.value, magnitude(x).view(I32))
+            sizes.value = maximum(sizes.value, absolute(x).view(I32))
         floor = Variable(constant(F32, _LOWEST))
         for column in loop(0, _COLUMNS):
             with when(_rank(maxima, constant(width.type, _COLUMNS), column) == wanted - 1):
@@ -74,7 +74,7 @@ class Largest:
                     values.store(row.load(F32, id), found.value)
                     found.value += (row.load(F32, id) >= floor.value).to(id.type, unsigned=True)
 
-        usable = (fold(maximum, sizes.value) < _INFINITY_BITS) & (found.value < _CANDIDATES)
+        usable = (reduce_lanes(maximum, sizes.value) < _INFINITY_BITS) & (found.value < _CANDIDATES)
         with when(usable == 0):
             failed.store(constant(I32, 1))
         kept = Variable(2 * item * wanted)
@@ -100,4 +100,4 @@ def _rank(values: Address, count: Value, index: Value) -> Value:
         x = _slice(values, start, count)
         ahead = (x > own) | (x == own) & (_places(start) < index.to(I32))
         larger.value += ahead.to(I32, unsigned=True)
-    return total(larger.value).to(count.type)
+    return lane_sum(larger.value).to(count.type)

@@ -35,18 +35,18 @@ def maximum(x: Operand, y: Operand) -> Value:
     return select(y > x, y, x)
 
 
-def fold(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
+def reduce_lanes(combine: Callable[[Value, Value], Value], x: Value, lanes: int = 1) -> Value:
     """Combine the halves of `x` until `lanes` lanes are left."""
     while (count := x.type.lanes) > lanes:
-        x = combine(x.pick(range(count // 2)), x.pick(range(count // 2, count)))
+        x = combine(x.shuffle(range(count // 2)), x.shuffle(range(count // 2, count)))
     return x
 
 
-def total(x: Value) -> Value:
-    return fold(Value.__add__, x)
+def lane_sum(x: Value) -> Value:
+    return reduce_lanes(Value.__add__, x)
 
 
-def magnitude(x: Value) -> Value:
+def absolute(x: Value) -> Value:
     return (x.view(I32) & 0x7FFFFFFF).view(F32)
 
 
@@ -54,15 +54,15 @@ def rsqrt(x: Value) -> Value:
     return 1.0 / intrinsic(f"sqrt.{x.type.suffix}", x.type, x)
 
 
-def nearest(x: Value) -> Value:
+def round_to_int(x: Value) -> Value:
     """The nearest int32, for magnitudes below 2**22."""
     return (x + _ROUNDER).view(I32) - 0x4B400000
 
 
 def quantize(x: Value, limit: int) -> tuple[Value, Value]:
     """Codes within `limit`, and their scale. A value that is not finite spoils the scale."""
-    largest = fold(maximum, magnitude(x).view(I32)).view(F32)
-    return nearest(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)
+    largest = reduce_lanes(maximum, absolute(x).view(I32)).view(F32)
+    return round_to_int(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)
 
 
 def add_outer(
@@ -71,7 +71,7 @@ def add_outer(
     """tile[i][j] += down[i] * across[j], with only the shorter side held in registers."""
     if len(tile) <= len(tile[0]):
         tile, down, across = list(zip(*tile, strict=True)), across, down
-    held = [x.spread(tile[0][0].value.type.lanes) for x in across]
+    held = [x.broadcast(tile[0][0].value.type.lanes) for x in across]
     for totals, x in zip(tile, down, strict=True):
         for sum, y in zip(totals, held, strict=True):
             sum.value = isa.pin(isa.fma(x, y, sum.value))
@@ -87,10 +87,10 @@ def polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:
 
 def exp(isa: Isa, x: Value) -> Value:
     """Within 3e-7 of the true value, relatively, and exactly 1 at 0."""
-    return fade(isa, minimum(x, _EXP_CEILING))
+    return exp_unclamped(isa, minimum(x, _EXP_CEILING))
 
 
-def fade(isa: Isa, x: Value) -> Value:
+def exp_unclamped(isa: Isa, x: Value) -> Value:
     """`exp` where it cannot overflow."""
     shifted = isa.fma(x, 1 / math.log(2), _ROUNDER + 127)
     power = shifted - (_ROUNDER + 127)
@@ -107,7 +107,7 @@ def soft_cap(isa: Isa, x: Value, cap: float) -> Value:
 
 def softplus(isa: Isa, x: Value) -> Value:
     """log(1 + exp(x)), through log(1 + e) = 2 * atanh(e / (2 + e))."""
-    e = exp(isa, 0.0 - magnitude(x))
+    e = exp(isa, 0.0 - absolute(x))
     z = e / (e + 2.0)
     return maximum(x, 0.0) + z * polynomial(isa, z * z, [2 / n for n in range(15, 0, -2)])
 
@@ -121,7 +121,7 @@ def activate(isa: Isa, x: Value, activation: Activation) -> Value:
         return maximum(x, 0.0)
     if activation == "gelu":
         # Abramowitz and Stegun 7.1.26 gives the normal distribution's tail within 1e-7.
-        size = magnitude(x)
+        size = absolute(x)
         t = 1.0 / isa.fma(size, 0.3275911 / math.sqrt(2), 1.0)
         terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
         tail = polynomial(isa, t, [term / 2 for term in terms]) * t * exp(isa, x * x * -0.5)

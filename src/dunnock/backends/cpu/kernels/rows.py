@@ -21,7 +21,7 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
-from dunnock.backends.cpu.kernels.math import activate, minimum, rsqrt, total
+from dunnock.backends.cpu.kernels.math import activate, lane_sum, minimum, rsqrt
 from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item
@@ -69,7 +69,7 @@ class MapRows:
             sums = Variable(constant(_SLICE, 0))
             for column in loop(0, width, SLICE):
                 sums.value += inside(slices(column), column)
-            return total(sums.value) / width.to(F32)
+            return lane_sum(sums.value) / width.to(F32)
 
         def function(row: Address, other_row: Address) -> _Slices:
             def own(column: Value) -> Value:

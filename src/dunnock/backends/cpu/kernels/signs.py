@@ -20,7 +20,7 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, Operands, Tile
 from dunnock.backends.cpu.kernels.layouts import ONES, Layout
-from dunnock.backends.cpu.kernels.math import fold, magnitude, maximum, nearest
+from dunnock.backends.cpu.kernels.math import absolute, maximum, reduce_lanes, round_to_int
 
 _TABLES = 32  # in a block
 _TABLE = I8 * 16
@@ -50,9 +50,9 @@ class SignArithmetic(Arithmetic):
         bounds = []
         for index, x in enumerate(slices):
             to.store(x, index)  # each four floats are replaced by their table below
-            a, b, c, d = (magnitude(x).pick(range(i, x.type.lanes, 4)) for i in range(4))
+            a, b, c, d = (absolute(x).shuffle(range(i, x.type.lanes, 4)) for i in range(4))
             bounds.append((a + b + c + d).view(I32))
-        largest = fold(maximum, reduce(maximum, bounds)).view(F32)
+        largest = reduce_lanes(maximum, reduce(maximum, bounds)).view(F32)
         to.store(largest * (1 / 127), self.columns)
         inverse = 127 / maximum(largest, 1e-30)
         signs = [constants(F32, [2 * (n >> bit & 1) - 1 for n in range(16)]) for bit in range(4)]
@@ -60,7 +60,7 @@ class SignArithmetic(Arithmetic):
             sums = signs[0] * to.load(F32, 4 * table)
             for bit in range(1, 4):
                 sums = self.isa.fma(signs[bit], to.load(F32, 4 * table + bit), sums)
-            to.store((nearest(sums * inverse) + 128).to(I8), table)
+            to.store((round_to_int(sums * inverse) + 128).to(I8), table)
 
     def operands(self, weights: Layout) -> Operands:
         def operand(number: int) -> Value:

@@ -7,13 +7,13 @@ from dunnock.backends.cpu.jit.trace import F32, I16, I32, Address, Value, Variab
 from dunnock.backends.cpu.kernels.arithmetic import Arithmetic, Block, Operands, Tile, input_word
 from dunnock.backends.cpu.kernels.layouts import SLICE, Int16, Layout
 from dunnock.backends.cpu.kernels.math import (
-    fold,
-    magnitude,
+    absolute,
+    lane_sum,
     maximum,
     minimum,
-    nearest,
+    reduce_lanes,
+    round_to_int,
     rsqrt,
-    total,
 )
 
 _PAIRS = SLICE // 2
@@ -29,14 +29,14 @@ class Int16Arithmetic(Arithmetic):
     in_place = True
 
     def store_input(self, to: Address, slices: list[Value]) -> None:
-        sizes = reduce(maximum, [magnitude(x).view(I32) for x in slices])
-        largest = fold(maximum, sizes).view(F32)
+        sizes = reduce(maximum, [absolute(x).view(I32) for x in slices])
+        largest = reduce_lanes(maximum, sizes).view(F32)
         scaled = [x * (Int16.limit / maximum(largest, 1e-30)) for x in slices]
-        squares = total(reduce(Value.__add__, [x * x for x in scaled]))
+        squares = lane_sum(reduce(Value.__add__, [x * x for x in scaled]))
         shrink = minimum(1.0, Int16.length * rsqrt(squares))
         for index, x in enumerate(scaled):
             place = to + index * self.input_size
-            place.store(nearest(x * shrink).to(I16))
+            place.store(round_to_int(x * shrink).to(I16))
             place.store(largest / (shrink * Int16.limit), _PAIRS)
 
     def operands(self, weights: Layout) -> Operands:
