@@ -17,7 +17,7 @@ from dunnock.formats.tensor import Tensor
 from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 
-# Between them, these types use every arithmetic and every size of unit.
+# Between them, these types use every micro-kernel and every size of unit.
 ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0")
 
 
@@ -59,8 +59,8 @@ def isas(quick=("avx2", "generic")):
             marks=() if isa.name in quick or isa == supported()[0] else pytest.mark.heavy,
         )
         for isa in ISAS.values()
-        # NEON runs under emulation, avx512 is avx512-bf16 with one arithmetic fewer, and the other
-        # two differ from a set of their width in products alone, which have a test of their own.
+        # NEON runs under emulation, avx512 is avx512-bf16 with one micro-kernel fewer, and the other
+        # two differ from a set of their width in matmuls alone, which have a test of their own.
         if isa in supported() or isa.name not in ("neon", "avx512", "avx2-vnni", "avx512-bw")
     ]
 
@@ -125,7 +125,7 @@ def attention_network(random, heads, tokens=700):
     return network(tables[0], widths[0], attend, *tables[1:], heads)
 
 
-def product_network(inputs, weight, bias=None):
+def matmul_network(inputs, weight, bias=None):
     return network(inputs, weight.rows, lambda ops, x, w: ops.linear(x, w), Linear(weight, bias))
 
 

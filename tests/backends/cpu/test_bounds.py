@@ -22,12 +22,12 @@ from dunnock import ModelConfig, machine
 from dunnock.backends.cpu import executor, kernels, shortlist
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
-from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Work
 from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
+from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
 from dunnock.backends.cpu.pool import ThreadPool
 from dunnock.backends.cpu.weights import PackedWeights
@@ -157,7 +157,7 @@ def fed(program, *feeds, kv_type="f16"):
     return [rows for tokens, chunk in sequences for rows in run(program, tokens, chunk, kv_type)]
 
 
-def products(kind, isa, exact=False):
+def matmuls(kind, isa, exact=False):
     random, block, results = np.random.default_rng(0), quants.block_size(kind)[0], []
     for rows, columns in ((1, block), (65, 3 * block + 32 * (block == 1)), (128, 1024 + block)):
         weight, x = random_tensor(random, kind, rows, columns), normal(random, 8, columns)
@@ -167,7 +167,7 @@ def products(kind, isa, exact=False):
 
         net = network(x, rows, body, Linear(weight, normal(random, rows)))
         program = cpu(net, isa, exact)
-        group = program.weights.product(program.weights[weight][0].layout).arithmetic.token_group
+        group = program.weights.matmul(program.weights[weight][0].layout).micro.token_group
         results += fed(program, *(([count], None) for count in (1, 5, 13, group + 1)))
         for parts in ([], [Linear(weight)]):  # a table alone, and one that is packed as a head
             table = network(weight, columns, lambda ops, x, *_: x, *parts)
@@ -186,7 +186,7 @@ def rows(width, isa):
         return ops.columns(x, width - 1, width)
 
     def multiplied(ops, x, whole, last):
-        """Products read the widest runs of a row."""
+        """Matmuls read the widest runs of a row."""
         return ops.linear(body(ops, x), last, residual=ops.linear(ops.norm(x, norms[1]), whole))
 
     table, linears = (
@@ -253,8 +253,8 @@ def whole_model(folder, precision):
 
 def cases(isa, folder):
     kinds = LAYOUTS if isa == supported()[0] else ONE_OF_EACH
-    found = {f"product {kind}": partial(products, kind, isa) for kind in kinds}
-    found |= {f"exact {kind}": partial(products, kind, isa, True) for kind in ("F32", "Q5_1")}
+    found = {f"matmul {kind}": partial(matmuls, kind, isa) for kind in kinds}
+    found |= {f"exact {kind}": partial(matmuls, kind, isa, True) for kind in ("F32", "Q5_1")}
     found |= {f"rows {width}": partial(rows, width, isa) for width in (1, 33, 64, 127)}
     found |= {f"causal {name}": partial(attention, x, isa) for name, x in CAUSAL.items()}
     found |= {
@@ -321,9 +321,9 @@ def test_every_kernel_stays_in_bounds_and_reads_nothing_stale(isa, tmp_path):
     ("case", "side", "argument"),
     [
         ("rows 127", "end", "out"),
-        ("product Q8_0", "end", "bias"),
-        ("product Q8_0", "start", "weights"),
-        ("product Q8_0", "start", "scratch"),
+        ("matmul Q8_0", "end", "bias"),
+        ("matmul Q8_0", "start", "weights"),
+        ("matmul Q8_0", "start", "scratch"),
         ("causal smallest", "end", "cache"),
         ("grouped delta", "end", "states"),
     ],

@@ -14,7 +14,7 @@ from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, Work
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
-from dunnock.backends.cpu.kernels.matmul import Matmul, arithmetic_for
+from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.backends.cpu.kernels.recurrent import CausalConv, GatedDelta
 from dunnock.backends.cpu.kernels.rows import MapRows
 from dunnock.errors import UnsupportedModel
@@ -44,7 +44,7 @@ OWN_INSTRUCTIONS = {
 def test_a_dot_product_of_words_stays_one_instruction(name):
     isa = ISAS[name]
     machine = compiler.target_machine(isa, X86[0])
-    kernel = Matmul(arithmetic_for(isa, Int16, exact=False), Int16)
+    kernel = Matmul(microkernel_for(isa, Int16, exact=False), Int16)
     assembly = machine.emit_assembly(compiler.optimized(kernel, machine))
     assert assembly.count("vpdpwssd") > 10 * assembly.count("vpmaddwd")
 
@@ -59,11 +59,11 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
         GatedDelta(isa, 128, 128, False, True),
     ]
     for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
-        arithmetic = arithmetic_for(isa, layout, exact=False)
-        kernels += [Matmul(arithmetic, layout), MapRows(arithmetic, "layer_norm")]
+        micro = microkernel_for(isa, layout, exact=False)
+        kernels += [Matmul(micro, layout), MapRows(micro, "layer_norm")]
     for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):
         kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, True, 50.0)]
-    kernels += [MergeSpans(Partials(isa, 64)), MapRows(arithmetic, "gelu")]
+    kernels += [MergeSpans(Partials(isa, 64)), MapRows(micro, "gelu")]
 
     machine = compiler.target_machine(isa, triple)
     code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)

@@ -14,8 +14,8 @@ from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.jit.trace import Access
-from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
+from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
 from dunnock.backends.cpu.pool import shared_pool
 from dunnock.backends.cpu.weights import PackedMatrix
 from dunnock.stopping import heed_stop

@@ -6,10 +6,10 @@ import numpy as np
 
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
-from dunnock.backends.cpu.kernels.arithmetic import WIDEST_INPUT, Arithmetic, FloatArithmetic
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
+from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
 from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel
@@ -45,7 +45,7 @@ class LazyRows:
     numbers: Floats | None = None
     first_column: int = 0
     picked: np.ndarray | None = None  # int32: rows of `source`
-    forms: dict[Arithmetic, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
+    forms: dict[MicroKernel, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
 
     @property
     def is_stored(self) -> bool:
@@ -69,7 +69,7 @@ class Recorder:
             inputs,
             memory,
         )
-        self._isa, self._floats = weights.isa, FloatArithmetic(weights.isa)
+        self._isa, self._floats = weights.isa, DotFloat32(weights.isa)
 
     def embed(self, table: Tensor, index: Index) -> LazyRows:
         matrix, memory = self._weights[table]
@@ -120,12 +120,12 @@ class Recorder:
         self, x: LazyRows, linear: Linear, out: Buffer | LateAddress, residual: Buffer | None = None
     ) -> None:
         matrix, memory = self._weights[linear.weight]
-        product, weight = self._weights.product(matrix.layout), matrix.tensor
+        matmul, weight = self._weights.matmul(matrix.layout), matrix.tensor
         label = f"{weight.kind} {weight.rows}x{weight.columns}"
-        inputs, input_stride = self._form(x, product.arithmetic)
+        inputs, input_stride = self._form(x, matmul.micro)
         self._launch(
-            (label, x.count, product.arithmetic.token_group, matrix.panels),
-            product,
+            (label, x.count, matmul.micro.token_group, matrix.panels),
+            matmul,
             matrix,
             tokens=x.count,
             weights=memory,
@@ -256,21 +256,21 @@ class Recorder:
         """`x` as floats, `stride_of` its width apart. Columns past its width hold anything."""
         return x.source if x.is_stored else self._form(x, self._floats)[0]
 
-    def _form(self, x: LazyRows, arithmetic: Arithmetic) -> tuple[Buffer, int]:
-        """`x` as the inputs of `arithmetic`, and the stride of its rows."""
-        if arithmetic == self._floats and x.is_stored and x.width % SLICE == 0:
+    def _form(self, x: LazyRows, micro: MicroKernel) -> tuple[Buffer, int]:
+        """`x` as the inputs of `micro`, and the stride of its rows."""
+        if micro == self._floats and x.is_stored and x.width % SLICE == 0:
             return x.source, x.stride
-        if arithmetic not in x.forms:
-            size = -(-x.width // arithmetic.input_columns) * arithmetic.stored_size
+        if micro not in x.forms:
+            size = -(-x.width // micro.input_columns) * micro.stored_size
             stride = (
                 stride_of(x.width)
-                if arithmetic == self._floats
+                if micro == self._floats
                 else (size // CACHE_LINE + 1 | 1) * CACHE_LINE
             )
-            x.forms[arithmetic] = Buffer(self._capacity.tokens * stride), stride
+            x.forms[micro] = Buffer(self._capacity.tokens * stride), stride
             self._launch(
                 (x.function, x.count, ROW_GROUP, 1),
-                MapRows(arithmetic, x.function, gated=x.other is not None),
+                MapRows(micro, x.function, gated=x.other is not None),
                 tokens=x.count,
                 sources=x.picked,
                 x=x.source,
@@ -279,10 +279,10 @@ class Recorder:
                 stride=x.stride,
                 width=x.width,
                 numbers=x.numbers,
-                out=x.forms[arithmetic][0],
+                out=x.forms[micro][0],
                 out_stride=stride,
             )
-        return x.forms[arithmetic]
+        return x.forms[micro]
 
     def _rows(self, count: np.ndarray, width: int) -> LazyRows:
         return LazyRows(

@@ -10,7 +10,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Int16, Layout, Planes
-from dunnock.backends.cpu.kernels.matmul import Matmul, arithmetic_for
+from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.network import Network
@@ -92,8 +92,8 @@ class PackedWeights:
     def __getitem__(self, tensor: Tensor) -> tuple[PackedMatrix, Bytes]:
         return self._packed[tensor]
 
-    def product(self, layout: type[Layout]) -> Matmul:
-        return Matmul(arithmetic_for(self.isa, layout, self._exact), layout)
+    def matmul(self, layout: type[Layout]) -> Matmul:
+        return Matmul(microkernel_for(self.isa, layout, self._exact), layout)
 
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
@@ -125,7 +125,7 @@ def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMat
             return PackedMatrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
         if tensor.kind == "F32" and isa.fast_words and not exact:
             layout = Int16
-        panel_rows = Matmul(arithmetic_for(isa, layout, exact), layout).panel_rows
+        panel_rows = Matmul(microkernel_for(isa, layout, exact), layout).panel_rows
         return PackedMatrix(tensor, layout, panel_rows, isa.streams)
 
     return {tensor: matrix(tensor, tensor in multiplied) for tensor in network.tensors}

@@ -82,7 +82,7 @@ class Isa:
         low = (codes & 0xFF) * (inputs << 8).shift_signed(8)
         return (sums.view(I16) + low + (codes >> 8) * inputs.shift_signed(8)).view(I32)
 
-    def finish(self, sums: Value) -> Value:
+    def widen(self, sums: Value) -> Value:
         """What `dot` has summed, as one int32 a lane."""
         if not self.narrow_sums:
             return sums

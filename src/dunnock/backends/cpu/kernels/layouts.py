@@ -12,7 +12,7 @@ Kernels see each layout as slices of 32 columns.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from functools import cache
 from itertools import accumulate, cycle, islice
 from typing import ClassVar, NamedTuple
 
@@ -70,6 +70,7 @@ class Layout(ABC):
         """The vector starts at `row` of its panel."""
         self.isa, self.slice = isa, slice
         self._planes, self._block, self._row = planes, block, row
+        self._once = cache(lambda decode, *index: decode(*index))  # for what columns share
 
     @classmethod
     def size(cls) -> int:
@@ -92,36 +93,35 @@ class Layout(ABC):
         return self.half("d")
 
     @abstractmethod
-    def weights(self) -> Iterator[Value]:
-        """The slice's columns as float32, each decoded when it is asked for."""
+    def column(self, index: int) -> Value:
+        """One of the slice's columns, as float32."""
 
     def store_row(self, to: Address) -> None:
         """Write the slice as float32, where the vector is a single row."""
-        for column, weight in enumerate(self.weights()):
-            to.store(weight, column)
+        for index in range(SLICE):
+            to.store(self.column(index), index)
 
 
 class Float32(Layout):
     fields = (Field("values", 128),)
 
-    def weights(self) -> Iterator[Value]:
-        return (self.word("values", column).view(F32) for column in range(SLICE))
+    def column(self, index: int) -> Value:
+        return self.word("values", index).view(F32)
 
 
 class BFloat16(Layout):
     fields = (Field("pairs", 64),)
 
-    def weights(self) -> Iterator[Value]:
-        for index in range(SLICE // 2):
-            yield (self.word("pairs", index) << 16).view(F32)
-            yield (self.word("pairs", index) & 0xFFFF0000).view(F32)
+    def column(self, index: int) -> Value:
+        pair = self.word("pairs", index // 2)
+        return (pair & 0xFFFF0000 if index % 2 else pair << 16).view(F32)
 
 
 class Float16(Layout):
     fields = (Field("values", 64, unit=2),)
 
-    def weights(self) -> Iterator[Value]:
-        return (self.isa.from_half(self.word("values", column)) for column in range(SLICE))
+    def column(self, index: int) -> Value:
+        return self.isa.from_half(self.word("values", index))
 
 
 class Int16(Layout):
@@ -136,16 +136,13 @@ class Int16(Layout):
     limit = 32767
     length = 46300  # rounding adds under 6, and the root of 2**31 is 46340
 
-    def pair(self, index: int) -> Value:
-        return self.word("pairs", self.slice * SLICE // 2 + index)
-
     def block_scale(self) -> Value:
         return self.word("d").view(F32)
 
-    def weights(self) -> Iterator[Value]:
-        scale = self.block_scale()
-        for pair in map(self.pair, range(SLICE // 2)):
-            yield from ((pair << shift).shift_signed(16).to(F32) * scale for shift in (16, 0))
+    def column(self, index: int) -> Value:
+        scale: Value = self._once(self.block_scale)
+        pair: Value = self._once(self.word, "pairs", (self.slice * SLICE + index) // 2)
+        return (pair if index % 2 else pair << 16).shift_signed(16).to(F32) * scale
 
 
 class Quantized(Layout):
@@ -176,13 +173,11 @@ class Quantized(Layout):
     def minimum(self, group: int) -> Value:
         raise NotImplementedError
 
-    def weights(self) -> Iterator[Value]:
-        for group in range(SLICE // self.group):
-            scale, minimum = self.scale(group), self.minimum(group) if self.has_minimum else 0.0
-            for quad in range(group * self.group // 4, (group + 1) * self.group // 4):
-                codes = self.codes(quad)
-                for byte in range(4):
-                    yield (_signed_byte(codes, byte) - self.zero).to(F32) * scale - minimum
+    def column(self, index: int) -> Value:
+        scale: Value = self._once(self.scale, index // self.group)
+        minimum = self._once(self.minimum, index // self.group) if self.has_minimum else 0.0
+        code = _signed_byte(self._once(self.codes, index // 4), index % 4)
+        return (code - self.zero).to(F32) * scale - minimum
 
     def store_row(self, to: Address) -> None:
         for quad in range(SLICE // 4):

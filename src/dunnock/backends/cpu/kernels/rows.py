@@ -19,9 +19,9 @@ from dunnock.backends.cpu.jit.trace import (
     select,
     when,
 )
-from dunnock.backends.cpu.kernels.arithmetic import Arithmetic
 from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
 from dunnock.backends.cpu.kernels.math import activate, lane_sum, minimum, rsqrt
+from dunnock.backends.cpu.kernels.microkernels import MicroKernel
 from dunnock.models.ops import Activation
 
 ROW_GROUP = 4  # rows in an item
@@ -34,9 +34,9 @@ _SLICE = F32 * SLICE
 
 @dataclass(frozen=True)
 class MapRows:
-    """A function of each row, stored as `arithmetic` wants its inputs, with zeros past the end."""
+    """A function of each row, stored as `micro` wants its inputs, with zeros past the end."""
 
-    arithmetic: Arithmetic
+    micro: MicroKernel
     function: Function
     gated: bool = False  # multiply an activation by `other`
 
@@ -44,7 +44,7 @@ class MapRows:
 
     @property
     def isa(self) -> Isa:
-        return self.arithmetic.isa
+        return self.micro.isa
 
     def run(
         self,
@@ -104,15 +104,15 @@ class MapRows:
             with when(sources.is_set):
                 source.value = sources.load_int(token)
             rows = x + offset + source.value * stride, other + source.value * stride
-            slices, step = function(*rows), self.arithmetic.input_columns
+            slices, step = function(*rows), self.micro.input_columns
             for start in loop(0, width, step):
                 # A long step's rows have left the cache, and the CPU alone fetches them too late.
                 for row in rows[: 1 + (self.gated or self.function == "add")]:
                     for line in range(0, 4 * step, CACHE_LINE):
                         (row + (stride + 4 * start + line)).prefetch()
-                to = out + token * out_stride + start // step * self.arithmetic.stored_size
+                to = out + token * out_stride + start // step * self.micro.stored_size
                 columns = (start + offset for offset in range(0, step, SLICE))
-                self.arithmetic.store_input(to, [inside(slices(c), c) for c in columns])
+                self.micro.store_input(to, [inside(slices(c), c) for c in columns])
 
 
 @dataclass(frozen=True)

@@ -10,9 +10,9 @@ from tests.backends.cpu.harness import (
     ONE_OF_EACH,
     cpu,
     isas,
+    matmul_network,
     network,
     normal,
-    product_network,
     random_tensor,
     run,
     runnable,
@@ -38,7 +38,7 @@ def shape(kind):
 
 @pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize("kind", kinds(COMMON))
-def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
+def test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa):
     random, (rows, columns) = np.random.default_rng(0), shape(kind)
     weight = random_tensor(random, kind, rows, columns)
     x = (whole_words if kind == "F32" else whole_numbers)(random, 150, columns)
@@ -46,7 +46,7 @@ def test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa
         x = random.integers(-31, 32, x.shape).astype(np.float32)
         x.reshape(len(x), -1, 32)[..., :4] = 127, 0, 0, 0
     bias = normal(random, rows)
-    program = cpu(product_network(x, weight, bias), isa)
+    program = cpu(matmul_network(x, weight, bias), isa)
 
     [whole] = run(program, [np.arange(150)])
     expected = x.astype(np.float64) @ weight.floats().T + bias
@@ -74,7 +74,7 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     if kind == "Q1_0":  # so that bytes hold every sum of four exactly
         x *= np.arange(columns) % 4 == 0
 
-    [result] = run(cpu(product_network(x, weight), isa), [np.arange(2)])
+    [result] = run(cpu(matmul_network(x, weight), isa), [np.arange(2)])
     np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
 
 
@@ -86,7 +86,7 @@ def test_f32_rows_times_themselves_do_not_overflow(isa):
     values = np.float32([*flat, *normal(random, 40, columns), *normal(random, 40, columns) ** 5])
     x = np.concatenate([values, -values])
 
-    [result] = run(cpu(product_network(x, Tensor.of("w", values)), isa), [np.arange(len(x))])
+    [result] = run(cpu(matmul_network(x, Tensor.of("w", values)), isa), [np.arange(len(x))])
     lengths = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(values, axis=1))
     assert (np.abs(result - x.astype(np.float64) @ values.T) < 3e-4 * lengths).all()
 
@@ -98,7 +98,7 @@ def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind)
     values, tokens, isa = weight.floats(), [np.arange(rows)], supported()[0]
 
     x = normal(random, rows, columns)
-    [product] = run(cpu(product_network(x, weight), isa, exact=True), tokens)
+    [product] = run(cpu(matmul_network(x, weight), isa, exact=True), tokens)
     expected = x.astype(np.float64) @ values.T
     np.testing.assert_allclose(product, expected, atol=3e-6 * np.abs(expected).max())
 
@@ -112,7 +112,7 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
     random = np.random.default_rng(2)
     x = normal(random, 9, 256)
     x[2, 5], x[4, 200], x[6], x[7] = np.nan, np.inf, 0, 1e30
-    program = cpu(product_network(x, random_tensor(random, kind, 40, 256)), supported()[0])
+    program = cpu(matmul_network(x, random_tensor(random, kind, 40, 256)), supported()[0])
     [result] = run(program, [np.arange(9)])
     assert np.flatnonzero(~np.isfinite(result).all(axis=1)).tolist() == [2, 4]
     assert not result[6].any()
@@ -123,7 +123,7 @@ def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
     random = np.random.default_rng(3)
     weight = Tensor.of("w", normal(random, 40, 256)).converted(kind)
     x = whole_numbers(random, 5, 256)
-    [result] = run(cpu(product_network(x, weight), supported()[0]), [np.arange(5)])
+    [result] = run(cpu(matmul_network(x, weight), supported()[0]), [np.arange(5)])
     expected = x @ weight.floats().T
     np.testing.assert_allclose(result, expected, atol=0.03 * expected.std())
     assert f"no kernels for {kind}: those tensors run as {held}" in caplog.text
@@ -137,7 +137,7 @@ def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
 def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
     random = np.random.default_rng(4)
     weight, x = Tensor.of("w", normal(random, 64, 512)).converted(kind), normal(random, 20, 512)
-    [result] = run(cpu(product_network(x, weight), isa), [np.arange(20)])
+    [result] = run(cpu(matmul_network(x, weight), isa), [np.arange(20)])
     expected = x @ weight.floats().T
     assert (result - expected).std() < error * expected.std()
 
@@ -145,6 +145,6 @@ def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", ONE_OF_EACH)
 @pytest.mark.parametrize("name", ["avx2-vnni", "avx512-bw"])
-def test_products_on_sets_that_differ_in_products_alone(name, kind):
+def test_matmuls_on_sets_that_differ_in_matmuls_alone(name, kind):
     isa = runnable(ISAS[name])
-    test_products_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)
+    test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)

@@ -1,0 +1,258 @@
+"""The loops of a matmul: one panel of weights times one group of tokens, tile by tile.
+
+The driver knows nothing of which matrix and tokens those are, nor of what becomes of the sums. A
+kernel chooses them for each item, and a micro-kernel does the arithmetic.
+
+A few tokens decode the weights in registers as they stream past. More tokens share a run of blocks
+that is staged: decoded once into scratch memory. Weights that need no decoding are read in place.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Protocol
+
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
+from dunnock.backends.cpu.jit.structs import Operands, Strided
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I64,
+    Address,
+    Value,
+    Variable,
+    constant,
+    loop,
+    tiles,
+    when,
+)
+from dunnock.backends.cpu.kernels.layouts import Layout, Planes
+from dunnock.backends.cpu.kernels.math import minimum
+from dunnock.backends.cpu.kernels.microkernels import BlockOperands, MicroKernel, Slices, Tile
+from dunnock.checks import ceil_div
+
+_STAGED_BYTES = 18 << 10  # about half an L1 cache
+_IN_PLACE_BYTES = 128 << 10  # of weights that are read in place: well within an L2 cache
+
+_Run = Callable[[Value], list[Operands]]  # for a slice of a run, the operands of each vector
+
+
+class Epilogue(Protocol):
+    """What becomes of the sums. Tokens are counted from the first of their group."""
+
+    def prefetch(self, token: Value) -> None:
+        """Called shortly before the token's sums are stored."""
+
+    def store(self, first: Value | int, stop: Value, sums: Address) -> None:
+        """These tokens are finished. `sums` is float32 [token group][panel rows]."""
+
+
+@dataclass(frozen=True)
+class MatmulDriver:
+    """Its scratch memory holds the sums, [token group][panel rows], then a cache line of prefetch
+    cursors, then the staged run: [slices][vectors] of the micro-kernel's `weights`.
+    """
+
+    micro: MicroKernel
+    layout: type[Layout]
+
+    @property
+    def isa(self) -> Isa:
+        return self.micro.isa
+
+    @property
+    def panel_rows(self) -> int:
+        return self.micro.vectors * self.micro.lanes
+
+    @cached_property
+    def planes(self) -> Planes:
+        return Planes(self.layout.fields, self.panel_rows, self.isa.streams)
+
+    @cached_property
+    def scratch_size(self) -> int:
+        slices = 0 if self.micro.in_place else self._run_blocks * self._block_slices
+        return self._sums_size + CACHE_LINE + slices * self._slice_size
+
+    def multiply(
+        self,
+        panel: list[Address],  # its start in each plane
+        blocks: Value,
+        inputs: Strided,
+        count: Value,  # of tokens: at most the micro-kernel's `token_group`
+        scratch: Address,
+        epilogue: Epilogue,
+    ) -> None:
+        most = self._streaming_tokens  # staging pays from the third such tile
+        with when(count <= 2 * most):
+            for token, size in tiles(count, range(most, 0, -1)):
+                rows = [inputs.row(token + t) for t in range(size)]
+                self._stream(panel, blocks, rows, scratch + token * (4 * self.panel_rows))
+            epilogue.store(0, count, scratch)
+        with when(count > 2 * most):
+            self._multiply_runs(panel, blocks, inputs, count, scratch, epilogue)
+
+    def _stream(
+        self, panel: list[Address], blocks: Value, rows: list[Address], sums: Address
+    ) -> None:
+        micro, planes = self.micro, self.planes
+        lines = sorted(
+            (at, plane)
+            for plane, size in enumerate(planes.sizes)
+            for at in range(0, size, CACHE_LINE)
+        )
+        share = ceil_div(len(lines), self._block_slices)
+
+        def slices(index: Value, prefetch: bool) -> Slices:
+            block = planes.step(panel, index)
+            for slice in range(self._block_slices):
+                weights = self._decode(block, slice)
+                if prefetch:
+                    due = [
+                        block[plane] + (planes.sizes[plane] + self.isa.ahead + line)
+                        for line, plane in lines[slice * share : (slice + 1) * share]
+                    ]
+                    weights[0].values = partial(self._while_prefetching, due, weights[0].values)
+                offset = (index * self._block_slices + slice) * micro.inputs.size
+                yield weights, [micro.inputs.operands(x + offset) for x in rows]
+
+        tile = micro.zeros(F32, len(rows))
+        for index in loop(0, blocks):
+            self._add_block(tile, slices, planes.step(panel, index), rows, index)
+        _save(tile, sums)
+
+    def _while_prefetching(
+        self, lines: list[Address], values: Callable[[int], Value], index: int
+    ) -> Value:
+        """Each value prefetches its share of `lines`. All at once, they would stall the core."""
+        _, count = self.micro.weights.arrays["values"]
+        for line in lines[len(lines) * index // count : len(lines) * (index + 1) // count]:
+            line.prefetch()
+        return values(index)
+
+    def _multiply_runs(
+        self,
+        panel: list[Address],
+        blocks: Value,
+        inputs: Strided,
+        count: Value,
+        scratch: Address,
+        epilogue: Epilogue,
+    ) -> None:
+        micro, planes, staged = self.micro, self.planes, scratch + (self._sums_size + CACHE_LINE)
+        vector, vectors = F32 * micro.lanes, range(micro.vectors)
+        for token in loop(0, count):
+            scratch.store(constant(F32 * self.panel_rows, 0), token)
+        # While the tiles work on one run, they share the prefetching of the next, and each slice
+        # takes one plane. Each plane's cursor, and then its step, is in memory to save registers.
+        cursors, streams = staged + -CACHE_LINE, len(planes.sizes)
+        paces = [size * streams * micro.tokens // self._block_slices for size in planes.sizes]
+        lines = range(0, max(paces) // (2 * self._streaming_tokens + 1) // 2 + 1, CACHE_LINE)
+        for plane, pace in enumerate(paces):
+            cursors.store(constant(I64, pace) // count + 1, streams + plane)
+
+        def slices(run: _Run, rows: list[Address], index: Value, prefetch: bool) -> Slices:
+            first, many = index * self._block_slices, self._block_slices > 1
+            for slice in loop(first, first + self._block_slices) if many else [first]:
+                if prefetch:
+                    cursor = cursors + slice % streams * 8
+                    for line in lines:
+                        (cursor.load_address() + line).prefetch()
+                    cursor.store(cursor.load_address() + cursor.load(I64, streams))
+                yield (
+                    run(slice),
+                    [micro.inputs.operands(x + slice * micro.inputs.size) for x in rows],
+                )
+
+        for start in loop(0, blocks, self._run_blocks):
+            length, first = minimum(blocks - start, self._run_blocks), planes.step(panel, start)
+            run = (
+                partial(self._in_place, first)
+                if micro.in_place
+                else self._stage(first, length, staged)
+            )
+            for plane, following in enumerate(planes.step(panel, start + length)):
+                cursors.store(following, plane)
+            for token, size in tiles(count, range(micro.tokens, 0, -1)):
+                with when(start + length == blocks):
+                    for t in range(size):
+                        epilogue.prefetch(token + t)
+                sums = scratch + token * (4 * self.panel_rows)
+                tile = [
+                    [Variable(sums.load(vector, t * len(vectors) + v)) for v in vectors]
+                    for t in range(size)
+                ]
+                origin = inputs.start + start * (self._block_slices * micro.inputs.size)
+                rows = [origin + (token + t) * inputs.stride for t in range(size)]
+                for index in loop(0, length):
+                    block = planes.step(panel, start + index)
+                    self._add_block(tile, partial(slices, run, rows), block, rows, index)
+                _save(tile, sums)
+                with when(start + length == blocks):
+                    epilogue.store(token, token + size, scratch)
+
+    def _in_place(self, first: list[Address], slice: Value) -> list[Operands]:
+        """Every slice of a block has an equal share of each plane."""
+        skip = slice % self._block_slices * (self._slice_size // len(first))
+        block = self.planes.step(first, slice // self._block_slices)
+        return self._decode([share + skip for share in block], 0)
+
+    def _stage(self, first: list[Address], blocks: Value, staged: Address) -> _Run:
+        structs = self.micro.weights.repeated(self.micro.vectors)
+        for index in loop(0, blocks):
+            for slice in range(self._block_slices):
+                to = staged + (index * self._block_slices + slice) * self._slice_size
+                for vector, struct in enumerate(structs):
+                    stored = self._stored(self.planes.step(first, index), vector, slice)
+                    decoded = vars(self.micro.decode(stored))
+                    for name, (_, count) in struct.arrays.items():
+                        for i in range(count):
+                            struct.store(to, name, decoded[name](i), i)
+        return lambda slice: [x.operands(staged + slice * self._slice_size) for x in structs]
+
+    def _add_block(
+        self,
+        tile: Tile,
+        slices: Callable[[Value, bool], Slices],
+        block: list[Address],
+        rows: list[Address],
+        index: Value,
+    ) -> None:
+        def scale(vector: int) -> Value:
+            return self._stored(block, vector, 0).block_scale()
+
+        struct, passes = self.micro.inputs, (slices(index, True), slices(index, False))
+        inputs = [struct.operands(x + index * (self._block_slices * struct.size)) for x in rows]
+        self.micro.add_block(tile, BlockOperands(*passes, scale, inputs))
+
+    def _decode(self, block: list[Address], slice: int) -> list[Operands]:
+        return [self.micro.decode(self._stored(block, v, slice)) for v in range(self.micro.vectors)]
+
+    def _stored(self, block: list[Address], vector: int, slice: int) -> Layout:
+        isa = replace(self.isa, lanes=self.micro.lanes)
+        return self.layout(isa, self.planes, block, vector * isa.lanes, slice)
+
+    @property
+    def _block_slices(self) -> int:
+        return self.layout.columns // self.micro.columns
+
+    @property
+    def _streaming_tokens(self) -> int:
+        """The most tokens in a tile that decodes for itself, which takes registers."""
+        return min(self.micro.tokens, 4 if self._block_slices == 1 or self.micro.in_place else 3)
+
+    @property
+    def _slice_size(self) -> int:
+        return self.micro.vectors * self.micro.weights.size
+
+    @property
+    def _run_blocks(self) -> int:
+        room = _IN_PLACE_BYTES if self.micro.in_place else _STAGED_BYTES
+        return max(1, room // (self._slice_size * self._block_slices))
+
+    @property
+    def _sums_size(self) -> int:
+        return 4 * self.micro.token_group * self.panel_rows
+
+
+def _save(tile: Tile, sums: Address) -> None:
+    for index, total in enumerate(total for row in tile for total in row):
+        sums.store(total.value, index)
