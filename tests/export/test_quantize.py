@@ -15,6 +15,8 @@ from tests import logits
 from tests.tiny import tiny_model
 
 MODELS = logits.PORTABLE | logits.OURS_ALONE
+FULL, SLIDING = "full_attention", "sliding_attention"
+LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 
 @pytest.fixture
@@ -39,6 +41,29 @@ def test_a_written_file_is_the_same_model(tmp_path, out, caplog, name):
 def test_what_gguf_cannot_describe_is_refused(tmp_path, out, name):
     with pytest.raises(UnsupportedModel, match="no way to describe"):
         write_gguf(tiny_model(tmp_path, **logits.INEXPRESSIBLE[name]), out, "F32")
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("gemma2", {"attn_logit_softcapping": None}, "without its caps"),
+        ("gemma3", {"rope_parameters": {FULL: {}, SLIDING: LINEAR}}, "layers that slide"),
+        ("gemma3", {"architectures": ["GemmaForSequenceClassification"]}, "classifier"),
+        ("gemma4", {"layer_types": [FULL, SLIDING, SLIDING, FULL]}, "sharing keys"),
+        ("phi3", {"head_dim": 8}, "do not add up"),
+        ("qwen35", {"layer_types": [FULL] * 4}, "no DeltaNet layer"),
+        ("smollm3", {"mlp_bias": True}, "biases"),
+        (
+            "mistral",
+            {"sliding_window": 24, "layer_types": [SLIDING, FULL]}
+            | {"rope_parameters": {FULL: {}, SLIDING: LINEAR}},
+            "each layer type",
+        ),
+    ],
+)
+def test_a_refusal_names_what_the_family_lacks_in_gguf(tmp_path, out, family, changes, cause):
+    with pytest.raises(UnsupportedModel, match=f"no way to describe.*{cause}"):
+        write_gguf(tiny_model(tmp_path, family, **changes), out, "F32")
 
 
 @pytest.mark.parametrize("kind", FILE_TYPES)

@@ -134,6 +134,17 @@ def test_gemma4_passes_over_the_keys_and_values_of_layers_that_share(tmp_path):
     assert summarize(open_checkpoint(tmp_path)).kv_bytes_per_token == 2 * 2 * 2 * 64
 
 
+@pytest.mark.parametrize("name", ["gemma3", "llama3"])
+def test_the_summary_counts_the_tensors_that_a_folder_holds(tmp_path, name):
+    """As GGUF, Gemma's norms would be float32, and Llama 3 would have a tensor for RoPE."""
+    folder = tiny_model(tmp_path, **logits.PORTABLE[name])
+    edit_tensors(folder, lambda tensors: {k: v.astype("f2") for k, v in tensors.items()})
+    checkpoint = open_checkpoint(folder)
+    size = sum(tensor.nbytes for tensor in checkpoint.tensors.values())
+    summary = summarize(checkpoint)
+    assert (summary.parameters, summary.tensor_types) == (size // 2, {"F16": size})
+
+
 def test_a_window_as_long_as_the_context_is_no_window(tmp_path):
     network = build(tiny_model(tmp_path, "phi3", sliding_window=512))
     assert (len(network.caches), network.states) == (2, ())

@@ -2,7 +2,7 @@ import gguf
 import numpy as np
 import pytest
 
-from dunnock.export.vocabulary import _write
+from dunnock.export.metadata import add_keys
 from dunnock.text.tokenizer.tokenizer import Tokenizer, read_tokenizer
 from tests.text.test_gguf_vocabulary import llama_cpp_ids
 from tests.text.vocabularies import gguf_with
@@ -44,8 +44,7 @@ def mmbert(path):
     keys["token_type"] = np.append(KEYS["token_type"], [1, 3])
     keys["merges"] = ["b ▁", *KEYS["merges"]]
     writer = gguf.GGUFWriter(path, "llama")
-    for key, value in keys.items():
-        _write(writer, f"tokenizer.ggml.{key}", value)
+    add_keys(writer, {f"tokenizer.ggml.{key}": value for key, value in keys.items()})
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -55,16 +55,15 @@ def test_a_written_vocabulary_reads_back_the_same(tmp_path, name):
     template = "{{ bos_token }}é{{ messages[0].content }}"
     folder = write_folder(tmp_path / "hf", DOCUMENTS[name], files, chat_template=template)
     source = Tokenizer.load(folder)
-    first = write_gguf(folder, tmp_path / "a.gguf", 400)
-    for path, size in ((first, 400), (write_gguf(first, tmp_path / "b.gguf", 416), 416)):
-        copy, chat = open_chat(path)
-        assert (len(copy), copy.end_tokens) == (size, source.end_tokens)
-        assert copy.token_to_bytes(size - 1, special=True) == b""
-        assert chat.render([{"role": "user", "content": "x"}]) == "<s>éx"
-        for text in TEXTS:
-            ids = source.encode(text)
-            assert copy.encode(text) == without_details(path).encode(text) == ids
-            assert copy.decode(ids) == source.decode(ids)
+    path = write_gguf(folder, tmp_path / "a.gguf", 400)
+    copy, chat = open_chat(path)
+    assert (len(copy), copy.end_tokens) == (400, source.end_tokens)
+    assert copy.token_to_bytes(399, special=True) == b""
+    assert chat.render([{"role": "user", "content": "x"}]) == "<s>éx"
+    for text in TEXTS:
+        ids = source.encode(text)
+        assert copy.encode(text) == without_details(path).encode(text) == ids
+        assert copy.decode(ids) == source.decode(ids)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,8 @@ from types import SimpleNamespace
 
 import gguf
 
-from dunnock.export.vocabulary import write_vocabulary
+from dunnock.export.metadata import add_keys
+from dunnock.export.vocabulary import vocabulary_keys
 from dunnock.formats.checkpoint import GgufCheckpoint, open_checkpoint
 from dunnock.text.chat.template import read_chat_template
 from dunnock.text.tokenizer.tokenizer import read_tokenizer
@@ -105,7 +106,7 @@ def write_folder(folder, document, files=None, **settings):
 
 def write_gguf(source, path, size):
     writer = gguf.GGUFWriter(path, "llama")
-    write_vocabulary(writer, open_checkpoint(source, weights=False), size)
+    add_keys(writer, vocabulary_keys(open_checkpoint(source, weights=False), size))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

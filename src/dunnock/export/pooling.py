@@ -2,21 +2,21 @@
 
 import logging
 
+from dunnock.export.hyperparameters import POOLING_TYPES, RANK, Keys
+from dunnock.export.limits import cannot_describe
+from dunnock.export.tensors import Tensors
 from dunnock.formats.checkpoint import FolderCheckpoint
+from dunnock.formats.tensor import Tensor
 from dunnock.models.classifier import Dense
+from dunnock.models.network import Network
 from dunnock.models.ops import Heads
-from dunnock.models.registry import Reading
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.tokenizer.tokenizer import read_tokenizer
 
-_POOLING_TYPES: dict[tuple[str, ...], int] = {("MEAN",): 1, ("CLS",): 2, ("LAST",): 3}
-_RANK = 4
 
-
-def export_pooling(checkpoint: FolderCheckpoint, reading: Reading) -> None:
-    """Add to `reading` what GGUF can hold, and warn of the defaults that it cannot."""
-    network, settings = reading.network, reading.settings
+def translate_pooling(checkpoint: FolderCheckpoint, network: Network) -> tuple[Keys, Tensors]:
+    """The keys and tensors for pooling. Warns of the defaults that GGUF has no place for."""
     causal = all(heads.causal for heads in network.parts(Heads))
     generates, types = network.head is not None, network.token_types
     bare = Recipe(
@@ -27,21 +27,32 @@ def export_pooling(checkpoint: FolderCheckpoint, reading: Reading) -> None:
         classifier=network.classifier,
     )
     recipe = read_recipe(checkpoint, read_tokenizer(checkpoint, network.vocabulary), bare)
+    keys: Keys = {}
     if recipe.verdict and network.family == "qwen3":
-        settings.exported["pooling_type"] = _RANK
-        settings.ours_alone.add("pooling_type")  # it wants the two rows as a classifier
+        keys["pooling_type"] = RANK
     elif recipe.verdict or recipe.token_layers or recipe.classifier is not network.classifier:
-        settings.inexpressible.append("its sentence-transformers modules")
+        raise cannot_describe(checkpoint.name, "its sentence-transformers modules")
     elif network.classifier:
-        settings.exported["pooling_type"] = _RANK
-    elif recipe.methods in _POOLING_TYPES:
-        settings.exported["pooling_type"] = _POOLING_TYPES[recipe.methods]
-    elif recipe.methods:
-        settings.inexpressible.append(f"pooling by {' and '.join(recipe.methods)}")
+        keys["pooling_type"] = RANK
+    elif (methods := " and ".join(recipe.methods)) in POOLING_TYPES:
+        keys["pooling_type"] = POOLING_TYPES[methods]
+    elif methods:
+        raise cannot_describe(checkpoint.name, f"pooling by {methods}")
     elif causal and not generates:
-        settings.inexpressible.append("a model with no head")
-    if recipe.layers:
-        _export_dense(recipe, reading)
+        raise cannot_describe(checkpoint.name, "a model with no head")
+
+    tensors = {}
+    # llama.cpp runs only EmbeddingGemma's two layers, which widen a vector and narrow it again.
+    match [layer for layer in recipe.layers if layer != "identity"]:
+        case [Dense(first, None, "identity"), Dense(second, None, "identity")] if (
+            network.family == "gemma-embedding" and second.shape == first.T.shape
+        ):
+            for stem, weight in (("dense_2", first), ("dense_3", second)):
+                tensors[f"{stem}.weight"] = Tensor.of(f"{stem}.weight", weight)
+                keys[f"{stem}_feat_out"], keys[f"{stem}_feat_in"] = weight.shape
+        case _ if recipe.layers:
+            raise cannot_describe(checkpoint.name, "its modules after pooling")
+
     lost = {
         "prompts": any(recipe.prompts.values())
         or recipe.text_template
@@ -55,17 +66,4 @@ def export_pooling(checkpoint: FolderCheckpoint, reading: Reading) -> None:
         logging.getLogger(__name__).warning(
             "GGUF has no place for these defaults of %s: %s", checkpoint.name, names
         )
-
-
-def _export_dense(recipe: Recipe, reading: Reading) -> None:
-    """llama.cpp runs just EmbeddingGemma's pair, which widens a vector and narrows it again."""
-    match [layer for layer in recipe.layers if layer != "identity"]:
-        case [Dense(first, None, "identity"), Dense(second, None, "identity")] if (
-            reading.network.family == "gemma-embedding" and second.shape == first.T.shape
-        ):
-            for stem, weight in (("dense_2", first), ("dense_3", second)):
-                reading.weights.export_array(f"{stem}.weight", weight)
-                keys = f"{stem}_feat_out", f"{stem}_feat_in"
-                reading.settings.exported |= zip(keys, weight.shape, strict=True)
-        case _:
-            reading.settings.inexpressible.append("its modules after pooling")
+    return keys, tensors

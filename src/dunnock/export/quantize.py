@@ -2,16 +2,17 @@
 
 import logging
 import os
-from collections.abc import Collection, Mapping
+import re
+from collections.abc import Mapping
 from contextlib import closing
 from pathlib import Path
-from typing import BinaryIO, cast
+from typing import cast
 
 import gguf
 import numpy as np
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.export.metadata import copy_metadata, translate_metadata
+from dunnock.export.metadata import copy_metadata, translate_folder
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
@@ -32,6 +33,10 @@ FILE_TYPES = {
     "Q2_0": 41,
     "Q1_0": 40,
 }
+# These are too small or too delicate to quantize, so they stay float32, as all vectors do.
+_UNQUANTIZED = re.compile(
+    r"(position_embd|token_types|cls|dense_[23]|blk\.\d+\.(ssm_conv1d|shortconv\.conv))\."
+)
 
 
 def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
@@ -49,20 +54,20 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
 def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
     """Like `write_gguf`, for a `kind` in `FILE_TYPES`."""
     _check_replaceable(out, checkpoint)
-    reading = read_model(checkpoint)
-    writer = gguf.GGUFWriter(None, reading.network.family)
+    network, reader = read_model(checkpoint)
+    writer = gguf.GGUFWriter(None, network.family)
     if isinstance(checkpoint, GgufCheckpoint):
         copy_metadata(writer, checkpoint)
+        tensors = reader.weights.taken
     else:
-        translate_metadata(writer, checkpoint, reading)
+        tensors = translate_folder(writer, checkpoint, network, reader)
     writer.add_file_type(FILE_TYPES[kind])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
 
-    tensors = reading.weights.exported
-    kinds = _choose_kinds(tensors, reading.weights.exact, kind)
+    kinds = _choose_kinds(tensors, kind)
     for name, tensor in tensors.items():
         size = tensor.converted(kinds[name]).nbytes
-        type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # it lacks Q2_0
+        type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # which lacks Q2_0
         writer.add_tensor_info(name, tensor.shape, np.dtype(np.float32), size, type_id)
     pieces = [(name, piece) for name, tensor in tensors.items() for piece in tensor.pieces()]
     with replacing(out) as draft, closing(writer):
@@ -73,9 +78,9 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
         file = writer.fout[0]
         for name, (start, stop) in track(pieces, f"Writing {kind}"):
             if start == 0:
-                _pad(file, writer.data_alignment)
+                writer.write_padding(file, file.tell())
             file.write(_convert(tensors[name], start, stop, kinds[name]).tobytes())
-        _pad(file, writer.data_alignment)
+        writer.write_padding(file, file.tell())
         file.flush()
         os.fsync(file.fileno())
 
@@ -93,15 +98,15 @@ def _check_replaceable(out: Path, checkpoint: Checkpoint) -> None:
         raise InvalidRequest(f"{out} is part of the model being read; choose another", param="out")
 
 
-def _choose_kinds(
-    tensors: Mapping[str, Tensor], exact: Collection[str], wanted: str
-) -> dict[str, str]:
-    """Vectors and `exact` are float32. Rows that are not whole blocks get the next best type."""
+def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
+    """Each tensor's type. One whose rows are not whole blocks gets the next best."""
     kinds, odd = {}, []
     for name, tensor in tensors.items():
-        is_exact = name in exact or len(tensor.shape) == 1
+        is_exact = _UNQUANTIZED.match(name) or len(tensor.shape) == 1
         choices = ["F32"] if is_exact else [wanted, "Q4_0", tensor.kind]
-        if tensor.kind not in quants.DECODABLE:  # one that the network passes over
+        if (
+            tensor.kind not in quants.DECODABLE
+        ):  # one that the network does not run, such as integers
             choices = [tensor.kind]
         kinds[name] = next(k for k in choices if tensor.columns % quants.block_size(k)[0] == 0)
         if kinds[name] != choices[0]:
@@ -125,12 +130,8 @@ def _convert(tensor: Tensor, start: int, stop: int, kind: str) -> Bytes:
     peak = max(values.max(), -values.min())
     if not np.isfinite(peak):
         raise BadModel(f"tensor {tensor.name!r} holds values that are not finite")
-    if kind not in ("F32", "BF16") and peak > np.finfo(np.float16).max:  # block scales too
+    if kind not in ("F32", "BF16") and peak > np.finfo(np.float16).max:  # scales are F16
         raise InvalidRequest(
             f"tensor {tensor.name!r} reaches {peak:g}, too much for {kind}; use BF16", param="type"
         )
     return quants.encode(values, kind)
-
-
-def _pad(file: BinaryIO, alignment: int) -> None:
-    file.write(bytes(-file.tell() % alignment))

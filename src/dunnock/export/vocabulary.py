@@ -1,13 +1,13 @@
-"""Writing a tokenizer into a GGUF, for llama.cpp and for us."""
+"""A folder's tokenizer as the keys of a GGUF, for llama.cpp and for dunnock."""
 
 import base64
 import json
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from dunnock.errors import UnsupportedModel
-from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.text.tokenizer.detokenizer import BYTE_PIECE
 from dunnock.text.tokenizer.framing import read_frame
 from dunnock.text.tokenizer.from_gguf import DETAILS, PREFIX, ROLE_KEYS, TEMPLATE
@@ -17,23 +17,13 @@ from dunnock.text.tokenizer.token_types import TokenType
 from dunnock.text.tokenizer.tokenizer import Tokenizer, reading_vocabulary
 from dunnock.text.tokenizer.vocabulary import STAGES, Json, Vocabulary, frame, steps
 
-if TYPE_CHECKING:
-    import gguf
-
 _NEVER_MERGED = -1e9
 
 
-def write_vocabulary(writer: "gguf.GGUFWriter", checkpoint: Checkpoint, size: int) -> None:
-    """Add all `tokenizer.*` keys, with exactly `size` tokens: the rows of the network's table."""
+def vocabulary_keys(checkpoint: FolderCheckpoint, size: int) -> Json:
+    """All `tokenizer.*` keys, with exactly `size` tokens: the rows of the network's table."""
     with reading_vocabulary(checkpoint) as vocabulary:
-        tokenizer = Tokenizer(vocabulary, size)
-        if isinstance(checkpoint, GgufCheckpoint):
-            keys = {k: v for k, v in checkpoint.metadata.items() if k.startswith("tokenizer.")}
-        else:
-            keys = _keys(vocabulary, size, tokenizer)
-        _pad(keys, size)
-    for key, value in keys.items():
-        _write(writer, key, value)
+        return _keys(vocabulary, size, Tokenizer(vocabulary, size))
 
 
 def _keys(vocabulary: Vocabulary, size: int, tokenizer: Tokenizer) -> Json:
@@ -44,6 +34,9 @@ def _keys(vocabulary: Vocabulary, size: int, tokenizer: Tokenizer) -> Json:
         range(size, len(vocabulary.pieces))
     )
     pieces = vocabulary.pieces[:size] if beyond else vocabulary.pieces
+    if len(pieces) > size:
+        raise _cannot_express(f"{len(pieces)} tokens for a network that has {size}")
+    pieces = [*pieces, *[None] * (size - len(pieces))]
     tokens = [f"[PAD{i}]" if piece is None else piece for i, piece in enumerate(pieces)]
     types = np.array(
         [TokenType.UNUSED if p is None else TokenType.NORMAL for p in pieces], np.int32
@@ -208,32 +201,6 @@ def _only(spec: Json, stage: str, *allowed: str) -> Json:
     if others := sorted(found.keys() - set(allowed)):
         raise _cannot_express(f"the {stage} {', '.join(others)} on this kind of tokenizer")
     return found
-
-
-def _pad(keys: Json, size: int) -> None:
-    count = len(keys[f"{PREFIX}tokens"])
-    if count > size:
-        raise _cannot_express(f"{count} tokens for a network that has {size}")
-    keys[f"{PREFIX}tokens"] = keys[f"{PREFIX}tokens"] + [f"[PAD{i}]" for i in range(count, size)]
-    keys.setdefault(f"{PREFIX}token_type", np.full(count, TokenType.NORMAL, np.int32))
-    for name, filler in (("token_type", TokenType.UNUSED), ("scores", _NEVER_MERGED)):
-        if (values := keys.get(PREFIX + name)) is not None:
-            keys[PREFIX + name] = np.pad(values, (0, size - count), constant_values=filler)
-
-
-def _write(writer: "gguf.GGUFWriter", key: str, value: Any) -> None:
-    if isinstance(value, np.ndarray):
-        writer.add_array(key, value.tobytes() if value.itemsize == 1 else value.tolist())
-    elif isinstance(value, list):
-        writer.add_array(key, value)
-    elif isinstance(value, bool):
-        writer.add_bool(key, value)
-    elif isinstance(value, int):
-        writer.add_uint32(key, value % 2**32)
-    elif isinstance(value, float):
-        writer.add_float32(key, value)
-    else:
-        writer.add_string(key, value)
 
 
 def _cannot_express(what: str) -> UnsupportedModel:

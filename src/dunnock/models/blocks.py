@@ -19,13 +19,13 @@ from dunnock.models.ops import (
 
 class Block(Protocol):
     def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
-        """The block's output plus `residual`, which its last product can add at no cost."""
+        """The block's output plus `residual`, which its last matmul can add at no cost."""
 
 
 @dataclass(frozen=True)
 class Attention:
     query: Linear
-    key: Linear | None  # None if the heads have a source
+    key: Linear | None  # None if the layer reads an earlier layer's keys and values
     value: Linear | None  # None if the keys serve as values too
     output: Linear
     heads: Heads
@@ -53,9 +53,8 @@ class ShortConvolution:
     output: Linear
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
-        first, second, x = (
-            ops.linear(x, w) for w in (self.first_gate, self.second_gate, self.input)
-        )
+        linears = self.first_gate, self.second_gate, self.input
+        first, second, x = (ops.linear(x, linear) for linear in linears)
         x = ops.convolve(ops.activate(first, "identity", times=x), self.convolution)
         return ops.linear(ops.activate(second, "identity", times=x), self.output, residual)
 
@@ -101,11 +100,11 @@ class Branch:
     sum_norm: Norm | None = None
 
     def __call__(self, ops: Ops[T], x: T) -> T:
-        inputs = normed(ops, x, self.input_norm)
+        inputs = _normed(ops, x, self.input_norm)
         if self.output_norm is None and self.scale == 1:
-            return normed(ops, self.block(ops, inputs, x), self.sum_norm)
-        y = normed(ops, self.block(ops, inputs, None), self.output_norm)
-        return normed(ops, ops.add(x, scaled(ops, y, self.scale)), self.sum_norm)
+            return _normed(ops, self.block(ops, inputs, x), self.sum_norm)
+        y = _normed(ops, self.block(ops, inputs, None), self.output_norm)
+        return _normed(ops, ops.add(x, _scaled(ops, y, self.scale)), self.sum_norm)
 
 
 @dataclass(frozen=True)
@@ -126,10 +125,10 @@ class Embedding:
     norm: Norm | None = None
 
     def __call__(self, ops: Ops[T]) -> T:
-        x = scaled(ops, ops.embed(self.tokens, "tokens"), self.scale)
+        x = _scaled(ops, ops.embed(self.tokens, "tokens"), self.scale)
         for table, index in self.added:
             x = ops.add(x, ops.embed(table, index))
-        return normed(ops, x, self.norm)
+        return _normed(ops, x, self.norm)
 
 
 @dataclass(frozen=True)
@@ -142,12 +141,62 @@ class Stack:
         x = self.embedding(ops)
         for layer in self.layers:
             x = layer(ops, x, last=layer is self.layers[-1])
-        return normed(ops, x, self.norm)
+        return _normed(ops, x, self.norm)
 
 
-def normed(ops: Ops[T], x: T, norm: Norm | None) -> T:
+@dataclass(frozen=True)
+class PerLayerGate:
+    """Gates one layer's per-layer embedding by the hidden state, and adds the result to it."""
+
+    gate: Linear
+    activation: Activation
+    output: Linear
+    norm: Norm
+
+    def __call__(self, ops: Ops[T], x: T, own: T) -> T:
+        y = ops.activate(ops.linear(x, self.gate), self.activation, times=own)
+        return ops.add(x, ops.norm(ops.linear(y, self.output), self.norm))
+
+
+@dataclass(frozen=True)
+class PerLayerEmbeddings:
+    """Each layer gets an embedding of its own for the token."""
+
+    table: Tensor  # [vocabulary, layers * size]
+    projection: Linear  # from the token's ordinary embedding to as many columns
+    norm: Norm  # over one layer's share of that projection
+    gates: tuple[PerLayerGate, ...]
+
+
+@dataclass(frozen=True)
+class PerLayerStack:
+    """A stack whose layers each add their per-layer embedding, if any, and scale the sum."""
+
+    stack: Stack
+    embeddings: PerLayerEmbeddings | None
+    scales: tuple[float, ...]
+
+    def __call__(self, ops: Ops[T]) -> T:
+        x, embeddings = self.stack.embedding(ops), self.embeddings
+        if embeddings:
+            size = len(embeddings.norm.weight)
+            looked_up = ops.scale(ops.embed(embeddings.table, "tokens"), (size / 2) ** 0.5)
+            projected = ops.linear(x, embeddings.projection)
+        for index, layer in enumerate(self.stack.layers):
+            last = layer is self.stack.layers[-1]
+            x = layer(ops, x, last)
+            if embeddings:
+                share = index * size, (index + 1) * size
+                own = ops.norm(ops.columns(projected, *share), embeddings.norm)
+                own = ops.add(own, ops.columns(looked_up, *share))
+                x = embeddings.gates[index](ops, x, ops.outputs(own) if last else own)
+            x = _scaled(ops, x, self.scales[index])
+        return _normed(ops, x, self.stack.norm)
+
+
+def _normed(ops: Ops[T], x: T, norm: Norm | None) -> T:
     return x if norm is None else ops.norm(x, norm)
 
 
-def scaled(ops: Ops[T], x: T, factor: float) -> T:
+def _scaled(ops: Ops[T], x: T, factor: float) -> T:
     return x if factor == 1 else ops.scale(x, factor)

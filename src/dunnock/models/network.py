@@ -32,26 +32,26 @@ class Network:
     width: int  # of a hidden state
     vocabulary: int  # token ids are below this
     max_length: int  # positions are below this
-    token_types: int = 1  # they are below this
+    token_types: int = 1  # token type ids are below this
     logit_scale: float = 1.0
     logit_cap: float | None = None  # scaled logits become `cap * tanh(logits / cap)`
     classifier: Classifier | None = None
     projection: tuple[Dense, ...] = ()  # a GGUF's Dense modules, which follow pooling
-    padding: int | None = None  # an encoder's token that its learned positions do not count
+    padding: int | None = None  # the token that RoBERTa's learned positions skip
 
     @cached_property
     def caches(self) -> tuple[Heads, ...]:
         """The layers that keep every token's keys and values, in pages."""
-        return tuple(heads for heads in self._keeping if heads.window is None)
+        return tuple(heads for heads in self._caching if heads.window is None)
 
     @cached_property
     def states(self) -> tuple[Stateful, ...]:
         """The layers that keep a bounded state for each sequence. Dumps rely on this order."""
-        windowed = (heads for heads in self._keeping if heads.window is not None)
+        windowed = (heads for heads in self._caching if heads.window is not None)
         return (*windowed, *self.parts(Convolution), *self.parts(DeltaRule))
 
     @property
-    def _keeping(self) -> list[Heads]:
+    def _caching(self) -> list[Heads]:
         return [heads for heads in self.parts(Heads) if heads.causal and heads.source is None]
 
     def ranks(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:

@@ -40,9 +40,9 @@ class Norm:
 
 @dataclass(frozen=True, eq=False)
 class Rope:
-    """Turns values `i` and `i + pairs` of a head by the angle `position * frequencies[i]`.
+    """Rotates values `i` and `i + pairs` of a head by the angle `position * frequencies[i]`.
 
-    Values past `2 * pairs` stay as they are. Layers that turn alike share one object.
+    Values past `2 * pairs` stay as they are. Layers that rotate alike share one object.
     """
 
     frequencies: Floats  # [pairs]
@@ -51,15 +51,15 @@ class Rope:
     def table(self, positions: np.ndarray) -> Floats:
         """[positions, 2, pairs]: cosines, then sines. Angles round as in transformers."""
         angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
-        turns = np.stack([np.cos(angles), np.sin(angles)], axis=1)
-        return np.asarray(turns * self.magnitude, np.float32)
+        both = np.stack([np.cos(angles), np.sin(angles)], axis=1)
+        return np.asarray(both * self.magnitude, np.float32)
 
 
 @dataclass(frozen=True, eq=False)
 class Heads:
     """One layer's attention. A causal layer keeps its keys and values.
 
-    Queries and keys are normed head by head, then turned. Query head `h` reads KV head
+    Queries and keys are normed head by head, then rotated. Query head `h` reads KV head
     `h // (count // kv_count)`.
     """
 
@@ -128,7 +128,7 @@ class Ops(Protocol[T]):
     def norm(self, x: T, norm: Norm) -> T: ...
 
     def linear(self, x: T, linear: Linear, residual: T | None = None) -> T:
-        """The product, plus `residual`."""
+        """The matmul, plus `residual`."""
 
     def activate(self, x: T, activation: Activation, times: T | None = None) -> T:
         """`activation(x)`, multiplied by `times`."""

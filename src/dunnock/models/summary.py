@@ -1,4 +1,4 @@
-"""A model's vital figures, for people and for scripts."""
+"""The figures that `dunnock info` shows of a model."""
 
 import math
 from collections import Counter
@@ -19,7 +19,7 @@ class Summary:
     family: str
     parameters: int
     weight_bytes: int
-    tensor_types: dict[str, int]  # bytes of each, most first
+    tensor_types: dict[str, int]  # the bytes in each type, largest first
     layers: int
     hidden_size: int
     heads: int
@@ -33,8 +33,8 @@ class Summary:
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:
-    reading = read_model(checkpoint)
-    network, tensors = reading.network, reading.weights.exported
+    network, reader = read_model(checkpoint)
+    tensors = reader.weights.taken
     sizes: Counter[str] = Counter()
     for tensor in tensors.values():
         kind = tensor.file_kind or tensor.kind
@@ -47,7 +47,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         parameters=sum(math.prod(tensor.shape) for tensor in tensors.values()),
         weight_bytes=sizes.total(),
         tensor_types=dict(sizes.most_common()),
-        layers=reading.settings.exported["block_count"],
+        layers=reader.settings.count("block_count"),
         hidden_size=network.width,
         heads=heads[0].count,
         kv_heads=heads[0].kv_count,

@@ -1,16 +1,10 @@
 """BERT: an encoder with learned positions, and a norm after each sum."""
 
-from dataclasses import replace
-
-from dunnock.models.blocks import Embedding
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import SETTING_NAMES, in_layers
+from dunnock.models.loading.family import Family, in_layers
 from dunnock.models.loading.reader import Reader
-from dunnock.models.loading.settings import Settings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import TensorNames, Weights
+from dunnock.models.loading.weights import TensorNames
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
 
 VARIANT = Variant(
     causal=False,
@@ -20,6 +14,8 @@ VARIANT = Variant(
     norm_bias=True,
     centered=True,
     norms="after",
+    embedding_norm=True,
+    final_norm=None,
     mlp="plain",
     activation="gelu",
     rope=None,
@@ -28,19 +24,13 @@ VARIANT = Variant(
 )
 
 
-def read_encoder(reader: Reader, family: str, heads: list[Heads], embedding: Embedding) -> Network:
-    reader.settings.expect(is_decoder=False, position_embedding_type="absolute")
-    embedding = replace(embedding, norm=reader.norm("token_embd_norm"))
-    return reader.network(family, reader.layers(heads), embedding, final_norm=None)
-
-
-def build(settings: Settings, weights: Weights, variant: Variant = VARIANT) -> Network:
-    reader = Reader(settings, weights, variant)
-    return read_encoder(reader, "bert", reader.heads(), reader.embedding(positions=True))
+def _build(reader: Reader) -> Network:
+    heads, embedding = reader.heads(), reader.embedding()
+    return reader.network(reader.layers(heads), embedding)
 
 
 DEFAULTS = {"max_position_embeddings": 512, "layer_norm_eps": 1e-12}
-TENSORS = TensorNames(
+_TENSORS = TensorNames(
     {
         "token_embd": "embeddings.word_embeddings",
         "token_types": "embeddings.token_type_embeddings",
@@ -63,4 +53,5 @@ TENSORS = TensorNames(
     prefixes=("bert.",),
     unused=r"embeddings\.(position|token_type)_ids$|cls\.(predictions|seq_relationship)\.",
 )
-BERT = Family("bert", {"bert": DEFAULTS}, SETTING_NAMES, TENSORS, build)
+_EXPECTS = {"is_decoder": False, "position_embedding_type": "absolute"}
+BERT = Family("bert", {"bert": DEFAULTS}, VARIANT, _build, tensors=_TENSORS, expects=_EXPECTS)

@@ -1,13 +1,11 @@
 """DistilBERT: BERT under other names, with no token types."""
 
 from dataclasses import replace
-from functools import partial
 
-from dunnock.models.families import bert
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import SETTING_NAMES, in_layers
+from dunnock.models.families.bert import BERT, VARIANT
+from dunnock.models.loading.family import in_layers
 
-_SETTINGS = SETTING_NAMES | {
+_SETTINGS = {
     "block_count": "n_layers",
     "embedding_length": "dim",
     "feed_forward_length": "hidden_dim",
@@ -27,10 +25,14 @@ _STEMS = in_layers(
     ffn_down="ffn.lin2",
     layer_output_norm="output_layer_norm",
 )
-_TENSORS = replace(
-    bert.TENSORS.with_stems(_STEMS | {"cls": "pre_classifier"}),
-    prefixes=("distilbert.",),
-    unused=r"embeddings\.position_ids$|vocab_(transform|layer_norm|projector)\.",
+DISTILBERT = replace(
+    BERT,
+    model_types={"distilbert": _DEFAULTS},
+    variant=replace(VARIANT, classifier_activation="relu"),
+    settings=_SETTINGS,
+    tensors=BERT.tensors.with_stems(
+        _STEMS | {"cls": "pre_classifier"},
+        prefixes=("distilbert.",),
+        unused=r"embeddings\.position_ids$|vocab_(transform|layer_norm|projector)\.",
+    ),
 )
-_build = partial(bert.build, variant=replace(bert.VARIANT, classifier_activation="relu"))
-DISTILBERT = Family("bert", {"distilbert": _DEFAULTS}, _SETTINGS, _TENSORS, _build)

@@ -6,30 +6,25 @@ from typing import Any
 import numpy as np
 
 from dunnock.models.families import gemma3
-from dunnock.models.loading.family import Family
+from dunnock.models.loading import windows
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
-from dunnock.models.loading.weights import Weights
-from dunnock.models.loading.windows import sliding_except
 from dunnock.models.network import Network
 
-_VARIANT = replace(gemma3.VARIANT, head_norms=False, rope=RopeVariant(), slides=True)
-_DEPTH_OF_27B = 46
+_VARIANT = replace(
+    gemma3.VARIANT,
+    head_norms=False,
+    rope=RopeVariant(),
+    sliding=windows.all_but_one_in(2, place=-1),
+)
 _CAPS = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    settings.expect(attention_bias=False)
-    reader = Reader(settings, weights, _VARIANT)
-    heads = reader.heads(sliding_except(settings, reader.depth, 2, -1))
-    scale = gemma3.read_score_scale(reader, heads[0], _DEPTH_OF_27B)
-    score_cap, logit_cap = map(settings.optional, _CAPS)
-    if not (score_cap and logit_cap):
-        settings.inexpressible.append("Gemma 2 without its caps")
-    layers = reader.layers(replace(layer, scale=scale, score_cap=score_cap) for layer in heads)
-    network = reader.network("gemma2", layers, reader.embedding(reader.width**0.5))
-    return replace(network, logit_cap=logit_cap)
+def _build(reader: Reader) -> Network:
+    heads = gemma3.scaled_heads(reader)
+    score_cap, logit_cap = map(reader.settings.optional, _CAPS)
+    layers = reader.layers(replace(layer, score_cap=score_cap) for layer in heads)
+    return replace(reader.network(layers, reader.embedding(reader.width**0.5)), logit_cap=logit_cap)
 
 
 def _complete(keys: dict[str, Any]) -> dict[str, Any]:
@@ -40,6 +35,11 @@ def _complete(keys: dict[str, Any]) -> dict[str, Any]:
 
 
 _DEFAULTS = gemma3.TEXT_DEFAULTS | _CAPS | {"max_position_embeddings": 8192, "rope_theta": 1e4}
-GEMMA2 = Family(
-    "gemma2", {"gemma2": _DEFAULTS}, gemma3.SETTINGS, gemma3.TENSORS, _build, complete=_complete
+GEMMA2 = replace(
+    gemma3.GEMMA3,
+    name="gemma2",
+    model_types={"gemma2": _DEFAULTS},
+    variant=_VARIANT,
+    build=_build,
+    complete=_complete,
 )

@@ -1,17 +1,14 @@
 """Gemma 3, and EmbeddingGemma, which looks both ways: five layers of six slide."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import DECODER_NAMES, SETTING_NAMES, in_layers
+from dunnock.models.loading import windows
+from dunnock.models.loading.family import DECODER_NAMES, Family, in_layers
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
+from dunnock.models.loading.settings import ModelSettings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import Weights
-from dunnock.models.loading.windows import sliding_except
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads
 
@@ -21,33 +18,36 @@ VARIANT = Variant(
     head_norms=True,
     activation="gelu_tanh",
     rope=RopeVariant(local=True),
+    sliding=windows.all_but_one_in(6, place=-1),
 )
-_DEPTH_OF_27B = 62
 
 
-def _build(settings: Settings, weights: Weights, causal: bool = True) -> Network:
-    settings.expect(attention_bias=False)
-    causal = causal and not settings.switch("use_bidirectional_attention")
-    reader = Reader(settings, weights, replace(VARIANT, causal=causal))
-    heads = reader.heads(sliding_except(settings, reader.depth, 6, -1))
-    scale = read_score_scale(reader, heads[0], _DEPTH_OF_27B)
-    layers = reader.layers(replace(layer, scale=scale) for layer in heads)
-    family = "gemma3" if causal else "gemma-embedding"
-    network = reader.network(family, layers, reader.embedding(reader.width**0.5))
-    return replace(network, logit_cap=settings.optional("final_logit_softcapping"))
+def usual_query_scalar(reader: Reader, heads: Heads) -> int:
+    """GGUF has no key for it. The 27B models differ, and llama.cpp tells them by their depth."""
+    is_27b = reader.depth == (46 if reader.family == "gemma2" else 62)
+    return reader.width // heads.count if is_27b else heads.size
 
 
-def read_score_scale(reader: Reader, heads: Heads, depth_of_27b: int) -> float:
-    """GGUF has no key for it, so llama.cpp tells the one exception by its depth."""
-    usual = reader.width // heads.count if reader.depth == depth_of_27b else heads.size
-    scalar = reader.settings.stored.number("query_pre_attn_scalar", usual)
-    if scalar != usual:
-        reader.settings.inexpressible.append(f"a query_pre_attn_scalar other than {usual}")
-    return float(scalar**-0.5)
+def scaled_heads(reader: Reader) -> list[Heads]:
+    heads = reader.heads()
+    scalar = reader.settings.number("query_pre_attn_scalar", usual_query_scalar(reader, heads[0]))
+    return [replace(layer, scale=scalar**-0.5) for layer in heads]
+
+
+def _variant(settings: ModelSettings) -> Variant:
+    return replace(VARIANT, causal=not settings.switch("use_bidirectional_attention"))
+
+
+def _build(reader: Reader) -> Network:
+    layers = reader.layers(scaled_heads(reader))
+    network = reader.network(layers, reader.embedding(reader.width**0.5))
+    cap = reader.settings.optional("final_logit_softcapping")
+    family = "gemma3" if reader.variant.causal else "gemma-embedding"
+    return replace(network, family=family, logit_cap=cap)
 
 
 def _complete(keys: dict[str, Any]) -> dict[str, Any]:
-    """Ollama's files of the models that see leave out what all of those have in common."""
+    """Ollama's multimodal files leave out the settings that all such models have in common."""
     if "mm.tokens_per_image" not in keys or "rope.freq_base" in keys:
         return keys
     usual = {"attention.layer_norm_rms_epsilon": 1e-6, "rope.freq_base": 1e6}
@@ -67,20 +67,26 @@ DEFAULTS = {
 }
 _SIZES = {"hidden_size": 2304, "intermediate_size": 9216, "num_hidden_layers": 26}
 TEXT_DEFAULTS = DEFAULTS | _SIZES | {"query_pre_attn_scalar": 256, "sliding_window": 4096}
-SETTINGS = SETTING_NAMES | {
+_SETTINGS = {
     "hidden_activation": "hidden_activation",
     "attention.sliding_window_pattern": "sliding_window_pattern",
     "rope.freq_base_swa": "rope_local_base_freq",
 }
-TENSORS = DECODER_NAMES.with_stems(
-    in_layers(
-        "model.layers",
-        post_attention_norm="post_attention_layernorm",
-        ffn_norm="pre_feedforward_layernorm",
-        post_ffw_norm="post_feedforward_layernorm",
-    )
+_STEMS = in_layers(
+    post_attention_norm="post_attention_layernorm",
+    ffn_norm="pre_feedforward_layernorm",
+    post_ffw_norm="post_feedforward_layernorm",
 )
 GEMMA3 = Family(
-    "gemma3", {"gemma3_text": TEXT_DEFAULTS}, SETTINGS, TENSORS, _build, complete=_complete
+    "gemma3",
+    {"gemma3_text": TEXT_DEFAULTS},
+    _variant,
+    _build,
+    _SETTINGS,
+    DECODER_NAMES.with_stems(_STEMS),
+    expects={"attention_bias": False},
+    complete=_complete,
 )
-GEMMA_EMBEDDING = Family("gemma-embedding", {}, SETTINGS, TENSORS, partial(_build, causal=False))
+GEMMA_EMBEDDING = replace(
+    GEMMA3, name="gemma-embedding", model_types={}, variant=replace(VARIANT, causal=False)
+)

@@ -1,11 +1,9 @@
 """GPT-2: learned positions, LayerNorm, and matrices stored as [inputs, outputs]."""
 
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import in_layers
+from dunnock.models.loading.family import Family, in_layers
 from dunnock.models.loading.reader import Reader
-from dunnock.models.loading.settings import Settings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import TensorNames, Weights
+from dunnock.models.loading.weights import TensorNames
 from dunnock.models.network import Network
 
 _VARIANT = Variant(
@@ -20,15 +18,14 @@ _VARIANT = Variant(
 )
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    settings.expect(scale_attn_weights=True, scale_attn_by_inverse_layer_idx=False)
-    reader = Reader(settings, weights, _VARIANT)
-    inner = settings.count("feed_forward_length", 4 * reader.width)
+def _build(reader: Reader) -> Network:
+    reader.settings.expect({"scale_attn_weights": True, "scale_attn_by_inverse_layer_idx": False})
+    inner = reader.settings.count("feed_forward_length", 4 * reader.width)
     layers = [
         reader.layer(index, reader.attention(index, heads), reader.mlp(index, inner))
         for index, heads in enumerate(reader.heads())
     ]
-    return reader.network("gpt2", layers, reader.embedding(positions=True))
+    return reader.network(layers)
 
 
 _DEFAULTS = {"n_positions": 1024, "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True}
@@ -62,4 +59,4 @@ _TENSORS = TensorNames(
     unused=r".*\.attn\.(masked_)?bias$",  # causal masks
     transposed=r"\.c_(attn|proj|fc)\.weight$",
 )
-GPT2 = Family("gpt2", {"gpt2": _DEFAULTS}, _SETTINGS, _TENSORS, _build)
+GPT2 = Family("gpt2", {"gpt2": _DEFAULTS}, _VARIANT, _build, _SETTINGS, _TENSORS)

@@ -1,42 +1,35 @@
 """LFM2: gated short convolutions in most layers, and attention in the rest."""
 
 from dunnock.models.blocks import ShortConvolution
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import DECODER_NAMES, SETTING_NAMES, in_layers
+from dunnock.models.loading.family import DECODER_NAMES, Family, in_layers
 from dunnock.models.loading.reader import Reader
-from dunnock.models.loading.settings import Settings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import Weights
 from dunnock.models.network import Network
 from dunnock.models.ops import Convolution
 
 
-def _convolution(reader: Reader, index: int) -> ShortConvolution:
+def _convolution(reader: Reader, index: int, taps: int) -> ShortConvolution:
     name, weights, width = f"blk.{index}.shortconv.", reader.weights, reader.width
     bias = reader.settings.switch("conv_bias") or False
-    if bias:
-        reader.settings.inexpressible.append("biases in this family")
     first, second, inputs = weights.fused(f"{name}in_proj", [width] * 3, width, bias)
-    taps = weights.array(f"{name}conv.weight", width, reader.settings.count("shortconv.l_cache"))
-    convolution = Convolution(taps.T.copy(), weights.bias(f"{name}conv", width, bias))
+    weight = weights.array(f"{name}conv.weight", width, taps).T.copy()
+    convolution = Convolution(weight, weights.bias(f"{name}conv", width, bias))
     output = weights.linear(f"{name}out_proj", width, width, bias)
     return ShortConvolution(first, second, inputs, convolution, output)
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    settings.expect_layers("conv", "full_attention")
-    reader = Reader(settings, weights, Variant(head_norms=True))
-    layers, kv_counts = [], []
-    for index, (heads, mlp) in enumerate(zip(reader.heads(), reader.stored_mlps(), strict=True)):
-        attends = f"blk.{index}.shortconv.conv.weight" not in weights
-        mixer = reader.attention(index, heads) if attends else _convolution(reader, index)
+def _build(reader: Reader) -> Network:
+    reader.settings.expect_layers("conv", "full_attention")
+    plans = zip(reader.heads(), reader.stored_mlps(), strict=True)
+    layers, taps = [], reader.settings.count("shortconv.l_cache")
+    for index, (heads, mlp) in enumerate(plans):
+        attends = f"blk.{index}.shortconv.conv.weight" not in reader.weights
+        mixer = reader.attention(index, heads) if attends else _convolution(reader, index, taps)
         layers.append(reader.layer(index, mixer, mlp))
-        kv_counts.append(heads.kv_count if attends else 0)
-    settings.exported["attention.head_count_kv"] = kv_counts
-    settings.count("shortconv.l_cache")
-    return reader.network("lfm2", layers, final_norm="token_embd_norm")
+    return reader.network(layers)
 
 
+_VARIANT = Variant(head_norms=True, final_norm="token_embd_norm")
 _DEFAULTS = {
     "max_position_embeddings": 128_000,
     "norm_eps": 1e-5,
@@ -44,23 +37,17 @@ _DEFAULTS = {
     "conv_L_cache": 3,
     "tie_word_embeddings": True,
 }
-_SETTINGS = SETTING_NAMES | {
-    "attention.layer_norm_rms_epsilon": "norm_eps",
-    "shortconv.l_cache": "conv_L_cache",
-}
-_TENSORS = DECODER_NAMES.with_stems(
-    in_layers(
-        "model.layers",
-        attn_norm="operator_norm",
-        attn_q_norm="self_attn.q_layernorm",
-        attn_k_norm="self_attn.k_layernorm",
-        attn_output="self_attn.out_proj",
-        ffn_norm="ffn_norm",
-        ffn_gate="feed_forward.w1",
-        ffn_up="feed_forward.w3",
-        ffn_down="feed_forward.w2",
-        **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
-    )
-    | {"token_embd_norm": "model.embedding_norm"}
+_SETTINGS = {"attention.layer_norm_rms_epsilon": "norm_eps", "shortconv.l_cache": "conv_L_cache"}
+_STEMS = in_layers(
+    attn_norm="operator_norm",
+    attn_q_norm="self_attn.q_layernorm",
+    attn_k_norm="self_attn.k_layernorm",
+    attn_output="self_attn.out_proj",
+    ffn_norm="ffn_norm",
+    ffn_gate="feed_forward.w1",
+    ffn_up="feed_forward.w3",
+    ffn_down="feed_forward.w2",
+    **{f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")},
 )
-LFM2 = Family("lfm2", {"lfm2": _DEFAULTS}, _SETTINGS, _TENSORS, _build)
+_TENSORS = DECODER_NAMES.with_stems(_STEMS | {"token_embd_norm": "model.embedding_norm"})
+LFM2 = Family("lfm2", {"lfm2": _DEFAULTS}, _VARIANT, _build, _SETTINGS, _TENSORS)

@@ -1,46 +1,45 @@
 """ModernBERT: an encoder with RoPE and gated MLPs, in which two layers of three slide."""
 
-from dataclasses import replace
+from typing import Any
 
 from dunnock.models.blocks import Branch, Layer
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import SETTING_NAMES, in_layers
+from dunnock.models.loading import windows
+from dunnock.models.loading.family import Family, in_layers
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import TensorNames, Weights
-from dunnock.models.loading.windows import sliding_except
+from dunnock.models.loading.weights import TensorNames
 from dunnock.models.network import Network
 
+_VARIANT = Variant(
+    causal=False,
+    qkv_bias="attention_bias",
+    output_bias="attention_bias",
+    mlp_bias="mlp_bias",
+    norm_bias="norm_bias",
+    centered=True,
+    embedding_norm=True,
+    mlp="fused",
+    activation="gelu",
+    rope=RopeVariant(local=True, local_scaling=True),
+    sliding=windows.all_but_one_in(3, place=0),
+    classifier_activation="gelu",
+    gguf_classifier=True,
+)
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    biases = [settings.switch(f"{part}_bias") for part in ("attention", "mlp", "norm")]
-    if any(biases) or ("cls.bias" in weights and "cls.output.weight" in weights):
-        settings.inexpressible.append("biases in this family")
-    variant = Variant(
-        causal=False,
-        qkv_bias=biases[0],
-        output_bias=biases[0],
-        mlp_bias=biases[1],
-        norm_bias=biases[2],
-        centered=True,
-        mlp="fused",
-        activation="gelu",
-        rope=RopeVariant(local=True, local_scaling=True),
-        classifier_activation="gelu",
-        gguf_classifier=True,
-    )
-    reader = Reader(settings, weights, variant)
-    first, *others = reader.heads(sliding_except(settings, reader.depth, 3, 0))
-    # The norm of the embeddings stands in for that of the first attention.
-    embedding = replace(reader.embedding(), norm=reader.norm("token_embd_norm"))
+
+def _build(reader: Reader) -> Network:
+    first, *others = reader.heads()
+    embedding = reader.embedding()  # its norm stands in for that of the first attention
     mlp = Branch(reader.norm("blk.0.ffn_norm"), reader.mlp(0))
     layers = [Layer(Branch(None, reader.attention(0, first)), mlp)]
     layers += [reader.layer(i, reader.attention(i, heads)) for i, heads in enumerate(others, 1)]
-    if settings.from_gguf:
-        settings.exported["classifier.pooling_type"] = 1  # files that name none mean the mean
-    return reader.network("modern-bert", layers, embedding)
+    return reader.network(layers, embedding)
+
+
+def _complete(keys: dict[str, Any]) -> dict[str, Any]:
+    """A file that names no pooling for its classifier takes the mean."""
+    return {"classifier.pooling_type": 1} | keys
 
 
 _DEFAULTS = {
@@ -50,7 +49,7 @@ _DEFAULTS = {
     "global_rope_theta": 160_000,
     "local_rope_theta": 10_000,
 }
-_SETTINGS = SETTING_NAMES | {
+_SETTINGS = {
     "hidden_activation": "hidden_activation",
     "attention.layer_norm_epsilon": "norm_eps",
     "attention.sliding_window": "local_attention",
@@ -81,4 +80,12 @@ _TENSORS = TensorNames(
     prefixes=("model.",),
     unused=r"decoder\.",
 )
-MODERNBERT = Family("modern-bert", {"modernbert": _DEFAULTS}, _SETTINGS, _TENSORS, _build)
+MODERNBERT = Family(
+    "modern-bert",
+    {"modernbert": _DEFAULTS},
+    _VARIANT,
+    _build,
+    _SETTINGS,
+    _TENSORS,
+    complete=_complete,
+)

@@ -4,12 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from dunnock.models.families import bert, roberta
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import SETTING_NAMES, in_layers
+from dunnock.models.families.roberta import ROBERTA
+from dunnock.models.loading.family import in_layers
 from dunnock.models.loading.reader import Reader
-from dunnock.models.loading.settings import Settings
-from dunnock.models.loading.weights import Weights
 from dunnock.models.network import Network
 
 # transformers fixes these, whatever a config says.
@@ -17,7 +14,10 @@ _BUCKETS, _REACH, _PADDING = 32, 128, 1
 
 
 def _buckets() -> np.ndarray:
-    """For each distance from -_REACH on. Each side has half: eight exact, then ever wider ones."""
+    """The bucket of each distance from -_REACH to _REACH.
+
+    Each direction has half of the buckets: eight for exact distances, then ever wider ones.
+    """
     distances, side, exact = np.arange(-_REACH, _REACH + 1), _BUCKETS // 2, _BUCKETS // 4
     spans = np.abs(distances)
     wide = exact + (side - exact) * np.log2(np.maximum(spans / exact, 1)) / np.log2(_REACH / exact)
@@ -26,12 +26,12 @@ def _buckets() -> np.ndarray:
     return buckets
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    reader = Reader(settings, weights, bert.VARIANT)
+def _build(reader: Reader) -> Network:
     heads = reader.heads()
-    bias = weights.array("attn_rel_b.weight", _BUCKETS, heads[0].count)[_buckets()].T.copy()
-    heads = [replace(layer, distance_bias=bias) for layer in heads]
-    return roberta.read_padded(reader, "mpnet", heads, _PADDING)
+    table = reader.weights.array("attn_rel_b.weight", _BUCKETS, heads[0].count)
+    bias, embedding = table[_buckets()].T.copy(), reader.embedding(padding=_PADDING)
+    layers = reader.layers(replace(layer, distance_bias=bias) for layer in heads)
+    return replace(reader.network(layers, embedding), padding=_PADDING)
 
 
 _STEMS = in_layers(
@@ -42,8 +42,12 @@ _STEMS = in_layers(
     attn_output="attention.attn.o",
     attn_output_norm="attention.LayerNorm",
 )
-_TENSORS = replace(
-    roberta.TENSORS.with_stems(_STEMS | {"attn_rel_b": "encoder.relative_attention_bias"}),
-    prefixes=("mpnet.",),
+_STEMS["attn_rel_b"] = "encoder.relative_attention_bias"
+MPNET = replace(
+    ROBERTA,
+    name="mpnet",
+    model_types={"mpnet": ROBERTA.model_types["roberta"]},
+    build=_build,
+    tensors=ROBERTA.tensors.with_stems(_STEMS, prefixes=("mpnet.",)),
+    in_gguf=False,
 )
-MPNET = Family("mpnet", {"mpnet": bert.DEFAULTS}, SETTING_NAMES, _TENSORS, _build, in_gguf=False)

@@ -2,17 +2,12 @@
 
 from dataclasses import replace
 
-from dunnock.models.families import bert
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import SETTING_NAMES, in_layers
-from dunnock.models.loading.reader import Reader
+from dunnock.models.families.bert import BERT, VARIANT
+from dunnock.models.loading.family import Family, in_layers
 from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
-from dunnock.models.loading.weights import Weights
-from dunnock.models.network import Network
 
 _VARIANT = replace(
-    bert.VARIANT,
+    VARIANT,
     qkv_bias=False,
     output_bias=False,
     mlp_bias=False,
@@ -21,27 +16,21 @@ _VARIANT = replace(
     rope=RopeVariant(),
     gguf_classifier=False,
 )
-
-
-def _build(settings: Settings, weights: Weights) -> Network:
-    settings.expect(
-        activation_function="swiglu",
-        causal=False,
-        prenorm=False,
-        parallel_block=False,
-        use_rms_norm=False,
-        moe_every_n_layers=0,
-        rotary_emb_fraction=1,
-        rotary_emb_interleaved=False,
-        rotary_emb_scale_base=None,
-        rotary_scaling_factor=None,
-    )
-    reader = Reader(settings, weights, _VARIANT)
-    return bert.read_encoder(reader, "nomic-bert", reader.heads(), reader.embedding())
-
-
+_EXPECTS = {
+    **BERT.expects,
+    "activation_function": "swiglu",
+    "causal": False,
+    "prenorm": False,
+    "parallel_block": False,
+    "use_rms_norm": False,
+    "moe_every_n_layers": 0,
+    "rotary_emb_fraction": 1,
+    "rotary_emb_interleaved": False,
+    "rotary_emb_scale_base": None,
+    "rotary_scaling_factor": None,
+}
 _DEFAULTS = {"max_trained_positions": 2048, "layer_norm_epsilon": 1e-12, "rotary_emb_base": 1000}
-_SETTINGS = SETTING_NAMES | {
+_SETTINGS = {
     "block_count": "num_hidden_layers|n_layer",
     "context_length": "max_position_embeddings|max_trained_positions",
     "embedding_length": "hidden_size|n_embd",
@@ -60,8 +49,9 @@ _STEMS = in_layers(
     ffn_down="mlp.fc2",
     layer_output_norm="norm2",
 )
-_TENSORS = replace(
-    bert.TENSORS.with_stems(_STEMS | {"token_embd_norm": "emb_ln"}),
-    prefixes=("nomic_bert.", "bert."),
+_TENSORS = BERT.tensors.with_stems(
+    _STEMS | {"token_embd_norm": "emb_ln"}, prefixes=("nomic_bert.", "bert.")
 )
-NOMIC_BERT = Family("nomic-bert", {"nomic_bert": _DEFAULTS}, _SETTINGS, _TENSORS, _build)
+NOMIC_BERT = Family(
+    "nomic-bert", {"nomic_bert": _DEFAULTS}, _VARIANT, BERT.build, _SETTINGS, _TENSORS, _EXPECTS
+)

@@ -1,43 +1,69 @@
 """Qwen3.5: Gated DeltaNet in three layers of four, and gated attention in the rest."""
 
-from dataclasses import replace
+import numpy as np
 
-from dunnock.models.loading.delta_net import read_delta_net
-from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import DECODER_NAMES, SETTING_NAMES, in_layers
+from dunnock.models.blocks import DeltaNet
+from dunnock.models.loading.family import DECODER_NAMES, Family, in_layers
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
 from dunnock.models.loading.variant import Variant
-from dunnock.models.loading.weights import Weights
 from dunnock.models.network import Network
+from dunnock.models.ops import Convolution, DeltaRule, Linear, Norm
 
 _VARIANT = Variant(
     norm_offset=1, head_norms=True, mlp_norm="post_attention_norm", rope=RopeVariant(partial=True)
 )
 
 
-def _build(settings: Settings, weights: Weights) -> Network:
-    settings.expect(attention_bias=False, attn_output_gate=True)
+def _delta_net(reader: Reader, index: int) -> DeltaNet:
+    settings, weights, width, name = reader.settings, reader.weights, reader.width, f"blk.{index}."
+    count, key_count = settings.count("ssm.time_step_rank"), settings.count("ssm.group_count")
+    key_size = settings.count("ssm.state_size")
+    if count % key_count:
+        raise settings.bad("ssm.group_count", f"a divisor of {count}")
+    if settings.from_gguf:
+        size = max(settings.count("ssm.inner_size") // count, 1)
+    else:
+        size = settings.count("linear_value_head_dim", 128)
+    values = count * size
+    mixed = 2 * key_count * key_size + values
+
+    def pair(joined: str, **outputs: int) -> list[Linear]:
+        """Newer converters store these two matrices as one."""
+        if f"{name}{joined}.weight" in weights:
+            return weights.fused(name + joined, [*outputs.values()], width)
+        return [weights.linear(name + stem, rows, width) for stem, rows in outputs.items()]
+
+    inputs, gate = pair("attn_qkv_gate", attn_qkv=mixed, attn_gate=values)
+    strength, decay = pair("ssm_beta_alpha", ssm_beta=count, ssm_alpha=count)
+    taps = weights.array(f"{name}ssm_conv1d.weight", mixed, settings.count("ssm.conv_kernel"))
+    rates, decay_bias = (weights.array(name + part, count) for part in ("ssm_a", "ssm_dt.bias"))
+    norm = Norm(weights.array(f"{name}ssm_norm.weight", size), reader.epsilon)
+    output = weights.linear(f"{name}ssm_out", width, values)
+    if not settings.from_gguf:
+        with np.errstate(over="ignore"):
+            rates = -np.exp(rates)
+    # The output's quantized blocks span heads, so the heads have to run in their file's order.
+    tiled = settings.from_gguf and count > key_count
+    rule = DeltaRule(count, key_count, key_size, size, rates, decay_bias, norm, tiled)
+    convolution = Convolution(taps.T.copy(), activation=reader.activation)
+    return DeltaNet(inputs, gate, strength, decay, convolution, rule, output)
+
+
+def _build(reader: Reader) -> Network:
+    settings, layers = reader.settings, []
+    settings.expect({"attention_bias": False, "attn_output_gate": True})
     settings.expect_layers("linear_attention", "full_attention")
-    # GGUF counts the layers that predict further tokens, which only speculation would run.
-    extra = settings.stored.count("nextn_predict_layers", 0, least=0) if settings.from_gguf else 0
-    reader = Reader(settings, weights, _VARIANT, extra)
-    weights.skip(*(f"blk.{reader.depth + index}." for index in range(min(extra, reader.depth))))
-    recurrent = [f"blk.{index}.ssm_a" in weights for index in range(reader.depth)]
-    layers = []
+    # The tensors show which layers are recurrent, and M-RoPE's sections matter only for images.
+    settings.ignore(
+        "attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections"
+    )
     for index, heads in enumerate(reader.heads()):
-        if recurrent[index]:
-            layers.append(reader.layer(index, read_delta_net(reader, index)))
+        if f"blk.{index}.ssm_a" in reader.weights:
+            layers.append(reader.layer(index, _delta_net(reader, index)))
         else:
             layers.append(reader.layer(index, reader.attention(index, heads, gated=True)))
-    if not any(recurrent):
-        settings.inexpressible.append("a model of this family with no DeltaNet layer")
-    settings.shown("attention.recurrent_layers", recurrent)
-    settings.shown("full_attention_interval", [*recurrent, False].index(False) + 1)
-    pairs = settings.exported["rope.dimension_count"] // 2  # M-RoPE deals them out to three axes
-    settings.shown("rope.dimension_sections", [len(range(i, pairs, 3)) for i in range(3)] + [0])
-    return reader.network("qwen35", layers)
+    return reader.network(layers)
 
 
 _DEFAULTS = {
@@ -50,14 +76,13 @@ _DEFAULTS = {
     "linear_num_key_heads": 16,
     "linear_num_value_heads": 32,
 }
-_SETTINGS = SETTING_NAMES | {
+_SETTINGS = {
     "ssm.conv_kernel": "linear_conv_kernel_dim",
     "ssm.state_size": "linear_key_head_dim",
     "ssm.group_count": "linear_num_key_heads",
     "ssm.time_step_rank": "linear_num_value_heads",
 }
 _STEMS = in_layers(
-    "model.layers",
     post_attention_norm="post_attention_layernorm",
     attn_qkv="linear_attn.in_proj_qkv",
     attn_gate="linear_attn.in_proj_z",
@@ -69,5 +94,5 @@ _STEMS = in_layers(
     ssm_out="linear_attn.out_proj",
     **{"ssm_dt.bias": "linear_attn.dt_bias"},
 )
-_TENSORS = replace(DECODER_NAMES.with_stems(_STEMS), unused=r"mtp\.")
-QWEN35 = Family("qwen35", {"qwen3_5_text": _DEFAULTS}, _SETTINGS, _TENSORS, _build)
+_TENSORS = DECODER_NAMES.with_stems(_STEMS, unused=r"mtp\.")
+QWEN35 = Family("qwen35", {"qwen3_5_text": _DEFAULTS}, _VARIANT, _build, _SETTINGS, _TENSORS)

@@ -2,37 +2,19 @@
 
 from dataclasses import replace
 
-from dunnock.models.families.llama import llama_variant
+from dunnock.models.families import llama
 from dunnock.models.loading.family import Family
-from dunnock.models.loading.names import DECODER_NAMES, SETTING_NAMES
 from dunnock.models.loading.reader import Reader
-from dunnock.models.loading.rope import RopeVariant
-from dunnock.models.loading.settings import Settings
-from dunnock.models.loading.weights import Weights
-from dunnock.models.loading.windows import sliding_from
 from dunnock.models.network import Network
 
-_PATTERN = "attention.rope_pattern"
 
-
-def _build(settings: Settings, weights: Weights) -> Network:
-    variant = replace(llama_variant(settings), rope=RopeVariant(paired_rows=True))
-    if variant.qkv_bias or variant.mlp_bias:
-        settings.inexpressible.append("biases in this family")
-    settings.expect(use_sliding_window=False)
-    reader = Reader(settings, weights, variant)
-
-    def all_but_each(period: int) -> list[bool]:
-        return [(index + 1) % period != 0 for index in range(reader.depth)]
-
-    usual = all_but_each(settings.stored.count("no_rope_layer_interval", 4))
-    turning = settings.stored.flags(settings.name(_PATTERN), usual)
-    if turning != all_but_each(4):
-        settings.exported[_PATTERN] = turning
-        settings.ours_alone.add(_PATTERN)
-    heads = zip(reader.heads(sliding_from(settings, reader.depth, None)), turning, strict=True)
-    layers = reader.layers(layer if turns else replace(layer, rope=None) for layer, turns in heads)
-    return reader.network("smollm3", layers)
+def _build(reader: Reader) -> Network:
+    period = reader.settings.count("no_rope_layer_interval", 4)
+    usual = [(index + 1) % period != 0 for index in range(reader.depth)]
+    has_rope = reader.settings.flags("attention.rope_pattern", usual)
+    pairs = zip(reader.heads(), has_rope, strict=True)
+    heads = [layer if rotates else replace(layer, rope=None) for layer, rotates in pairs]
+    return reader.network(reader.layers(heads))
 
 
 _DEFAULTS = {
@@ -41,5 +23,11 @@ _DEFAULTS = {
     "rope_theta": 2e6,
     "tie_word_embeddings": True,
 }
-_SETTINGS = SETTING_NAMES | {_PATTERN: "no_rope_layers"}  # where 1 means that a layer has RoPE
-SMOLLM3 = Family("smollm3", {"smollm3": _DEFAULTS}, _SETTINGS, DECODER_NAMES, _build)
+SMOLLM3 = Family(
+    "smollm3",
+    {"smollm3": _DEFAULTS},
+    llama.VARIANT,
+    _build,
+    settings={"attention.rope_pattern": "no_rope_layers"},  # where 1 means that a layer has RoPE
+    expects={"use_sliding_window": False},
+)

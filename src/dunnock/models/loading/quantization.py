@@ -9,7 +9,7 @@ _KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 def read_quantization(source: str, config: Values) -> tuple[int, ...]:
-    """The rows and columns that share one scale, if it gives them. Refuses all but FP8."""
+    """The rows and columns that share a scale, if the config says. All but FP8 is refused."""
     key = next((key for key in _KEYS if key in config), None)
     if key is None:
         return ()

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 from dunnock.models.loading.values import Values
 
 # Every GGUF key of the architecture must be read or be listed here, with the value that changes
@@ -50,72 +49,58 @@ _CONFIG_NEUTRAL = {
 }
 
 
-class Settings:
-    """Keys have GGUF's names, less the architecture.
+class ModelSettings(Values):
+    """Keys have GGUF's names, less the architecture. Any other key is one of config.json's own.
 
-    `names` gives each one's key in config.json, where | parts alternatives. What is read is also
-    kept in `exported`, so writing a GGUF needs no code for each family.
+    `names` gives each GGUF key's name in config.json, with | between alternatives. It is empty
+    for a GGUF file, whose keys all start with `prefix`.
     """
 
     def __init__(
-        self,
-        checkpoint: Checkpoint,
-        values: Values,
-        names: Mapping[str, str],
-        max_model_len: int | None = None,
+        self, where: str, values: Mapping[str, Any], names: Mapping[str, str], prefix: str = ""
     ) -> None:
-        self.source = checkpoint.name
-        self.from_gguf = isinstance(checkpoint, GgufCheckpoint)
-        self.stored = values  # under the file's own names, for what only one format has
-        self.max_model_len = max_model_len  # as asked for, and not yet checked
-        self.exported: dict[str, Any] = {}
-        self.ours_alone: set[str] = set()  # exported keys that llama.cpp ignores in this family
-        self.inexpressible: list[str] = []  # what the model has and GGUF has no words for
-        self._names = names
+        super().__init__(where, values, prefix)
+        self.names, self.from_gguf = names, bool(prefix)
+        self.resolved: dict[str, Any] = {}  # every count and number read, with defaults filled in
 
     def name(self, key: str) -> str:
-        """What this file calls `key`."""
-        choices = [key] if self.from_gguf else self._names.get(key, key).split("|")
-        return next((name for name in choices if name in self.stored), choices[0])
+        choices = self.names.get(key, key).split("|")
+        return next((name for name in choices if name in self._values), choices[0])
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
-        self.exported[key] = value = self.stored.count(self.name(key), default, least=least)
+        self.resolved[key] = value = super().count(key, default, least=least)
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        self.exported[key] = value = self.stored.number(self.name(key), default)
+        self.resolved[key] = value = super().number(key, default)
         return value
 
     def optional(self, key: str) -> float | None:
         """A number, or None if it is absent or 0."""
-        return self.number(key) if self.stored.get(self.name(key)) else None
+        return self.number(key) if self.get(key) else None
 
-    def switch(self, config_key: str, default: bool = False) -> bool | None:
+    def switch(self, config_key: str) -> bool | None:
         """A flag of config.json. In GGUF it is None: there the tensors show what a model has."""
-        return None if self.from_gguf else self.stored.flag(config_key, default)
+        return None if self.from_gguf else self.flag(config_key)
 
-    def shown(self, key: str, value: object) -> None:
-        """Export a setting that the family or its tensors show, whatever the file says of it."""
-        self.pass_over(key)
-        self.exported[key] = value
+    def ignore(self, *keys: str) -> None:
+        """Accept these keys with any value, because they change nothing."""
+        self._read.update(map(self.name, keys))
 
-    def pass_over(self, *keys: str) -> None:
-        """These keys of the file change nothing."""
-        for key in keys:
-            self.stored.get(key)
-
-    def expect(self, **values: object) -> None:
-        """Refuse these keys of the file, unless they are absent or have these values."""
-        self.stored.refuse_unread(values, **values)
+    def expect(self, values: Mapping[str, object]) -> None:
+        """Refuse these keys, unless they are absent or have these values."""
+        named = {self.name(key): value for key, value in values.items()}
+        self.refuse_unread(named, **named)
 
     def expect_layers(self, *kinds: str) -> None:
         """Refuse other `layer_types` than these."""
-        types = self.stored.get("layer_types", [])
+        types = self.get("layer_types", [])
         if not isinstance(types, list) or any(kind not in kinds for kind in types):
-            raise self.stored.unsupported("layer_types", f" (only {', '.join(kinds)})")
+            raise self.unsupported("layer_types", f" (only {', '.join(kinds)})")
 
-    def refuse_unread(self) -> None:
+    def refuse_unhandled(self) -> None:
+        """Refuse any key that would change the result, and that the family did not read."""
         if self.from_gguf:
-            self.stored.refuse_unread(None, **_GGUF_NEUTRAL)
+            self.refuse_unread(None, **_GGUF_NEUTRAL)
         else:
-            self.stored.refuse_unread(_CONFIG_NEUTRAL, **_CONFIG_NEUTRAL)
+            self.expect(_CONFIG_NEUTRAL)

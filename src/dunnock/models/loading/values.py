@@ -26,20 +26,24 @@ class Values:
     """A null counts as absent, and a key with no default is required."""
 
     def __init__(self, where: str, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._where, self._prefix = where, prefix  # how messages name the file and its keys
+        self.where, self._prefix = where, prefix  # how messages name the file and its keys
         self._values = {key: _plain(value) for key, value in values.items() if value is not None}
         self._read: set[str] = set()
 
+    def name(self, key: str) -> str:
+        """What the file calls `key`."""
+        return key
+
     def __contains__(self, key: str) -> bool:
-        return key in self._values
+        return self.name(key) in self._values
 
     def get(self, key: str, default: Any = None) -> Any:
-        self._read.add(key)
-        return self._values.get(key, default)
+        self._read.add(self.name(key))
+        return self._values.get(self.name(key), default)
 
     def count(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if isinstance(value, list):  # GGUF's way to give each layer a size, or 0 if it has none
+        if isinstance(value, list):  # GGUF may list a size for each layer, with 0 for none
             sizes = [size for size in value if size != 0]
             if not sizes or sizes.count(sizes[0]) < len(sizes):
                 raise self.unsupported(key)
@@ -61,7 +65,7 @@ class Values:
         return tuple(map(float, items))
 
     def flags(self, key: str, default: list[bool]) -> list[bool]:
-        """One for each of `default`."""
+        """A list of flags that is as long as `default`."""
         items = self.get(key, default)
         is_list = isinstance(items, list) and len(items) == len(default)
         if not is_list or any(item not in (True, False) for item in items):
@@ -96,9 +100,11 @@ class Values:
                 raise self.unsupported(key)
 
     def bad(self, key: str, expected: str) -> BadModel:
-        found = f"is {self._values[key]!r:.100}" if key in self else "is missing"
-        return BadModel(f"{self._where}: {self._prefix}{key} {found}, but must be {expected}")
+        name = self.name(key)
+        found = f"is {self._values[name]!r:.100}" if key in self else "is missing"
+        return BadModel(f"{self.where}: {self._prefix}{name} {found}, but must be {expected}")
 
     def unsupported(self, key: str, advice: str = "") -> UnsupportedModel:
-        setting = f"{self._prefix + key!r:.200} = {self._values.get(key)!r:.200}"
-        return UnsupportedModel(f"{self._where}: {setting} is not supported{advice}")
+        name = self.name(key)
+        setting = f"{self._prefix + name!r:.200} = {self._values.get(name)!r:.200}"
+        return UnsupportedModel(f"{self.where}: {setting} is not supported{advice}")

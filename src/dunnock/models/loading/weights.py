@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
+from typing import Any
 
 import numpy as np
 
@@ -24,15 +25,15 @@ _OTHER_MODALITIES = r"vision_tower|visual|multi_modal_projector|audio_tower|embe
 class TensorNames:
     """Where a Hugging Face folder keeps each tensor."""
 
-    # By GGUF's name. Both go without .weight or .bias, if they end alike. {} is the layer, and
-    # | parts alternatives.
+    # Maps GGUF's name to the folder's, both without .weight or .bias if they end alike. {} stands
+    # for the layer's number, and | separates alternatives.
     stems: Mapping[str, str]
-    prefixes: tuple[str, ...]  # of the body's names; a model saved without its head has none
+    prefixes: tuple[str, ...]  # start the backbone's names, unless it was saved without a head
     unused: str = "$^"  # a pattern for names, less the prefix, that are stored but never read
     transposed: str = "$^"  # a pattern for matrices that are stored as [inputs, outputs]
 
-    def with_stems(self, stems: Mapping[str, str]) -> "TensorNames":
-        return replace(self, stems={**self.stems, **stems})
+    def with_stems(self, stems: Mapping[str, str], **changes: Any) -> "TensorNames":
+        return replace(self, stems={**self.stems, **stems}, **changes)
 
     def plain(self, name: str) -> str:
         """`name` without what differs between ways of saving one model."""
@@ -42,8 +43,8 @@ class TensorNames:
         return stem + dot + _OLDER_ENDINGS.get(ending, ending)
 
 
-class Weights:
-    """Tensors have GGUF's names. `exported` keeps each one that was taken, as GGUF lays it out."""
+class ModelWeights:
+    """Tensors have GGUF's names, whatever their file calls them."""
 
     def __init__(
         self,
@@ -52,15 +53,14 @@ class Weights:
         convert: Callable[[Tensor], Tensor],
         scale_block: Sequence[int] = (),
     ) -> None:
-        self.exported: dict[str, Tensor] = {}
-        self.exact: set[str] = set()  # those of `exported` that are never quantized
-        self._source = checkpoint.name
+        self.taken: dict[str, Tensor] = {}  # in their files' types, with those that a GGUF skips
+        self.source = checkpoint.name
         self._from_gguf = isinstance(checkpoint, GgufCheckpoint)
         self._names = names
         self._convert = convert
         self._tensors = with_scales_applied(checkpoint.name, checkpoint.tensors, scale_block)
         self._unread = set(self._tensors)
-        self.bare = False
+        self.bare = False  # the folder holds a backbone that was saved without its head
         if self._from_gguf:
             self.skip("v.", "mm.", "a.")  # some files hold the towers for images and sound too
         else:
@@ -76,13 +76,13 @@ class Weights:
     def stored(self, name: str) -> Tensor:
         """The tensor as its file has it, unchecked."""
         if (tensor := self._find(name)) is None:
-            raise BadModel(f"{self._source} lacks tensor {self._stored_names(name)[0]!r}")
+            raise BadModel(f"{self.source} lacks tensor {self._stored_names(name)[0]!r}")
         return tensor
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The tensor in its file's type, if it holds weights in `shape`."""
+        """The tensor in its file's type, once that type and `shape` have been checked."""
         tensor = self.stored(name)
-        where = f"{self._source}: tensor {tensor.name!r}"
+        where = f"{self.source}: tensor {tensor.name!r}"
         if tensor.kind not in quants.DECODABLE:
             raise UnsupportedModel(f"{where} has type {tensor.kind}, which is not supported")
         transposed = not self._from_gguf and re.search(self._names.transposed, tensor.name)
@@ -95,20 +95,15 @@ class Weights:
             )
         self._unread.discard(tensor.name)
         tensor = replace(tensor, shape=needed)
-        self.exported[name] = tensor = tensor.transposed() if transposed else tensor
+        self.taken[name] = tensor = tensor.transposed() if transposed else tensor
         return tensor
 
     def matrix(self, name: str, rows: int, columns: int) -> Tensor:
         """The tensor at the precision that was asked for."""
         return self._convert(self.take(name, rows, columns))
 
-    def table(self, name: str, *shape: int) -> Tensor:
-        """A tensor that is too small or too delicate to quantize."""
-        self.exact.add(name)
-        return self.take(name, *shape)
-
     def array(self, name: str, *shape: int) -> Floats:
-        return self.table(name, *shape).floats()
+        return self.take(name, *shape).floats()
 
     def bias(self, stem: str, size: int, wanted: bool | None) -> Floats | None:
         """With `wanted=None` there is a bias if the file has one."""
@@ -116,34 +111,21 @@ class Weights:
         return self.array(name, size) if wanted or (wanted is None and name in self) else None
 
     def linear(self, stem: str, outputs: int, inputs: int, bias: bool | None = False) -> Linear:
-        return Linear(
-            self.matrix(f"{stem}.weight", outputs, inputs), self.bias(stem, outputs, bias)
-        )
+        weight = self.matrix(f"{stem}.weight", outputs, inputs)
+        return Linear(weight, self.bias(stem, outputs, bias))
 
     def fused(
         self, stem: str, outputs: Sequence[int], inputs: int, bias: bool | None = False
     ) -> list[Linear]:
-        """Several products that are stored as one, with so many `outputs` each."""
+        """Several linear layers that are stored as one matrix, with so many `outputs` each."""
         whole = self.linear(stem, sum(outputs), inputs, bias)
         return [picked(whole, np.arange(*rows)) for rows in pairwise([0, *accumulate(outputs)])]
 
-    def export_array(self, name: str, values: Floats) -> None:
-        self.exported[name] = Tensor.of(name, values)
-        self.exact.add(name)
-
-    def export_rows(self, name: str, order: np.ndarray) -> None:
-        """GGUF holds these rows of a tensor that was taken, or these values of a vector."""
-        tensor = self.exported[name]
-        if len(tensor.shape) == 1:
-            self.export_array(name, tensor.floats()[order])
-        else:
-            self.exported[name] = tensor.picked(order)
-
     def skip(self, *starts: str) -> None:
-        """Pass over the tensors whose GGUF names start so. A GGUF that is rewritten keeps them."""
+        """Accept the tensors whose GGUF names start so, although the network does not run them."""
         if self._from_gguf:
             kept = {name: t for name, t in self._tensors.items() if name.startswith(starts)}
-            self.exported |= kept
+            self.taken |= kept
             self._unread -= kept.keys()
             return
         for stem in starts:
@@ -164,7 +146,7 @@ class Weights:
         if self._unread:
             more = f" and {len(self._unread) - 1} more" if len(self._unread) > 1 else ""
             raise UnsupportedModel(
-                f"{self._source} has tensor {min(self._unread)!r}{more}, "
+                f"{self.source} has tensor {min(self._unread)!r}{more}, "
                 "for which its family and settings have no place"
             )
 
@@ -184,5 +166,5 @@ class Weights:
 
 
 def picked(linear: Linear, order: np.ndarray) -> Linear:
-    """The product with just these outputs, in this order."""
+    """The linear layer with just these outputs, in this order."""
     return Linear(linear.weight.picked(order), None if linear.bias is None else linear.bias[order])

@@ -1,60 +1,58 @@
-"""Which layers see only nearby tokens, and how near."""
+"""The rules by which families choose their sliding-window layers.
 
-from collections.abc import Sequence
+A rule takes the settings and the number of layers, and tells for each layer whether it slides. A
+file that lists its layers overrides the rule.
+"""
+
+from collections.abc import Callable
 
 from dunnock.models.loading.rope import LAYER_TYPES
-from dunnock.models.loading.settings import Settings
-from dunnock.models.loading.variant import Variant
+from dunnock.models.loading.settings import ModelSettings
 
-_WINDOW = "attention.sliding_window"
-_PATTERN = "attention.sliding_window_pattern"
-
-
-def sliding_from(settings: Settings, depth: int, first: int | None) -> list[bool]:
-    """Layers slide from the `first` on, or with None never, unless the file lists them."""
-    if settings.from_gguf:
-        return _listed(settings, [True] * depth)
-    return _listed(settings, [i >= (first or 0) for i in range(depth)], first is not None)
+WINDOW = "attention.sliding_window"
+PATTERN = "attention.sliding_window_pattern"
+SlidingRule = Callable[[ModelSettings, int], list[bool]]
 
 
-def sliding_except(settings: Settings, depth: int, period: int, place: int) -> list[bool]:
-    """Layers slide but for the one at `place` in each period, unless the file lists them."""
-    key = settings.name(_PATTERN)
-    if not isinstance(settings.stored.get(key), list):
-        period = settings.stored.count(key, period)
-    return _listed(settings, [index % period != place % period for index in range(depth)])
+def all_layers(settings: ModelSettings, depth: int) -> list[bool]:
+    return _listed(settings, [True] * depth)
 
 
-def _listed(settings: Settings, usual: list[bool], enabled: bool = True) -> list[bool]:
-    stored = settings.stored
-    enabled = bool(stored.get(settings.name(_WINDOW))) and enabled
+def no_layers(settings: ModelSettings, depth: int) -> list[bool]:
+    """transformers ignores a window in config.json. One in a GGUF holds for all layers."""
+    return _listed(settings, [True] * depth, enabled=settings.from_gguf)
+
+
+def late_layers(settings: ModelSettings, depth: int) -> list[bool]:
+    """Qwen's rule. Every config names a window, and few switch it on."""
+    if not settings.switch("use_sliding_window"):
+        return no_layers(settings, depth)
+    first = settings.count("max_window_layers", 28, least=0)
+    return _listed(settings, [index >= first for index in range(depth)])
+
+
+def all_but_one_in(usual_period: int, place: int) -> SlidingRule:
+    """In each period of layers, the one at the index `place` has full attention."""
+
+    def rule(settings: ModelSettings, depth: int) -> list[bool]:
+        is_listed = isinstance(settings.get(PATTERN), list)
+        period = usual_period if is_listed else settings.count(PATTERN, usual_period)
+        return _listed(settings, [index % period != place % period for index in range(depth)])
+
+    return rule
+
+
+def _listed(settings: ModelSettings, usual: list[bool], enabled: bool = True) -> list[bool]:
+    enabled = bool(settings.get(WINDOW)) and enabled
     sliding = [enabled and slides for slides in usual]
-    key = _PATTERN if settings.from_gguf else "layer_types"
+    key = PATTERN if settings.from_gguf else "layer_types"
     if settings.from_gguf:
-        sliding = stored.flags(key, sliding) if type(stored.get(key)) is not int else sliding
-    elif (types := stored.get(key)) is not None:
+        sliding = settings.flags(key, sliding) if type(settings.get(key)) is not int else sliding
+    elif (types := settings.get(key)) is not None:
         if not isinstance(types, list) or any(kind not in LAYER_TYPES for kind in types):
-            raise stored.unsupported(key)
+            raise settings.unsupported(key)
         sliding = [kind == LAYER_TYPES[True] for kind in types]
     if len(sliding) != len(usual) or (any(sliding) and not enabled):
-        raise stored.bad(key, f"a list of {len(usual)} layers, which slide only if a window is set")
+        expected = f"a list of {len(usual)} layers, which slide only if a window is set"
+        raise settings.bad(key, expected)
     return sliding
-
-
-def read_window(
-    settings: Settings, variant: Variant, sliding: Sequence[bool], length: int
-) -> int | None:
-    """`Heads.window` for the layers that slide. One that hides nothing is None."""
-    native = variant.slides or bool(variant.rope and variant.rope.local)
-    if not any(sliding) and not (native and settings.stored.get(settings.name(_WINDOW))):
-        return None
-    window = settings.count(_WINDOW)
-    if native or not all(sliding):
-        settings.exported[_PATTERN] = list(sliding)
-    if not variant.causal:
-        window = window // 2 + 1  # files give the span of both sides
-    if window >= length:
-        return None
-    if not native:
-        settings.ours_alone.add(_WINDOW)
-    return window
