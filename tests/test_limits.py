@@ -130,8 +130,15 @@ TRIALS = {
     "Rivals a token in `logprobs` or `prompt_logprobs`": lambda rig, n: rig.generate(logprobs=n),
     "Characters in a constraint": lambda rig, n: rig.generate(regex="x" * n),
     "Options in `choices`": lambda rig, n: rig.generate(choices=words(n)),
-    "`?` and `*` in a regex, a grammar or one `pattern`": lambda rig, n: rig.generate(
+    "Optional parts in a row, in a regex, a grammar or a `pattern`": lambda rig, n: rig.generate(
         regex="a?" * n
+    ),
+    "Alternatives and repetitions in a grammar's rules, apart from its terminals": lambda rig, n: (
+        rig.generate(grammar="start: " + "A|" * n + 'A\nA: "a"')
+    ),
+    "Bytes that repeating rules force in a row": lambda rig, n: rig.generate(
+        grammar=f"start: a{{{n // 256}}} /a{{{n % 256}}}/\na: /a{{256}}/".replace("a{256} ", "b b ")
+        + "\nb: a{128}"
     ),
     "Rules in a GBNF grammar": lambda rig, n: rig.generate(
         grammar="\n".join(f'{name} ::= "a"' for name in ["root", *words(n - 1)])

@@ -104,9 +104,7 @@ BAD = [
     ({"grammar": 'root ::= a\na ::= "open'}, "line 2"),
     ({"grammar": 'root ::= "\\ud800"'}, "no character"),
     ({"grammar": 'root ::= "\\q"'}, "q stands for"),
-    ({"grammar": 'root ::= (("a"{1000}){1000}){1000}'}, "too complex"),
-    ({"grammar": "start: " + '"a"* ' * 5000}, "5000 times"),
-    ({"json_schema": {"pattern": "a?" * 6000}}, "6000 times"),
+    ({"regex": "(" * 20 + "[a-z]" + "){0,9}" * 20}, "too complex"),
     ({"grammar": "start: missing"}, "missing"),
     ({"grammar": "start: a\na[temperature=2]: /x/"}, "temperature"),
 ]
@@ -237,10 +235,10 @@ def walk(tokenizer, schema, seed):
     """The text of a random path through the grammar."""
     chance = np.random.default_rng(seed)
     grammar = grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
-    guide, tokens = compile_grammar(grammar, tokenizer).copy(), []
-    while not guide.is_complete:
-        token = int(chance.choice(guide.allowed().nonzero()[0]))
-        tokens += [token, *guide.accept(token)]
+    matcher, tokens = compile_grammar(grammar, tokenizer).copy(), []
+    while not matcher.is_complete:
+        token = int(chance.choice(matcher.allowed().nonzero()[0]))
+        tokens += [token, *matcher.accept(token)]
     return tokenizer.decode(tokens)
 
 

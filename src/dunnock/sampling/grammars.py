@@ -7,7 +7,7 @@ from typing import NamedTuple
 from dunnock.errors import InvalidRequest
 from dunnock.sampling import gbnf
 from dunnock.sampling.params import SamplingParams
-from dunnock.sampling.schemas import check_pattern, for_llguidance
+from dunnock.sampling.schemas import for_llguidance
 from dunnock.text.chat.reply import ReplyFormat
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 from dunnock.text.tokenizer.vocabulary import Json
@@ -18,10 +18,13 @@ MAX_CALLS = 32
 
 _ANY = {"type": "object"}
 _UNAPPLIED_OPTION = re.compile(r"^[ \t]*[\w-]+\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
-# In place of llguidance's words, where they speak of its own insides.
+# These replace the messages in which llguidance speaks of its internals.
 _CAUSES = {
     "NoExtensionBias": "no text that this model can write matches it",
     "lexer error: too many": "it is too complex",
+    "lexer precomputation": "it is too complex",
+    "Parser Error: Current row": "it is too ambiguous, or has too many alternatives at one point",
+    "parser error: Too many items": "it is too ambiguous, or forces too much text in a row",
     "oneOf constraints": "oneOf needs alternatives that plainly exclude each other; use anyOf",
 }
 
@@ -58,9 +61,13 @@ def grammar_of(params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer)
 
 
 def refusal(param: str, cause: str) -> InvalidRequest:
-    cause = next((words for start, words in _CAUSES.items() if cause.startswith(start)), cause)
-    cause = cause[:600].removesuffix("<non-verbose/>").strip()
-    return InvalidRequest(f"{param} cannot be enforced: {cause}", param=param)
+    return InvalidRequest(f"{param} cannot be enforced: {cause[:600]}", param=param)
+
+
+def in_plain_words(error: str) -> str:
+    """An error of llguidance's, without its dump of the parser's state."""
+    error = error[:600].partition("\n<state>")[0].strip()
+    return next((words for start, words in _CAUSES.items() if error.startswith(start)), error)
 
 
 def _start(rules: Rules, reply: ReplyFormat, *, has_constraint: bool) -> str:
@@ -109,7 +116,6 @@ def _constraint(params: SamplingParams) -> Json:
 
     if params.json_schema is not None:
         return {"json_schema": for_llguidance(params.json_schema, "json_schema")}
-    check_pattern(params.regex or params.grammar or "")
     if params.regex is not None:
         return {"lark_grammar": f"start: /{regex_to_lark(params.regex)}/"}
     if params.choices is not None:

@@ -1,19 +1,27 @@
 """Holding an answer to a grammar, with llguidance."""
 
+import json
+import math
+import re
 import threading
+import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from functools import lru_cache
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary, proxy
+from weakref import WeakKeyDictionary, WeakMethod, proxy
 
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLTokenizer
 
 from dunnock.errors import SamplingError, StringToTokenError
+from dunnock.sampling import trial
+from dunnock.sampling.complexity import MAX_FORCED_BYTES, Complexity
 from dunnock.sampling.filters import Mask
-from dunnock.sampling.grammars import Grammar, refusal
+from dunnock.sampling.grammar_cache import GrammarCache
+from dunnock.sampling.grammars import Grammar, in_plain_words, refusal
+from dunnock.stopping import heed_stop
 from dunnock.text.tokenizer.tokenizer import (
     Tokenizer,
     encode_within,
@@ -21,27 +29,52 @@ from dunnock.text.tokenizer.tokenizer import (
     special_tokens,
 )
 
-_CACHED_GRAMMARS = 64
-_LIMITS = LLParserLimits(verbose_errors=False)
+TOKEN_SECONDS = 0.1  # the CPU time that matching may take for each token
+_GRACE_SECONDS = 0.15  # by how much it may fall behind that pace
+# llguidance does not tell how much memory it holds. These are the highest rates that were measured.
+_BYTES_PER_SECOND = 200e6  # of compiling
+_BYTES_PER_FUEL = 200  # its measure of the lexer's work
+_BASE_BYTES = 1 << 20
+_MAX_GROWTH = 100 << 20  # after this much, start afresh, well before the lexer runs out of states
+_MEASURE_SECONDS = 0.01  # of matching, between two measurements
+_CACHED_TEXT_LENGTH = 64
+_TOO_MUCH_FORCED = f"it forces over {MAX_FORCED_BYTES} bytes of text in a row"
+_NO_FORCING = {"name": "-", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
-_compilers: WeakKeyDictionary[Tokenizer, Callable[[Grammar], "GrammarMatcher"]] = (
-    WeakKeyDictionary()
-)
+_compilers: WeakKeyDictionary[Tokenizer, "_Compiler"] = WeakKeyDictionary()
 _compilers_lock = threading.Lock()
-_stack_size_lock = threading.Lock()
+
+
+@dataclass
+class _Compiled:
+    """What all matchers of one grammar share. Its lexer gains states as any of them is used."""
+
+    vocabulary: int
+    may_force: bool
+    compiled_bytes: float
+    compiled_fuel: float
+    trim_cache: "WeakMethod[Callable[[], None]]"
+    growth: float = 0  # in bytes; infinite once it is not to be used again
+    unmeasured_seconds: float = 0
+
+    def measure(self, matcher: LLMatcher) -> None:
+        self.unmeasured_seconds = 0
+        growth = (_lexer_fuel(matcher) - self.compiled_fuel) * _BYTES_PER_FUEL
+        self.growth = max(self.growth, growth if growth < _MAX_GROWTH else math.inf)
+        if trim := self.trim_cache():
+            trim()
 
 
 class GrammarMatcher:
-    """One answer's place in its grammar. One thread at a time may use it."""
+    """One answer's place in its grammar. Any thread may copy it, but only one may advance it."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int) -> None:
+    def __init__(self, matcher: LLMatcher, compiled: _Compiled) -> None:
         self._matcher = matcher
-        self._vocabulary = vocabulary
-        self._copying = threading.Lock()
+        self._compiled = compiled
+        self._overdue = 0.0  # CPU seconds, beyond those that its tokens have earned
 
     def copy(self) -> "GrammarMatcher":
-        with self._copying:
-            return GrammarMatcher(self._matcher.deep_copy(), self._vocabulary)
+        return GrammarMatcher(self._matcher.deep_copy(), self._compiled)
 
     @property
     def is_complete(self) -> bool:
@@ -49,71 +82,122 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def allowed(self) -> Mask:
-        """[vocabulary]: the tokens that may come next."""
+        """[vocabulary]: the tokens that may come next. This alone releases the GIL."""
+        start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        return np.unpackbits(bits, count=self._vocabulary, bitorder="little").view(np.bool_)
+        self._check(start)
+        count = self._compiled.vocabulary
+        return np.unpackbits(bits, count=count, bitorder="little").view(np.bool_)
 
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1
 
     def accept(self, token: int) -> list[int]:
         """Move past `token`, and past the tokens that must follow it, which are returned."""
-        self._matcher.consume_token(token)
-        forced = [] if self._matcher.is_stopped() else self._matcher.compute_ff_tokens()
-        if forced:
-            self._matcher.consume_tokens(forced)
-        self._check()
+        start, matcher, forced = time.thread_time(), self._matcher, []
+        matcher.consume_token(token)
+        if self._compiled.may_force and not matcher.is_stopped():
+            self._check(start, _TOO_MUCH_FORCED if _forces_too_much(matcher) else "")
+            start = time.thread_time()
+            if forced := matcher.compute_ff_tokens():
+                matcher.consume_tokens(forced)
+        self._check(start)
+        self._overdue = max(self._overdue - TOKEN_SECONDS, 0)
         return forced
 
-    def _check(self) -> None:
+    def _check(self, start: float, cause: str = "") -> None:
+        """Account for the CPU time since `start`, and raise if the answer cannot go on."""
+        seconds, compiled = time.thread_time() - start, self._compiled
+        self._overdue += seconds
+        compiled.unmeasured_seconds += seconds
         if self._matcher.is_error():
-            cause = self._matcher.get_error().partition("\n")[0]
+            cause = in_plain_words(self._matcher.get_error()).partition("\n")[0]
+        elif self._overdue > TOKEN_SECONDS + _GRACE_SECONDS:
+            cause = cause or f"it takes over {TOKEN_SECONDS} s a token; make it less ambiguous"
+        if cause:
+            compiled.growth = math.inf  # a lexer that has failed fails every answer that shares it
+        if cause or compiled.unmeasured_seconds > _MEASURE_SECONDS:
+            compiled.measure(self._matcher)
+        if cause:
             raise SamplingError(f"the answer cannot go on under its constraint: {cause}")
 
 
 def compile_grammar(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
-    """A shared guide at the start of `grammar`, for answers to copy. Compiling frees the GIL."""
+    """A shared matcher at the start of `grammar`, for answers to copy. Compiling frees the GIL."""
     with _compilers_lock:
         if tokenizer not in _compilers:
-            _compilers[tokenizer] = _compiler(proxy(tokenizer), network_tokens(tokenizer))
+            _compilers[tokenizer] = _Compiler(proxy(tokenizer))
         compiler = _compilers[tokenizer]
-    return compiler(grammar)
+    entry = compiler.cache.get(grammar.text, partial(compiler.compile, grammar.text))
+    if isinstance(entry, _Refused):
+        raise refusal(grammar.param, entry.cause)
+    return entry
 
 
-def _compiler(tokenizer: Tokenizer, size: int) -> Callable[[Grammar], GrammarMatcher]:
-    vocabulary = _vocabulary(tokenizer, size)
-
-    @lru_cache(_CACHED_GRAMMARS)
-    def compiled(grammar: Grammar) -> GrammarMatcher:
-        # llguidance follows references by recursion, so a long chain of them would overflow an
-        # ordinary stack and kill the process. Windows gives a thread less than 256 MiB.
-        mebibytes = min(8 + len(grammar.text) // 512, 255)
-        with ThreadPoolExecutor(1, "dunnock-grammar") as thread:
-            with _stack_size_lock:
-                usual = threading.stack_size(mebibytes << 20)
-                try:
-                    matcher = thread.submit(_matcher, grammar, vocabulary)
-                finally:
-                    threading.stack_size(usual)
-            return GrammarMatcher(matcher.result(), size)
-
-    return compiled
+@dataclass
+class _Refused:
+    cause: str
+    length: int  # of the grammar, which the cache holds as its key
 
 
-def _matcher(grammar: Grammar, vocabulary: LLTokenizer) -> LLMatcher:
-    try:
-        matcher = LLMatcher(vocabulary, grammar.text, log_level=0, limits=_LIMITS)
-    except ValueError as error:
-        raise refusal(grammar.param, str(error)) from None
-    warnings = matcher.get_grammar_warnings()
-    # A grammar that is too complex or matches nothing fails here, and not in the engine.
-    matcher.compute_bitmask()
-    trial = matcher.deep_copy()
-    trial.consume_tokens(trial.compute_ff_tokens())
-    if trial.is_error() or warnings:
-        raise refusal(grammar.param, trial.get_error() or warnings[0])
-    return matcher
+class _Compiler:
+    """Compiles and caches the grammars for one vocabulary."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._size = network_tokens(tokenizer)
+        self._vocabulary = _vocabulary(tokenizer, self._size)
+        self.cache: GrammarCache[GrammarMatcher | _Refused] = GrammarCache(_size_of)
+
+    def compile(self, text: str) -> GrammarMatcher | _Refused:
+        try:
+            complexity = Complexity(text)
+            if not complexity.may_force:  # the answer's tokens are then masked one by one
+                text = json.dumps({"grammars": [*json.loads(text)["grammars"], _NO_FORCING]})
+            if complexity.needs_trial and not trial.survives_trial(text, heed_stop):
+                limits = f"{trial.MAX_SECONDS} s or {trial.MAX_MEBIBYTES} MiB"
+                raise ValueError(f"it is too complex: compiling it takes over {limits}")
+            heed_stop()
+            with trial.in_background(partial(self._start, text, complexity), text) as compiling:
+                return compiling.result()
+        except (ValueError, RecursionError) as error:
+            return _Refused(in_plain_words(str(error)), len(text))
+
+    def _start(self, text: str, complexity: Complexity) -> GrammarMatcher:
+        start = time.thread_time()
+        matcher = LLMatcher(self._vocabulary, text, log_level=0)
+        warnings = matcher.get_grammar_warnings()
+        # A grammar that is too complex or matches nothing fails here, and not in the engine.
+        matcher.compute_bitmask()
+        if complexity.may_force and _forces_too_much(matcher):
+            raise ValueError(_TOO_MUCH_FORCED)
+        ahead = matcher.deep_copy()
+        ahead.consume_tokens(ahead.compute_ff_tokens())
+        if ahead.is_error() or warnings:
+            raise ValueError(ahead.get_error() or warnings[0])
+        size = _BASE_BYTES + (time.thread_time() - start) * _BYTES_PER_SECOND
+        ahead.compute_bitmask()  # this brings its count of fuel up to date
+        fuel, trim = _lexer_fuel(ahead), WeakMethod(self.cache.trim)
+        return GrammarMatcher(
+            matcher, _Compiled(self._size, complexity.may_force, size, fuel, trim)
+        )
+
+
+def _size_of(entry: GrammarMatcher | _Refused) -> float:
+    if isinstance(entry, _Refused):
+        return _BASE_BYTES + entry.length
+    return entry._compiled.compiled_bytes + entry._compiled.growth
+
+
+def _forces_too_much(matcher: LLMatcher) -> bool:
+    return len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES
+
+
+def _lexer_fuel(matcher: LLMatcher) -> float:
+    """The work that the shared lexer had done by the last mask. Only an error's text tells it."""
+    failed = matcher.deep_copy()
+    failed.consume_tokens([2**32 - 1])
+    found = re.search(r'\n  "lexer_cost": (\d+)', failed.get_error())
+    return int(found[1]) if found else math.inf
 
 
 def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
@@ -123,10 +207,10 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
     table = {data: token for token, data in enumerate(spellings) if token not in special}
     longest = max(map(len, table), default=0)
 
-    @lru_cache(4096)
     def encode(text: str) -> list[int]:
         """Tokens that spell exactly `text`: the tokenizer's own, unless it changes the text."""
-        data = text.encode()
+        if len(data := text.encode()) > 2 * MAX_FORCED_BYTES:
+            return []  # such a grammar is about to be refused
         try:
             ids = encode_within(tokenizer, text)
         except StringToTokenError:
@@ -143,13 +227,14 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
             start += len(piece)
         return ids
 
+    cached = lru_cache(4096)(encode)
     wrapper: Any = _Wrapper(
         is_tokenizer_wrapper=True,
         tokens=spellings,
         special_token_ids=sorted(special),
         eos_token_id=ends[0] if ends else None,
         bos_token_id=None,
-        encode=encode,
+        encode=lambda text: (cached if len(text) <= _CACHED_TEXT_LENGTH else encode)(text),
     )
     return LLTokenizer(wrapper, eos_token=ends or None)
 

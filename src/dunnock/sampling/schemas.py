@@ -10,7 +10,6 @@ from dunnock.text.tools.arguments import referent
 
 MAX_PROPERTIES = 5000
 MAX_OPTIONAL = 400
-MAX_OPTIONAL_MARKS = 4096
 
 # One line, spaced as `json.dumps` does it. A model cannot pad that, and most of it is forced.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,8 +44,6 @@ def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
     nodes = list(_nodes(root, "#"))
     _check_size(nodes)
     for node in nodes:
-        for pattern in (node.get("pattern"), *node.get("patternProperties", ())):
-            check_pattern(str(pattern))
         if "anyOf" not in node and _is_tagged(node.get("oneOf", []), root):
             node["anyOf"] = node.pop("oneOf")  # llguidance does not look for tags behind $ref
     # Left open, an object lets a small model invent properties without end. Closing one that
@@ -57,12 +54,6 @@ def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
             if named and isinstance(required, list) and all(str(key) in named for key in required):
                 node.setdefault("additionalProperties", False)
     return root | {"x-guidance": _LAYOUT}
-
-
-def check_pattern(source: str) -> None:
-    """A row of optional parts takes llguidance memory as the square of their number."""
-    if (count := source.count("?") + source.count("*")) > MAX_OPTIONAL_MARKS:
-        raise ValueError(f"it has ? or * {count} times; the limit is {MAX_OPTIONAL_MARKS}")
 
 
 def _nodes(schema: object, path: str) -> Iterator[Json]:
