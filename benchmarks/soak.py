@@ -1,165 +1,213 @@
-"""Keep a server of its own busy with clients that hang up at random, and print one JSON object.
+"""Put each kind of load in turn on a server of its own, and print one JSON object.
 
-    python benchmarks/soak.py MODEL                       256 clients for five minutes
-    python benchmarks/soak.py MODEL --seconds 60 -- --kv-cache-tokens 8192
+    python benchmarks/soak.py MODEL                             every kind, for five minutes
+    python benchmarks/soak.py MODEL --kind crowd --seconds 15   one kind alone
+    python benchmarks/soak.py MODEL -- --kv-cache-tokens 2048   with flags for `dunnock serve`
 
-What follows `--` goes to `dunnock serve`. A third of the clients hang up. The run fails on a server
-error, a wrong reply, a leaked page or CPU use while idle, and on memory that grows after the prefix
-cache has stopped growing. Needs httpx.
+Meanwhile, one process polls /health and another reads a steady stream, and the report gives the
+longest stall of each under each kind. docs/server.md lists what makes the run fail. Needs Linux.
 """
 
 import argparse
 import asyncio
 import json
-import random
+import multiprocessing
 import re
+import resource
 import subprocess
 import sys
 import tempfile
 import time
-from collections import Counter
+from collections import Counter, defaultdict
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import httpx
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
+from soak_kinds import KINDS, PATIENCE, TEXT, Load, connect, large_tokenize, many_choices_body
 
-WORDS = "the a small brown bird sings every morning in hedge river stone light rain and of".split()  # noqa: SIM905
 MOST_IDLE_CPU = 0.01  # of one core
 MOST_GROWTH_MB = 32
-FEWEST_STEADY_SAMPLES = 4
-PATIENCE = 600  # seconds, for the server to start or to answer
-EXPECTED = {"answered", "hung_up", "status_429"}
+MOST_EXIT_SECONDS = 3  # with --drain-seconds 1
+FEWEST_STEADY_ROUNDS = 4
+STREAM = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True, "stream": True, "priority": -2}
 
 
-def random_request(rng: random.Random) -> tuple[str, dict]:
-    def words(count: int) -> str:
-        return " ".join(rng.choices(WORDS, k=count))
+class Probe:
+    """Times one client in a process of its own, so that the other clients cannot delay it."""
 
-    text = f"Notebook {rng.randrange(4)}. " * rng.choice((0, 16)) + words(rng.randrange(8, 200))
-    body = {"max_tokens": rng.randrange(1, 48), "ignore_eos": True, "n": rng.choice((1, 1, 1, 2))}
-    if rng.random() < 0.5:
-        body |= {"stream": True, "stream_options": {"include_usage": True}}
-    if rng.random() < 0.5:
-        return "/v1/completions", body | {"prompt": text}
-    messages = [{"role": "user", "content": text}]
-    return "/v1/chat/completions", body | {"messages": messages, "logprobs": rng.random() < 0.2}
+    def __init__(self, waits, url: str) -> None:
+        self._totals = multiprocessing.Array("d", 2)  # the number of waits, and the longest
+        self.process = multiprocessing.Process(target=self._run, args=(waits, url), daemon=True)
+        self.process.start()
 
+    def _run(self, waits, url: str) -> None:
+        with httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False, verify=False) as http:
+            for seconds in waits(http):
+                with self._totals.get_lock():
+                    self._totals[:] = self._totals[0] + 1, max(self._totals[1], seconds)
 
-async def ask(http: httpx.AsyncClient, path: str, body: dict, most_chunks: int | None) -> str:
-    async with http.stream("POST", path, json=body) as reply:
-        if reply.status_code != 200:
-            return f"status_{reply.status_code}"
-        last, chunks = {}, 0
-        async for line in reply.aiter_lines():
-            if line and line != "data: [DONE]":
-                last, chunks = json.loads(line.removeprefix("data: ")), chunks + 1
-                if chunks == most_chunks and body.get("stream") and "error" not in last:
-                    return "hung_up"
-    if "error" in last:
-        return "error_in_stream"
-    tokens = last.get("usage", {}).get("completion_tokens")
-    return "answered" if tokens == body["n"] * body["max_tokens"] else "wrong_length"
+    def take(self) -> tuple[float, float]:
+        """The number of waits since the last call, and the longest of them."""
+        with self._totals.get_lock():
+            totals, self._totals[:] = self._totals[:], (0, 0)
+        return totals
 
 
-async def client(url: str, seed: int, hangs_up: bool, outcomes: Counter) -> None:
-    rng, typical_wait = random.Random(seed), 10.0
+def health_waits(http: httpx.Client):
+    """Each check makes a new connection, as a load balancer's does. A failure is a longer wait."""
+    started = time.monotonic()
+    while True:
+        with suppress(httpx.HTTPError):
+            http.get("/health", headers={"connection": "close"}).raise_for_status()
+            yield time.monotonic() - started
+            started = time.monotonic() + 0.02
+        time.sleep(0.02)
+
+
+def token_gaps(http: httpx.Client):
+    """The time that a stream spends in the queue is not a gap."""
+    while True:
+        with suppress(httpx.HTTPError), http.stream("POST", TEXT, json=STREAM) as reply:
+            last = None
+            for _ in filter(None, reply.iter_lines()):
+                if last is not None:
+                    yield time.monotonic() - last
+                last = time.monotonic()
+        time.sleep(0.05)
+
+
+async def metrics(url: str) -> Counter:
+    """Each metric summed over its labels, and the most KV tokens that a model has over capacity."""
     async with connect(url) as http:
-        while True:
-            path, body = random_request(rng)
-            # A timer catches requests that wait or prefill, and a count those that decode.
-            seconds = rng.uniform(0, 2 * typical_wait) if hangs_up else None
-            most_chunks = rng.randint(1, body["max_tokens"]) if hangs_up else None
-            started = time.monotonic()
-            try:
-                async with asyncio.timeout(seconds):
-                    outcome = await ask(http, path, body, most_chunks)
-                typical_wait = time.monotonic() - started
-            except TimeoutError:
-                outcome, typical_wait = "hung_up", typical_wait * 1.2
-            except httpx.HTTPError as error:
-                outcome = type(error).__name__
-            outcomes[outcome] += 1
-            if outcome not in ("answered", "hung_up"):
-                await asyncio.sleep(1)
-
-
-def connect(url: str) -> httpx.AsyncClient:
-    # There is no TLS here, and loading certificates for each client takes seconds.
-    return httpx.AsyncClient(base_url=url, timeout=PATIENCE, trust_env=False, verify=False)
-
-
-async def metrics(http: httpx.AsyncClient) -> Counter:
-    """Each metric, summed over its labels."""
-    totals: Counter = Counter()
-    for family in text_string_to_metric_families((await http.get("/metrics")).text):
+        text = (await http.get("/metrics")).text
+    totals, excess = Counter(), Counter()
+    signs = {"kv_used_tokens": 1, "kv_cached_tokens": 1, "kv_capacity_tokens": -1}
+    for family in text_string_to_metric_families(text):
         for name, labels, value, *_ in family.samples:
-            totals[name.removeprefix("dunnock_")] += int(value)
+            name = name.removeprefix("dunnock_")
+            totals[name] += int(value)
             totals["replies_5xx"] += int(value) * labels.get("status", "").startswith("5")
+            excess[labels.get("model")] += int(value) * signs.get(name, 0)
+    totals["kv_over_capacity"] = max(0, *excess.values())
     return totals
 
 
-async def soak(url: str, server: psutil.Process, args: argparse.Namespace) -> dict:
-    outcomes: Counter = Counter()
-    samples, started = [], time.monotonic()
-    async with connect(url) as http:
-        async with asyncio.TaskGroup() as group:
-            clients = [
-                group.create_task(client(url, args.seed * args.clients + i, i % 3 == 2, outcomes))
-                for i in range(args.clients)
-            ]
-            while (left := started + args.seconds - time.monotonic()) > 0:
-                await asyncio.sleep(min(left, args.seconds / 20))
-                now = await metrics(http)
-                sample = {
-                    "seconds": round(time.monotonic() - started),
-                    "memory_mb": server.memory_info().rss >> 20,
-                    "kv_used_tokens": now["kv_used_tokens"],
-                    "kv_cached_tokens": now["kv_cached_tokens"],
-                }
-                samples.append(sample)
-                print(json.dumps(sample | outcomes), file=sys.stderr)
-            for task in clients:
-                task.cancel()
-        for _ in range(100):
-            await asyncio.sleep(0.1)
-            if not (await metrics(http))["requests"]:
-                break
-        await asyncio.sleep(0.5)
-        before = sum(server.cpu_times()[:2])
-        await asyncio.sleep(args.idle_seconds)
-        idle_cpu = (sum(server.cpu_times()[:2]) - before) / args.idle_seconds
-        end = await metrics(http)
+async def settle(url: str, most_requests: int) -> Counter:
+    """Wait for the engines to drop the requests whose clients have left."""
+    for _ in range(100):
+        await asyncio.sleep(0.2)
+        if (now := await metrics(url))["requests"] <= most_requests:
+            break
+    return now
+
+
+async def turn(kind: str, load: Load, server: psutil.Process, probes: list, seconds: float) -> dict:
+    """Run one kind, and then hang up all of its clients."""
+    for probe in probes:
+        probe.take()
+    started, peak, over = time.monotonic(), 0, 0
+    clients = asyncio.create_task(KINDS[kind][0](load))
+    while not clients.done() and time.monotonic() - started < seconds:
+        await asyncio.wait([clients], timeout=0.5)
+        peak = max(peak, server.memory_info().rss >> 20)
+        over = max(over, (await metrics(load.url))["kv_over_capacity"])
+    tokens, stream_stall = probes[1].take()
+    speed = tokens / (time.monotonic() - started)
+    clients.cancel()
+    with suppress(asyncio.CancelledError):
+        await clients
+    now = await settle(load.url, most_requests=1)
     return {
-        "outcomes": outcomes,
+        "health_stall": round(probes[0].take()[1], 3),
+        "stream_stall": round(max(stream_stall, probes[1].take()[1]), 3),
+        "stream_tokens_per_second": round(speed, 1),
+        "bystander_wait": round(load.bystander_wait, 3),
+        "peak_memory_mb": peak,
+        "memory_mb": server.memory_info().rss >> 20,
+        "kv_tokens": now["kv_used_tokens"] + now["kv_cached_tokens"],
+        "kv_over_capacity": over,
+        "outcomes": load.outcomes,
+    }
+
+
+async def soak(url: str, server: psutil.Process, log: Path, args: argparse.Namespace) -> dict:
+    probes = [Probe(health_waits, url), Probe(token_gaps, url)]
+    turns, memory, started = defaultdict(list), {}, time.monotonic()
+    with log.open() as lines:
+        for number in count():
+            kind = args.kind[number % len(args.kind)]
+            if number >= len(args.kind) and time.monotonic() - started >= args.seconds:
+                break
+            load = Load(url, args.clients, f"{args.seed} {number}")
+            result = await turn(kind, load, server, probes, args.turn_seconds)
+            result["tracebacks"] = lines.read().count("Traceback")
+            turns[kind].append(result)
+            elapsed = round(time.monotonic() - started)
+            memory[elapsed] = result["memory_mb"]
+            print(json.dumps({"seconds": elapsed, "kind": kind, **result}), file=sys.stderr)
+    for probe in probes:
+        probe.process.kill()
+    await settle(url, most_requests=0)
+    await asyncio.sleep(args.idle_seconds / 2)  # for abandoned work that cannot be interrupted
+    before = sum(server.cpu_times()[:2])
+    await asyncio.sleep(args.idle_seconds)
+    idle_cpu = (sum(server.cpu_times()[:2]) - before) / args.idle_seconds
+    end = await metrics(url)
+    # Leave abandoned work behind, which must not delay the server's exit.
+    load = Load(url, 1, "")
+    await asyncio.gather(load.abandon(TEXT, many_choices_body()), load.abandon(*large_tokenize()))
+    return {
+        "kinds": {kind: worst_of(results) for kind, results in turns.items()},
         "replies_5xx": end["replies_5xx"],
         "generated_tokens": end["generated_tokens_total"],
         "preemptions": end["preemptions_total"],
         "unfinished_requests": end["requests"],
         "leaked_kv_tokens": end["kv_used_tokens"],
         "idle_cpu": round(idle_cpu, 4),
-        "steady_growth_mb": steady_growth(samples),
-        "memory_mb": {sample["seconds"]: sample["memory_mb"] for sample in samples},
-        "kv_cached_tokens": {sample["seconds"]: sample["kv_cached_tokens"] for sample in samples},
+        "steady_growth_mb": steady_growth(list(zip(*turns.values(), strict=False))),
+        "memory_mb": memory,
     }
 
 
-def steady_growth(samples: list[dict]) -> int | None:
-    """How far memory rose once the cache stopped growing. None if the run ended before that."""
-    held = [sample["kv_used_tokens"] + sample["kv_cached_tokens"] for sample in samples]
+def worst_of(turns: list[dict]) -> dict:
+    highest = "health_stall stream_stall bystander_wait peak_memory_mb kv_over_capacity"
+    return {name: max(each[name] for each in turns) for name in highest.split()} | {
+        "stream_tokens_per_second": min(each["stream_tokens_per_second"] for each in turns),
+        "tracebacks": sum(each["tracebacks"] for each in turns),
+        "outcomes": sum((each["outcomes"] for each in turns), Counter()),
+    }
+
+
+def steady_growth(rounds: list[tuple[dict, ...]]) -> int | None:
+    """How far memory rose from the first half of the rounds to the second, counting from the one
+    that filled the KV cache. None if there are too few.
+    """
+    held = [max(each["kv_tokens"] for each in turns) for turns in rounds]
     full = next(at for at, tokens in enumerate(held) if tokens >= 0.97 * max(held))
-    steady = [sample["memory_mb"] for sample in samples[full:]]
-    return max(steady) - steady[0] if len(steady) >= FEWEST_STEADY_SAMPLES else None
+    steady = [min(each["memory_mb"] for each in turns) for turns in rounds[full:]]
+    half = len(steady) // 2
+    return max(steady[half:]) - max(steady[:half]) if len(steady) >= FEWEST_STEADY_ROUNDS else None
 
 
-def failures(report: dict) -> list[str]:
+def failures(report: dict, most_stall: float) -> list[str]:
     checks = {
-        "outcomes": set(report["outcomes"]) - EXPECTED or not report["outcomes"]["answered"],
         "idle_cpu": report["idle_cpu"] > MOST_IDLE_CPU,
         "steady_growth_mb": (report["steady_growth_mb"] or 0) > MOST_GROWTH_MB,
+        "exit_seconds": report["exit_seconds"] > MOST_EXIT_SECONDS,
     }
-    zeros = ("replies_5xx", "unfinished_requests", "leaked_kv_tokens", "tracebacks", "exit_code")
-    return [name for name, failed in (checks | {n: report[n] for n in zeros}).items() if failed]
+    for name in ("replies_5xx", "unfinished_requests", "leaked_kv_tokens", "tracebacks"):
+        checks[name] = report[name]
+    checks["exit_code"] = report["exit_code"]
+    for kind, worst in report["kinds"].items():
+        _, expected, may_stall = KINDS[kind]
+        checks[f"{kind}.outcomes"] = set(worst["outcomes"]) - {*expected, "hung_up"}
+        checks[f"{kind}.kv_over_capacity"] = worst["kv_over_capacity"]
+        for name in ("health_stall", "stream_stall"):
+            checks[f"{kind}.{name}"] = not may_stall and worst[name] > most_stall
+    return [name for name, failed in checks.items() if failed]
 
 
 def wait_for_url(server: subprocess.Popen, log: Path) -> str:
@@ -171,29 +219,59 @@ def wait_for_url(server: subprocess.Popen, log: Path) -> str:
     return found[1]
 
 
-def main() -> None:
+def read_arguments() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model")
-    parser.add_argument("--clients", type=int, default=256)
-    parser.add_argument("--seconds", type=float, default=300)
+    parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--kind", action="append", choices=KINDS, help="repeatable; all by default")
+    parser.add_argument("--seconds", type=float, default=300, help="each kind gets a turn anyway")
+    parser.add_argument("--turn-seconds", type=float, default=15)
     parser.add_argument("--idle-seconds", type=float, default=10)
+    parser.add_argument("--clients", type=int, default=256, help="of the kind chats")
+    parser.add_argument("--descriptors", type=int, default=1024, help="the server's ulimit -n")
+    parser.add_argument("--address-space-gb", type=int, default=8, help="the server's ulimit -v")
+    parser.add_argument("--most-stall", type=float, default=0.25, help="in seconds")
     parser.add_argument("--seed", type=int, default=0)
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    args, flags = parser.parse_args(sys.argv[1:split]), sys.argv[split + 1 :]
-    if min(args.clients, args.seconds, args.idle_seconds) <= 0:
-        parser.error("--clients, --seconds and --idle-seconds must be above 0")
-    command = [sys.executable, "-m", "dunnock", "serve", args.model, *flags]
+    args = parser.parse_args(sys.argv[1:split])
+    if min(args.clients, args.seconds, args.turn_seconds, args.idle_seconds) <= 0:
+        parser.error("--clients and the numbers of seconds must be above 0")
+    args.kind = list(dict.fromkeys(args.kind or KINDS))
+    return args, sys.argv[split + 1 :]
+
+
+def main() -> None:
+    args, flags = read_arguments()
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+
+    def limit_server() -> None:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (args.descriptors,) * 2)
+        resource.setrlimit(resource.RLIMIT_AS, (args.address_space_gb << 30,) * 2)
+
+    command = [sys.executable, "-m", "dunnock", "serve", f"chat={args.model}"]
+    command += [f"embedder={args.embedder}", *flags, "--host=127.0.0.1", "--port=0"]
+    command += ["--drain-seconds=1"]
     with tempfile.TemporaryDirectory() as folder, (log := Path(folder, "log")).open("w") as file:
-        server = subprocess.Popen([*command, "--host=127.0.0.1", "--port=0"], stderr=file)
+        server = subprocess.Popen(command, stderr=file, preexec_fn=limit_server)
         try:
-            report = asyncio.run(soak(wait_for_url(server, log), psutil.Process(server.pid), args))
+            url = wait_for_url(server, log)
+            report = asyncio.run(soak(url, psutil.Process(server.pid), log, args))
             server.terminate()
-            report["exit_code"] = server.wait(60)
+            started = time.monotonic()
+            report["exit_code"] = server.wait(PATIENCE)
+            report["exit_seconds"] = round(time.monotonic() - started, 2)
+        except (httpx.HTTPError, psutil.Error) as error:
+            why = f"the server stopped answering ({error!r}); its exit code is {server.poll()}"
+            raise SystemExit(f"{log.read_text()[-4000:]}\n{why}") from None
         finally:
             server.kill()
             server.wait()
-        report["tracebacks"] = log.read_text().count("Traceback")
-    report["failures"] = failures(report)
+        text = log.read_text()
+    report["tracebacks"] = text.count("Traceback")
+    if report["tracebacks"]:
+        print(text[text.index("Traceback") :][:4000], file=sys.stderr)
+    report["failures"] = failures(report, args.most_stall)
     print(json.dumps(report))
     sys.exit(bool(report["failures"]))
 
