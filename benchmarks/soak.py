@@ -32,7 +32,7 @@ MOST_IDLE_CPU = 0.01  # of one core
 MOST_GROWTH_MB = 32
 MOST_EXIT_SECONDS = 3  # with --drain-seconds 1
 FEWEST_STEADY_ROUNDS = 4
-STREAM = {"prompt": "Once", "max_tokens": 400, "ignore_eos": True, "stream": True, "priority": -2}
+STREAM = {"prompt": [7, 8], "max_tokens": 400, "ignore_eos": True, "stream": True, "priority": -2}
 
 
 class Probe:
@@ -82,7 +82,14 @@ def token_gaps(http: httpx.Client):
 async def metrics(url: str) -> Counter:
     """Each metric summed over its labels, and the most KV tokens that a model has over capacity."""
     async with connect(url) as http:
-        text = (await http.get("/metrics")).text
+        for tries_left in reversed(range(100)):  # a server that is out of descriptors drops some
+            try:
+                text = (await http.get("/metrics")).text
+                break
+            except httpx.TransportError:
+                if not tries_left:
+                    raise
+                await asyncio.sleep(0.3)
     totals, excess = Counter(), Counter()
     signs = {"kv_used_tokens": 1, "kv_cached_tokens": 1, "kv_capacity_tokens": -1}
     for family in text_string_to_metric_families(text):
@@ -109,7 +116,8 @@ async def turn(kind: str, load: Load, server: psutil.Process, probes: list, seco
     for probe in probes:
         probe.take()
     started, peak, over = time.monotonic(), 0, 0
-    clients = asyncio.create_task(KINDS[kind][0](load))
+    clients = asyncio.create_task(KINDS[kind].run(load))
+    seconds = PATIENCE if KINDS[kind].finishes else seconds
     while not clients.done() and time.monotonic() - started < seconds:
         await asyncio.wait([clients], timeout=0.5)
         peak = max(peak, server.memory_info().rss >> 20)
@@ -202,7 +210,8 @@ def failures(report: dict, most_stall: float) -> list[str]:
         checks[name] = report[name]
     checks["exit_code"] = report["exit_code"]
     for kind, worst in report["kinds"].items():
-        _, expected, may_stall = KINDS[kind]
+        _, expected, may_stall, _ = KINDS[kind]
+        checks[f"{kind}.stream"] = not may_stall and not worst["stream_tokens_per_second"]
         checks[f"{kind}.outcomes"] = set(worst["outcomes"]) - {*expected, "hung_up"}
         checks[f"{kind}.kv_over_capacity"] = worst["kv_over_capacity"]
         for name in ("health_stall", "stream_stall"):

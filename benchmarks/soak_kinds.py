@@ -7,7 +7,7 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack, closing, suppress
-from itertools import count, cycle
+from itertools import count
 from typing import NamedTuple
 
 import httpx
@@ -74,15 +74,16 @@ class Kind(NamedTuple):
     run: Callable
     expected: tuple[str, ...]  # the outcomes that are right, beside hanging up
     may_stall: bool  # it overloads the server, so the stream and /health have to share
+    finishes: bool  # its turn lasts until its last reply, however long that takes
 
 
 KINDS: dict[str, Kind] = {}
 
 
-def kind(*refusals: int, may_stall: bool = False) -> Callable:
+def kind(*refusals: int, may_stall: bool = False, finishes: bool = False) -> Callable:
     def register(run: Callable) -> Callable:
         expected = ("answered", *(f"status_{status}" for status in refusals))
-        KINDS[run.__name__] = Kind(run, expected, may_stall)
+        KINDS[run.__name__] = Kind(run, expected, may_stall, finishes)
         return run
 
     return register
@@ -242,16 +243,15 @@ async def abandoned_tokenize(load: Load) -> None:
         await load.bystander(*large_tokenize(70_000))
 
 
-@kind()
+@kind(finishes=True)
 async def tokens(load: Load) -> None:
     """`/tokenize` and `/detokenize` at the limit of a body."""
     path, body = large_tokenize()
-    while True:
-        await load.post("/detokenize", {"tokens": [7] * (BODY_BYTES // 2)})
-        await load.post(path, body | {"return_token_strs": True})
+    await load.post("/detokenize", {"tokens": [7] * (BODY_BYTES // 2)})
+    await load.post(path, body | {"return_token_strs": True})
 
 
-@kind(400)
+@kind(400, finishes=True)
 async def large_bodies(load: Load) -> None:
     """Bodies at the limit, made of as many values as fit."""
     keys = dict.fromkeys(map("{:x}".format, range(BODY_BYTES // 10)), 0)
@@ -265,24 +265,24 @@ async def large_bodies(load: Load) -> None:
         (EMBED, {"input": [0.5] * (BODY_BYTES // 4)}),
         ("/rerank", {"query": "a", "documents": ["a"] * (BODY_BYTES // 4)}),
     ]
-    for path, body in cycle(cases):
+    for path, body in cases:
         await load.post(path, body)
 
 
-@kind()
+@kind(finishes=True)
 async def prompt_logprobs(load: Load) -> None:
     """Replies that list a million prompt tokens and rivals: 372 x 21 for each of 128 answers."""
     echo = {"echo": True, "logprobs": 20}
-    for form in cycle([{"prompt_logprobs": 20}, echo, echo | {"stream": True}]):
+    for form in ({"prompt_logprobs": 20}, echo, echo | {"stream": True}):
         prompt = [load.rng.randrange(10, 300) for _ in range(372)]
         await load.post(TEXT, {"prompt": prompt, "n": 128, "max_tokens": 0} | form)
 
 
-@kind()
+@kind(finishes=True)
 async def pooling_reply(load: Load) -> None:
     """Replies of 8.4 million numbers, from a model whose vectors have 384."""
     body = {"model": "embedder", "task": "token_embed", "input": [[7] * 128] * 170}
-    for encoding in cycle(["float", "base64"]):
+    for encoding in ("float", "base64"):
         await load.post("/pooling", body | {"encoding_format": encoding})
 
 

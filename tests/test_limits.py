@@ -21,7 +21,7 @@ from dunnock.jobs.texts import read_texts
 from dunnock.sampling.grammars import grammar_of
 from dunnock.server import connection, models
 from dunnock.server.config import model_entries
-from dunnock.server.settings import Settings
+from dunnock.server.settings import ServerSettings
 from dunnock.text.chat import budget
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.chat.sandbox import Template
@@ -239,14 +239,14 @@ ELSEWHERE = {
         "server/test_connection",
     ),
     "Answers waiting for one model": (models.DEFAULT_QUEUE_SIZE, "server/test_transport"),
-    "Open POST requests": (Settings.max_open_requests, "server/test_transport"),
+    "Open POST requests": (ServerSettings.max_open_requests, "server/test_transport"),
     "Seconds for all of a request's headers to come": (
-        Settings.head_seconds,
+        ServerSettings.head_seconds,
         "server/test_connection",
     ),
-    "Seconds of pause in sending a body": (Settings.stall_seconds, "server/test_transport"),
+    "Seconds of pause in sending a body": (ServerSettings.stall_seconds, "server/test_transport"),
     "Seconds of pause in reading a reply, once buffers are full": (
-        Settings.stall_seconds,
+        ServerSettings.stall_seconds,
         "server/test_transport",
     ),
 }

@@ -71,5 +71,5 @@ def test_a_model_is_immutable():
 
 
 def test_public_names_load_on_first_use():
-    code = "import dunnock.cli, sys; print(*{'numpy', 'llvmlite', 'fastapi'} & set(sys.modules))"
+    code = "import dunnock.cli, sys; print(*{'numpy', 'llvmlite', 'starlette'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""

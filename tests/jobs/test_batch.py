@@ -13,7 +13,7 @@ from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.jobs.batch import open_job
 from dunnock.jobs.batch_output import Output, model_key, open_output, request_key
 from dunnock.jobs.lines import MAX_ROW_CHARACTERS
-from dunnock.jobs.responder import Reply, Request, Responder
+from dunnock.jobs.responder import Reply, Responder, RouteCall
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
 from tests.jobs.batches import at_call, by_id, ended, request, results, start, steady, write
@@ -190,10 +190,10 @@ def test_an_input_that_changes_in_mid_job_is_noticed(source, out, lines):
 def test_the_scheduler_is_kept_full_and_little_is_read_ahead():
     read, busy = [], []
     body = json.dumps({"prompt": "a", "max_tokens": 8, "ignore_eos": True})
-    requests = (read.append(key) or Request(key, TEXT, body) for key in range(10**6))
+    requests = (read.append(key) or RouteCall(key, TEXT, body) for key in range(10**6))
     options = {"backend": "reference", "max_concurrent": 8}
     with closing(Responder("tiny", str(tiny_folder()), options)) as responder:
-        responder._llm.on_step(lambda report: busy.append(report.tokens))
+        responder._llm.engine.batcher.on_step = lambda report: busy.append(report.tokens)
         with closing(responder.replies(requests)) as replies:
             for count, _ in zip(range(40), replies, strict=False):
                 assert len(read) <= count + 128
@@ -206,7 +206,7 @@ def test_a_dead_engine_is_not_blamed_on_the_requests():
         with Steps(responder._llm) as steps:
             steps.fault = SystemExit()
         with pytest.raises(SchedulerError, match=r"^the engine has stopped: SystemExit"):
-            list(responder.replies([Request(0, TEXT, body)]))
+            list(responder.replies([RouteCall(0, TEXT, body)]))
 
 
 @pytest.mark.heavy

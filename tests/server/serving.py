@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from dunnock.server.models import ModelEntry, Models, load_models
 from dunnock.server.running import Server, bind
-from dunnock.server.settings import Settings
+from dunnock.server.settings import ServerSettings
 
 CHAT, TEXT = "/v1/chat/completions", "/v1/completions"
 HELLO = [{"role": "user", "content": "Hello world"}]
@@ -73,11 +73,11 @@ def serving(sources, options=None, **settings):
     sources = sources if isinstance(sources, dict) else {"tiny": sources}
     options = {"backend": "reference", **(options or {})}
     models = load_models([ModelEntry(name, str(at), options) for name, at in sources.items()])
-    settings = Settings(**{"port": 0, "drain_seconds": 0, **settings})
+    settings = ServerSettings(**{"port": 0, "drain_seconds": 0, **settings})
     with bind(settings) as listener:
         port = listener.getsockname()[1]
         server = Server(models, settings, listener)
-        thread = threading.Thread(target=server.run, args=([listener],))
+        thread = threading.Thread(target=server.run)
         thread.start()
         try:
             until(lambda: server.started)

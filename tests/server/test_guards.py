@@ -6,7 +6,7 @@ import pytest
 
 from dunnock.errors import InvalidRequest
 from dunnock.server.routes import ROUTES
-from dunnock.server.settings import Settings
+from dunnock.server.settings import ServerSettings
 from tests.server.serving import CHAT, HELLO, JSON, TEXT, error_of, serving, until
 
 KEY = "sesame-123"
@@ -143,4 +143,4 @@ def test_logs_carry_the_request_id_and_none_of_the_text(served, caplog, monkeypa
 )
 def test_a_setting_that_cannot_work_is_refused(settings):
     with pytest.raises(InvalidRequest):
-        Settings(**settings)
+        ServerSettings(**settings)

@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from dunnock.errors import InferenceError
+from dunnock.server.route import respond
 from dunnock.server.routes import ROUTES
 from tests.server.serving import CHAT, HELLO, PATIENCE, TEXT, Steps, error_of, serving, until
 from tests.tiny import tiny_model
@@ -165,7 +166,7 @@ def test_requests_that_outlast_the_drain_are_told(folder):
         until(lambda: served.metric("dunnock_requests") == 2)
         served.server.stop()
         until(lambda: served.llm.engine._is_stopping)
-        until(lambda: not any(each.is_serving() for each in served.server.servers))
+        until(lambda: served.server._listener.fileno() == -1)
         steps.allow()
         assert "shutting down" in error_of(whole.result(), 503)["message"]
         assert "shutting down" in streamed.result()[-1]["error"]["message"]
@@ -196,5 +197,7 @@ def test_metrics_count_what_was_served(folder):
 def test_a_route_needs_no_http(served):
     [route] = [route for route in ROUTES if route.path == TEXT]
     body = SHORT | {"temperature": 0}
-    reply = asyncio.run(route.respond(served.models, json.dumps(body).encode(), "id"))
+    reply = json.loads(
+        "".join(asyncio.run(respond(served.models, route, json.dumps(body).encode(), "")))
+    )
     assert reply["choices"] == served.http.post(TEXT, json=body).json()["choices"]

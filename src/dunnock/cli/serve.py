@@ -64,10 +64,10 @@ def serve(
     from dunnock.pooling.config import read_config
     from dunnock.server import running
     from dunnock.server.config import model_entries
-    from dunnock.server.settings import Settings
+    from dunnock.server.settings import ServerSettings
 
     # An empty variable is refused and not taken as unset, which would leave the server open.
-    settings = Settings(**{"api_key": os.environ.get(_KEY_VARIABLE), **server.given()})
+    settings = ServerSettings(**{"api_key": os.environ.get(_KEY_VARIABLE), **server.given()})
     entries = model_entries(models or (), flags.given(), config)
     if pooler_config is not None:
         shared = read_config(pooler_config)

@@ -10,10 +10,10 @@ from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.batch_input import read_entry, request_lines
 from dunnock.jobs.batch_output import Output, request_key
-from dunnock.jobs.responder import Reply, Request
+from dunnock.jobs.responder import Reply, RouteCall
 from dunnock.progress import track
 
-Respond = Callable[[Iterable[Request]], Generator[Reply, None, None]]
+Respond = Callable[[Iterable[RouteCall]], Generator[Reply, None, None]]
 
 # A row for each line of the input. `custom_id` is JSON, and null unless the line is its first use.
 # `repeat` is then 0. `failed` is null until the line has a result.
@@ -76,7 +76,7 @@ class Job:
         if self.done < self.total:
             raise self._changed()
 
-    def _requests(self, output: Output) -> Iterator[Request]:
+    def _requests(self, output: Output) -> Iterator[RouteCall]:
         """The lines that are still to do. One with a fault gets its result here."""
         for line in request_lines(self._path):
             query = "SELECT key, repeat, failed FROM requests WHERE line = ? AND digest = ?"
@@ -92,7 +92,7 @@ class Job:
                 why = f"custom_id {shown(custom_id)} is taken by line {self._first_use(custom_id)}"
                 custom_id, fault = None, ("duplicate_custom_id", why)
             if fault is None:
-                yield Request(line.line, entry.url, entry.body)
+                yield RouteCall(line.line, entry.url, entry.body)
             else:
                 self._count(output.add(key, custom_id, (fault[0], f"line {line.line}: {fault[1]}")))
 

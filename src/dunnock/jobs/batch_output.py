@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.responder import Reply
-from dunnock.server.route import to_json
+from dunnock.server.encoding import to_json
 from dunnock.writing import locked, write_all
 
 _PREFIX = "batch_req_1_"

@@ -11,7 +11,7 @@ import ray
 from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.embedding import Embedded, Embedder
 from dunnock.jobs.lines import Row
-from dunnock.jobs.responder import Reply, Request, Responder
+from dunnock.jobs.responder import Reply, Responder, RouteCall
 from dunnock.jobs.stages import Columns, EmbedStage, RespondStage
 
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class RayResponder:
             placement, lambda: Responder(model, source, placement.options(given)).identity
         )
 
-    def replies(self, requests: Iterable[Request]) -> Generator[Reply, None, None]:
+    def replies(self, requests: Iterable[RouteCall]) -> Generator[Reply, None, None]:
         rows = (request._asdict() for request in requests)
         for block in _mapped(self._placement, self._make, rows, ("url", "body"), in_order=False):
             columns = (block[name] for name in ("key", "request_id", "status_code", "response"))

@@ -9,7 +9,7 @@ import logging
 import socket
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from ray import serve
@@ -21,12 +21,12 @@ from dunnock.errors import InferenceError, SchedulerError
 from dunnock.jobs.affinity import prefix_key
 from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.ray_data import ask
-from dunnock.server.errors import ApiError, api_error
+from dunnock.server.errors import SHUTTING_DOWN, ApiError, api_error
 from dunnock.server.models import DEFAULT_QUEUE_SIZE, ModelEntry, Models, load_models
-from dunnock.server.route import Json, Route, Stream
+from dunnock.server.route import Route, Stream, respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.running import Server
-from dunnock.server.settings import Settings
+from dunnock.server.settings import ServerSettings
 
 _ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
 _ROUTES = {(route.method, route.path): route for route in ROUTES}
@@ -53,7 +53,7 @@ class Replica:
     ) -> AsyncGenerator[tuple[str, Any], None]:
         """A whole reply, or the start of a stream and then its events. An error ends either."""
         try:
-            reply = await _ROUTES[route].respond(self._models, body, request_id)
+            reply = await respond(self._models, _ROUTES[route], body, request_id)
             if not isinstance(reply, Stream):
                 yield "reply", reply
                 return
@@ -82,7 +82,10 @@ class _Replicas(Models):
         self._handle = handle.options(method_name="respond", stream=True)
         self._open: set[Any] = set()
 
-    async def respond(self, route: Route, body: bytes, request_id: str) -> Json | Stream:
+    async def forward(self, route: Route, body: bytes, request_id: str) -> list[str] | Stream:
+        if route.path == "/health":
+            await self._check_health()
+            return await respond(self, route, body, request_id)
         key = await asyncio.to_thread(prefix_key, body) or request_id
         handle = self._handle.options(session_id=key)
         messages = handle.remote((route.method, route.path), body, request_id)
@@ -97,7 +100,7 @@ class _Replicas(Models):
                 yield text
 
         try:
-            reply: Json | None = await _next(messages)
+            reply: list[str] | None = await _next(messages)
         except BaseException:
             cancel()
             raise
@@ -106,7 +109,7 @@ class _Replicas(Models):
         self._open.discard(messages)
         return reply
 
-    async def check_health(self) -> None:
+    async def _check_health(self) -> None:
         """Asks Ray and not a replica, which may be too busy to be asked."""
         found = (await asyncio.to_thread(serve.status)).applications.get(self._application)
         deployments = found.deployments.values() if found else ()
@@ -131,24 +134,17 @@ async def _next(messages: Any) -> Any:
     except asyncio.CancelledError:
         if (task := asyncio.current_task()) and task.cancelling():
             raise
-        raise SchedulerError("the server is shutting down") from None
+        raise SchedulerError(SHUTTING_DOWN) from None
     if kind == "error":
         raise ApiError(*value)
     return value
 
 
-@dataclass(frozen=True)
-class _Forwarded(Route):
-    async def respond(self, models: Models, body: bytes, request_id: str) -> Json | Stream:
-        assert isinstance(models, _Replicas)
-        if self.path != "/health":
-            return await models.respond(self, body, request_id)
-        await models.check_health()
-        return await super().respond(models, body, request_id)
-
-
 def serve_replicas(
-    entries: Sequence[ModelEntry], settings: Settings, listener: socket.socket, placement: Placement
+    entries: Sequence[ModelEntry],
+    settings: ServerSettings,
+    listener: socket.socket,
+    placement: Placement,
 ) -> None:
     """Be the process's server until SIGTERM or Ctrl-C, and then remove the replicas."""
     entries = [
@@ -184,9 +180,8 @@ def serve_replicas(
             handle = serve.run(deployment.bind(entries, placement), name=name, route_prefix=None)
         except RuntimeError as error:
             raise InferenceError(f"the replicas did not start: {error}") from None
-        routes = [_Forwarded(**vars(route)) for route in ROUTES]
-        names = [entry.name for entry in entries]
-        Server(_Replicas(name, handle), settings, listener, routes, names).run([listener])
+        replicas, names = _Replicas(name, handle), [entry.name for entry in entries]
+        Server(replicas, settings, listener, replicas.forward, names).run()
     finally:
         with suppress(RayError):
             serve.delete(name)

@@ -8,17 +8,18 @@ from typing import Any, NamedTuple
 
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest, SchedulerError
+from dunnock.server.encoding import to_json
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models
-from dunnock.server.route import Stream, new_request_id, to_json
-from dunnock.server.routes import ROUTES
+from dunnock.server.route import Stream, new_request_id, respond
+from dunnock.server.routes import ROUTES, dialect_of
 from dunnock.stopping import WAKE_SECONDS, deferring_signals
 
 _ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
 
 
-class Request(NamedTuple):
+class RouteCall(NamedTuple):
     key: int  # the caller's, to tell the replies apart
     url: str
     body: str  # JSON
@@ -42,7 +43,7 @@ class Responder:
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
         self.identity = self._llm.model.identity
 
-    def replies(self, requests: Iterable[Request]) -> Generator[Reply, None, None]:
+    def replies(self, requests: Iterable[RouteCall]) -> Generator[Reply, None, None]:
         """As they finish, reading only a little ahead. Raises if the engine dies."""
         waiting, loop = iter(requests), self._runner.get_loop()
         running: set[asyncio.Task[Reply]] = set()
@@ -64,21 +65,22 @@ class Responder:
             for task in running:
                 task.cancel()
 
-    async def _reply(self, request: Request) -> Reply:
+    async def _reply(self, request: RouteCall) -> Reply:
         request_id = new_request_id()
         try:
             if request.url not in _ROUTES:
                 why = f"there is no route {shown(request.url)}; there are {', '.join(_ROUTES)}"
                 raise ApiError(404, "route_not_found", why)
             body = request.body.encode(errors="surrogatepass")
-            reply = await _ROUTES[request.url].respond(self._models, body, request_id)
+            reply = await respond(self._models, _ROUTES[request.url], body, request_id)
             if isinstance(reply, Stream):
                 reply.cancel()
                 raise InvalidRequest("a batch cannot stream; leave stream out", param="stream")
-            return Reply(request.key, request_id, 200, to_json(reply))
+            return Reply(request.key, request_id, 200, "".join(reply))
         except Exception as error:
             told = api_error(error, request_id)
-            return Reply(request.key, request_id, told.status, to_json(told.body()))
+            text = to_json(dialect_of(request.url).error_body(told))
+            return Reply(request.key, request_id, told.status, text)
 
     def close(self) -> None:
         with deferring_signals(), self._runner:

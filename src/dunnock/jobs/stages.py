@@ -11,7 +11,7 @@ from dunnock.core.model import Source
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.embedding import Embedder
 from dunnock.jobs.lines import Row
-from dunnock.jobs.responder import Request, Responder
+from dunnock.jobs.responder import Responder, RouteCall
 
 __all__ = ["EmbedStage", "RespondStage"]
 
@@ -31,7 +31,7 @@ class RespondStage:
     def __call__(self, batch: Columns) -> dict[str, Any]:
         pairs = zip(_column(batch, "url"), _column(batch, "body"), strict=True)
         requests = (
-            Request(row, str(url), body if isinstance(body, str) else "null")
+            RouteCall(row, str(url), body if isinstance(body, str) else "null")
             for row, (url, body) in enumerate(pairs)
         )
         replies = sorted(self._responder.replies(requests))

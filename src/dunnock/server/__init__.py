@@ -1,5 +1,5 @@
-"""The HTTP server.
+"""The HTTP server: transport and guards here, and a folder of routes for each dialect.
 
-`routes` turns a request's body into a reply and knows nothing of HTTP, so that a file of requests
-can go through it too. `app`, `transport`, `guards` and `running` put it on a socket.
+A route turns a body into a reply and knows nothing of HTTP, so a file of requests can go through it
+too. `app`, `transport`, `guards`, `connection` and `running` put the routes on a socket.
 """

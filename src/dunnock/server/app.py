@@ -1,35 +1,45 @@
-"""The routes and their guards, as one ASGI application."""
+"""The routes, the pages and their guards, as one ASGI application."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.resources import files
 
-from fastapi import FastAPI
-from starlette.exceptions import HTTPException
+from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
-from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from dunnock.checks import shown
 from dunnock.server import guards, openapi
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import CONTENT_TYPE, Metrics
-from dunnock.server.models import Models
-from dunnock.server.page import add_page
-from dunnock.server.route import Route
-from dunnock.server.routes import ROUTES
-from dunnock.server.settings import Settings
-from dunnock.server.transport import RouteResponse, error_response
+from dunnock.server.route import Respond
+from dunnock.server.routes import ROUTES, dialect_of
+from dunnock.server.settings import ServerSettings
+from dunnock.server.transport import RECORD, RouteApp, send_error
+
+# Only the web page's own files run, and a browser refuses any attempt to set markup from a string.
+_WEB_POLICY = (
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+    "require-trusted-types-for 'script'; trusted-types 'none'"
+)
+# These do not come from `mimetypes`, which on Windows repeats whatever the registry says.
+_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
 
 
 def build_app(
-    models: Models, settings: Settings, *, on_loopback: bool, routes: Sequence[Route] = ROUTES
+    respond: Respond, metrics: Metrics, settings: ServerSettings, *, on_loopback: bool
 ) -> ASGIApp:
-    metrics = Metrics(models)
+    endpoints = [_Endpoint(r.path, RouteApp(r, respond, settings), r.method) for r in ROUTES]
+    endpoints += _pages(metrics, needs_key=settings.api_key is not None)
+    router = routing.Router(
+        [routing.Route(each.path, each) for each in endpoints], default=_no_route
+    )
     # From the inside out. A browser's preflight carries no key, so CORS comes before that check.
-    api = _api(models, settings, metrics, routes)
-    app: ASGIApp = guards.OpenLimit(api, settings.max_open_requests)
+    app = guards.limiting_posts(router, settings.max_open_requests)
     if settings.api_key is not None:
-        app = guards.KeyCheck(app, settings.api_key)
+        app = guards.checking_key(app, settings.api_key)
     if settings.cors_origins:
         app = CORSMiddleware(
             app,
@@ -39,42 +49,45 @@ def build_app(
             expose_headers=("Retry-After", "X-Request-Id"),
         )
     if on_loopback or settings.allowed_hosts:
-        app = guards.HostCheck(app, (*settings.allowed_hosts, settings.host))
-    return guards.Logged(app, metrics)
+        app = guards.checking_host(app, (*settings.allowed_hosts, settings.host))
+    return guards.logged(app, metrics, dialect_of)
 
 
-def _api(models: Models, settings: Settings, metrics: Metrics, routes: Sequence[Route]) -> FastAPI:
-    api = FastAPI(openapi_url=None, exception_handlers={HTTPException: _no_route})
-    document = openapi.document(routes, needs_key=settings.api_key is not None)
-    page = openapi.page(document)
+@dataclass(frozen=True)
+class _Endpoint:
+    path: str
+    app: ASGIApp
+    method: str = "GET"
 
-    def endpoint(route: Route) -> Callable[[], Awaitable[Response]]:
-        async def respond() -> Response:
-            return RouteResponse(route, models, settings)
-
-        return respond
-
-    for route in routes:
-        methods = ["GET", "HEAD"] if route.method == "GET" else [route.method]
-        api.add_api_route(route.path, endpoint(route), methods=methods)
-
-    @api.get("/metrics")
-    async def show_metrics() -> Response:
-        return Response(metrics.text(), media_type=CONTENT_TYPE)
-
-    @api.get("/openapi.json")
-    async def show_document() -> Response:
-        return JSONResponse(document)
-
-    @api.get("/docs")
-    async def show_page() -> Response:
-        return HTMLResponse(page, headers={"Content-Security-Policy": openapi.PAGE_POLICY})
-
-    add_page(api)
-    return api
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope[RECORD].route = self.path.replace(":path}", "}")
+        allowed = ("GET", "HEAD") if self.method == "GET" else (self.method,)
+        if scope["method"] in allowed:
+            return await self.app(scope, receive, send)
+        headers = {"Allow": ", ".join(allowed)}
+        error = ApiError(405, "method_not_allowed", _unknown(scope), headers=headers)
+        await send_error(error, scope, receive, send)
 
 
-async def _no_route(request: Request, error: HTTPException) -> Response:
-    why = f"there is no route {request.method:.16} {shown(request.scope['path'])}; /docs lists them"
-    code = "method_not_allowed" if error.status_code == 405 else "route_not_found"
-    return error_response(request.scope, ApiError(error.status_code, code, why), error.headers)
+def _pages(metrics: Metrics, *, needs_key: bool) -> Iterator[_Endpoint]:
+    async def show_metrics(scope: Scope, receive: Receive, send: Send) -> None:
+        await Response(metrics.text(), media_type=CONTENT_TYPE)(scope, receive, send)
+
+    yield _Endpoint("/metrics", show_metrics)
+    document = openapi.document(ROUTES, needs_key=needs_key)
+    yield _Endpoint("/openapi.json", JSONResponse(document))
+    headers = {"Content-Security-Policy": openapi.PAGE_POLICY}
+    yield _Endpoint("/docs", HTMLResponse(openapi.page(document), headers=headers))
+    headers = {"Content-Security-Policy": _WEB_POLICY, "Cache-Control": "no-cache"}
+    for file in (files(__package__) / "web").iterdir():
+        if kind := _TYPES.get(file.name.rpartition(".")[2]):
+            path = "/" if file.name == "index.html" else f"/web/{file.name}"
+            yield _Endpoint(path, Response(file.read_bytes(), headers=headers, media_type=kind))
+
+
+async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:
+    await send_error(ApiError(404, "route_not_found", _unknown(scope)), scope, receive, send)
+
+
+def _unknown(scope: Scope) -> str:
+    return f"there is no route {scope['method']:.16} {shown(scope['path'])}; /docs lists them"

@@ -32,6 +32,8 @@ class Fields(BaseModel):
     inert: ClassVar[frozenset[str]] = frozenset()
     # Features that the server lacks, each with the values that leave it off.
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Fields that may need a grammar to be compiled.
+    grammar_fields: ClassVar[tuple[str, ...]] = ()
 
     @model_validator(mode="before")
     @classmethod
@@ -50,7 +52,7 @@ class Fields(BaseModel):
         return {name: _whole(value) for name, value in data.items() if name in known}
 
 
-class Request(Fields):
+class Body(Fields):
     model: str | None = Field(None, description="Any name will do when one model is loaded.")
 
 
@@ -61,7 +63,7 @@ class _Unsupported(Exception):
 R = TypeVar("R", bound=Fields)
 
 
-def read_request(schema: type[R], body: bytes) -> R:
+def read_body(schema: type[R], body: bytes) -> R:
     """Raises `InvalidRequest`, with the field at fault as its `param`."""
     try:
         data = json.loads(body, object_pairs_hook=_without_repeats)

@@ -1,13 +1,14 @@
-"""The one place where an error gets its status and its shape."""
+"""The one place where an error gets its status and code. A dialect gives it its shape."""
 
 import logging
 import traceback
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
 
 from dunnock import errors
 
 _log = logging.getLogger(__name__)
+
+SHUTTING_DOWN = "the server is shutting down"
 
 # The first that matches wins.
 _KINDS: tuple[tuple[type[Exception], int, str], ...] = (
@@ -20,7 +21,6 @@ _KINDS: tuple[tuple[type[Exception], int, str], ...] = (
     (errors.SchedulerError, 503, "engine_stopped"),
     (errors.DunnockError, 500, "inference_failed"),
 )
-_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 @dataclass(eq=False)
@@ -31,16 +31,10 @@ class ApiError(errors.DunnockError):
     code: str
     message: str
     param: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.message
-
-    def body(self) -> dict[str, Any]:
-        usual = "server_error" if self.status >= 500 else "invalid_request_error"
-        kind = _TYPES.get(self.status, usual)
-        return {
-            "error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}
-        }
 
 
 def api_error(error: Exception, request_id: str) -> ApiError:

@@ -6,31 +6,28 @@ import hashlib
 import hmac
 import logging
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import Metrics
+from dunnock.server.route import ApiDialect
 from dunnock.server.settings import host_name, is_loopback
-from dunnock.server.transport import RECORD, Record, error_response
+from dunnock.server.transport import RECORD, Record, send_error
 
 _log = logging.getLogger(__name__)
-_OPEN_PATHS = ("/health",)
 _PAGES = ("/", "/docs")
 _POLLED_PATHS = ("/engine", "/health", "/metrics")
 
 
-class Logged:
-    """Gives each request an id, a line in the log and a count."""
+def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialect]) -> ASGIApp:
+    """Gives each request its record, a line in the log and a count."""
 
-    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
-        self._app = app
-        self._metrics = metrics
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = scope[RECORD] = Record()
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        record = scope[RECORD] = Record(dialect_of(scope["path"]))
         started = time.perf_counter()
 
         async def send_with_id(message: Message) -> None:
@@ -44,84 +41,77 @@ class Logged:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_with_id)
+            await app(scope, receive, send_with_id)
         finally:
-            # The route's pattern and not the path, which is the client's text.
-            route = getattr(scope.get("route"), "path_format", "-")
-            self._metrics.count_reply(route, record.status)
-            is_routine = route in _POLLED_PATHS and record.status == 200
+            metrics.count_reply(record.route, record.status)
+            is_routine = record.route in _POLLED_PATHS and record.status == 200
             seconds = time.perf_counter() - started
-            line = f"{record.id} {route} {record.status} {seconds:.3f}s {record.fault}"
+            line = f"{record.id} {record.route} {record.status} {seconds:.3f}s {record.fault}"
             _log.log(logging.DEBUG if is_routine else logging.INFO, line.rstrip())
 
+    return guard
 
-class HostCheck:
+
+def checking_host(app: ASGIApp, allowed: Sequence[str]) -> ASGIApp:
     """Stops a web page from reaching the server by pointing its own name at loopback."""
+    names = frozenset(map(host_name, allowed)) - {""}
 
-    def __init__(self, app: ASGIApp, allowed: Sequence[str]) -> None:
-        self._app = app
-        self._allowed = frozenset(map(host_name, allowed)) - {""}
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         name = host_name(Headers(scope=scope).get("host", "localhost"))  # HTTP/1.0 needs none
-        app = self._app
-        if not is_loopback(name) and name not in self._allowed:
-            why = "the Host header does not name this server; --allowed-host adds a name"
-            app = error_response(scope, ApiError(400, "invalid_host", why))
-        await app(scope, receive, send)
+        if is_loopback(name) or name in names:
+            return await app(scope, receive, send)
+        why = "the Host header does not name this server; --allowed-host adds a name"
+        await send_error(ApiError(400, "invalid_host", why), scope, receive, send)
+
+    return guard
 
 
-class KeyCheck:
-    def __init__(self, app: ASGIApp, key: str) -> None:
-        self._app = app
-        self._digest = hashlib.sha256(key.encode()).digest()  # so that no length shows in timing
+def checking_key(app: ASGIApp, key: str) -> ASGIApp:
+    expected = hashlib.sha256(key.encode()).digest()  # a digest, so that timing shows no length
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self._app
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         digest = hashlib.sha256(_presented_key(scope)).digest()
-        if scope["path"] not in _OPEN_PATHS and not hmac.compare_digest(digest, self._digest):
-            why = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
-            # A browser answers Basic by asking for a password, which keeps the key out of URLs.
-            challenge = 'Basic realm="dunnock"' if scope["path"] in _PAGES else "Bearer"
-            error = ApiError(401, "invalid_api_key", why)
-            app = error_response(scope, error, {"WWW-Authenticate": challenge})
-        await app(scope, receive, send)
+        if scope["path"] == "/health" or hmac.compare_digest(digest, expected):
+            return await app(scope, receive, send)
+        why = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+        # A browser answers Basic by asking for a password, which keeps the key out of URLs.
+        challenge = 'Basic realm="dunnock"' if scope["path"] in _PAGES else "Bearer"
+        error = ApiError(401, "invalid_api_key", why, headers={"WWW-Authenticate": challenge})
+        await send_error(error, scope, receive, send)
+
+    return guard
 
 
 def _presented_key(scope: Scope) -> bytes:
     headers = Headers(scope=scope)
-    header = headers.get("authorization", "").encode("latin-1")
-    scheme, _, value = header.partition(b" ")
+    scheme, _, value = headers.get("authorization", "").encode("latin-1").partition(b" ")
     if scheme.lower() == b"bearer":
         return value.strip()
-    # A browser repeats a password unasked, so that form opens only what changes nothing, and what
-    # our own page sends: no other site may add a header to a request that carries the password.
+    # A browser resends a Basic password even for another site's requests. So it counts only for a
+    # GET, or beside the header that our own page adds and that no other site is allowed to.
     is_ours = headers.get("x-requested-with") == "dunnock"
     if scheme.lower() == b"basic" and (scope["method"] == "GET" or is_ours):
-        try:
+        with suppress(binascii.Error):
             return base64.b64decode(value).partition(b":")[2]
-        except binascii.Error:
-            pass
     return b""
 
 
-class OpenLimit:
-    """Bounds the requests that hold memory outside the queue: unsent bodies and unread replies."""
+def limiting_posts(app: ASGIApp, limit: int) -> ASGIApp:
+    """Bounds the open POST requests. Each holds a descriptor, and a body or an unread reply."""
+    count = 0
 
-    def __init__(self, app: ASGIApp, limit: int) -> None:
-        self._app = app
-        self._limit = limit
-        self._open = 0
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def guard(scope: Scope, receive: Receive, send: Send) -> None:
+        nonlocal count
         if scope["method"] != "POST":
-            await self._app(scope, receive, send)
-        elif self._open >= self._limit:
-            error = ApiError(429, "too_many_requests", f"{self._limit} requests are already open")
-            await error_response(scope, error)(scope, receive, send)
-        else:
-            self._open += 1
-            try:
-                await self._app(scope, receive, send)
-            finally:
-                self._open -= 1
+            return await app(scope, receive, send)
+        if count >= limit:
+            why, closing = f"{limit} requests are already open", {"Connection": "close"}
+            error = ApiError(429, "too_many_requests", why, headers=closing)
+            return await send_error(error, scope, receive, send)
+        count += 1
+        try:
+            await app(scope, receive, send)
+        finally:
+            count -= 1
+
+    return guard

@@ -16,6 +16,7 @@ from dunnock.pooling.recipe import GENERATE as GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
+from dunnock.server.workers import Workers
 
 DEFAULT_QUEUE_SIZE = 1024
 
@@ -44,6 +45,7 @@ class ServedModel:
 class Models:
     def __init__(self, served: Sequence[ServedModel]) -> None:
         self._by_name = {model.name: model for model in served}
+        self.workers = Workers()
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
@@ -91,6 +93,7 @@ class Models:
 
     async def close(self) -> None:
         """Requests that are under way fail with status 503."""
+        self.workers.close()
         for model in self:
             await model.llm.close()
 

@@ -9,7 +9,8 @@ from importlib.metadata import version
 
 from pydantic.json_schema import models_json_schema
 
-from dunnock.server.route import Json, Route
+from dunnock.server.encoding import Json
+from dunnock.server.route import Route
 
 # The page has no script and fetches nothing, so it works offline and no third party sees a key.
 PAGE_POLICY = "default-src 'none'; style-src 'unsafe-inline'; frame-ancestors 'none'"
@@ -20,22 +21,6 @@ _STYLE = (
     "padding:1rem}table{border-collapse:collapse;width:100%}td,th{border-top:1px solid #8886;"
     "padding:.3rem .6rem .3rem 0;text-align:left;vertical-align:top}h2{margin-top:2.5rem}"
 )
-_ERROR = {
-    "type": "object",
-    "required": ["error"],
-    "properties": {
-        "error": {
-            "type": "object",
-            "required": ["message", "type", "param", "code"],
-            "properties": {
-                "message": {"type": "string"},
-                "type": {"type": "string"},
-                "param": {"type": ["string", "null"]},
-                "code": {"type": "string"},
-            },
-        }
-    },
-}
 
 
 def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
@@ -43,7 +28,6 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
     _, found = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_SCHEMAS + "{model}"
     )
-    schemas = {**found["$defs"], "Error": _ERROR}
     paths: Json = {}
     for route in routes:
         operation = _operation(route)
@@ -59,15 +43,15 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
         "openapi": "3.1.0",
         "info": {"title": "dunnock", "version": version("dunnock")},
         "paths": paths,
-        "components": {"schemas": schemas, "securitySchemes": keys},
+        "components": {"schemas": found["$defs"], "securitySchemes": keys},
     }
 
 
 def _operation(route: Route) -> Json:
     replies: Json = {"application/json": {"schema": {"type": "object"}}}
     if "stream" in route.schema.model_fields:
-        replies["text/event-stream"] = {}
-    error = {"application/json": {"schema": {"$ref": _SCHEMAS + "Error"}}}
+        replies[route.dialect.stream_type] = {}
+    error = {"application/json": {"schema": route.dialect.error_schema}}
     operation: Json = {
         "summary": inspect.getdoc(route.handle),
         "parameters": [

@@ -1,90 +1,78 @@
 """What a route is, whatever carries its requests."""
 
-import asyncio
-import json
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
-from dunnock.server.body import Fields, read_request
+from dunnock.server.body import Fields, read_body
+from dunnock.server.encoding import Json, encode
+from dunnock.server.errors import ApiError
 from dunnock.server.models import Models
+from dunnock.server.workers import SMALL_BODY_BYTES
 
-Json = dict[str, Any]
 T = TypeVar("T")
 
-_LARGE_BODY = 64 * 1024
-# Tokenizing takes many times a text's size in memory, so large bodies take turns.
-_large_bodies = ThreadPoolExecutor(1, "dunnock-large-body")
 
-to_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+@dataclass(frozen=True)
+class ApiDialect:
+    """All that the transport needs to know of one vendor's API."""
+
+    error_body: Callable[[ApiError], Json]
+    error_schema: Json  # for the OpenAPI document
+    stream_type: str  # the media type of a streamed reply
+    stream_error: Callable[[ApiError], str]  # what ends a stream that fails after it has begun
 
 
 @dataclass(frozen=True)
 class Stream:
-    """A reply of server-sent events. Its reader calls `cancel` at the end, however that comes."""
+    """A streamed reply. Its reader calls `cancel` at the end, however that comes."""
 
-    events: AsyncGenerator[str, None]  # each is whole, with its closing blank line
+    events: AsyncGenerator[str, None]  # each is framed as the route's dialect requires
     cancel: Callable[[], None]
 
 
 @dataclass(frozen=True)
 class Exchange:
-    """What a handler has beside the request's fields."""
+    """What a handler has beside the body's fields."""
 
     models: Models
     id: str
     body_size: int
+    has_grammar: bool
 
     async def compute(self, work: Callable[..., T], *arguments: object) -> T:
         """Run work that grows with the request off the event loop, which all streams share."""
-        executor = _large_bodies if self.body_size > _LARGE_BODY else None
-        return await asyncio.get_running_loop().run_in_executor(executor, work, *arguments)
+        call = partial(work, *arguments)
+        return await self.models.workers.run(call, self.body_size, self.has_grammar)
 
 
 @dataclass(frozen=True)
 class Route:
     """`handle` takes an instance of `schema`. Its docstring goes on the OpenAPI page."""
 
+    dialect: ApiDialect
     method: str
     path: str
     schema: type[Fields]
     handle: Callable[[Any, Exchange], Awaitable[Json | Stream]]
 
-    async def respond(self, models: Models, body: bytes, request_id: str) -> Json | Stream:
-        """The reply to a JSON body. Cancelling this cancels the work.
 
-        Whatever refuses a request is raised here, before any stream starts, for `api_error`.
-        """
-        exchange = Exchange(models, request_id, len(body))
-        if len(body) > _LARGE_BODY:
-            request = await exchange.compute(read_request, self.schema, body)
-        else:
-            request = read_request(self.schema, body)
-        return await self.handle(request, exchange)
+Respond = Callable[[Route, bytes, str], Awaitable[list[str] | Stream]]
 
 
-async def encoded(reply: Json) -> str:
-    """`to_json`, giving way to other requests between the entries of a long `data` list."""
-    if not isinstance(reply.get("data"), list):
-        return to_json(reply)
-    entries, size = [], 0
-    for entry in reply["data"]:
-        entries.append(to_json(entry))
-        if (size := size + len(entries[-1])) > _LARGE_BODY:
-            size = 0
-            await asyncio.sleep(0)
-    rest = {name: value for name, value in reply.items() if name != "data"}
-    return f"{to_json(rest | {'data': []})[:-2]}{','.join(entries)}]}}"
+async def respond(models: Models, route: Route, data: bytes, request_id: str) -> list[str] | Stream:
+    """The reply to a JSON body, as chunks of JSON or as a stream. Cancelling this cancels the work.
+
+    Whatever refuses a request is raised here, before any stream starts.
+    """
+    read = partial(read_body, route.schema, data)
+    body = read() if len(data) <= SMALL_BODY_BYTES else await models.workers.run(read, len(data))
+    has_grammar = any(getattr(body, name) for name in body.grammar_fields)
+    reply = await route.handle(body, Exchange(models, request_id, len(data), has_grammar))
+    return reply if isinstance(reply, Stream) else await encode(reply)
 
 
 def new_request_id() -> str:
     return secrets.token_hex(12)
-
-
-def event(data: object) -> str:
-    return f"data: {to_json(data)}\n\n"
-
-
-DONE = "data: [DONE]\n\n"

@@ -3,31 +3,41 @@
 import asyncio
 import gc
 import logging
+import os
 import socket
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from types import FrameType
+from typing import Any
 
 import uvicorn
 
 from dunnock.errors import InvalidRequest
 from dunnock.server.app import build_app
-from dunnock.server.connection import MAX_HEAD_BYTES, impatient_protocol
+from dunnock.server.connection import (
+    MAX_HEAD_BYTES,
+    Connections,
+    limited_protocol,
+    raise_descriptor_limit,
+)
+from dunnock.server.metrics import Metrics
 from dunnock.server.models import ModelEntry, Models, load_models
-from dunnock.server.route import Route
-from dunnock.server.routes import ROUTES
-from dunnock.server.settings import Settings, is_loopback
+from dunnock.server.route import Respond, respond
+from dunnock.server.settings import ServerSettings, is_loopback
+from dunnock.server.workers import is_any_worker_running
 from dunnock.stopping import WAKE_SECONDS
 
 _log = logging.getLogger(__name__)
-_LAST_WORDS_SECONDS = 2  # for requests that outlast the drain to be told so
+_LAST_REPLY_SECONDS = 2  # for the error to reach the requests that outlast the drain
 
 
-def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
+def serve(entries: Sequence[ModelEntry], settings: ServerSettings) -> None:
     """Be the process's server until SIGTERM or Ctrl-C."""
-    with bind(settings) as listener:  # first, so that a port in use is told before a slow load
+    with bind(settings) as listener:  # first, so that a port in use is reported before a slow load
         if any(entry.options.get("backend", "cpu") == "cpu" for entry in entries):
             from dunnock.backends.cpu.jit.isa import choose
 
@@ -40,7 +50,10 @@ def serve(entries: Sequence[ModelEntry], settings: Settings) -> None:
         server = Server(models, settings, listener)
         gc.collect()
         gc.freeze()  # or each full collection stalls every stream to walk the vocabularies
-        server.run([listener])
+        server.run()
+    if is_any_worker_running():  # Python would wait for its native call, whose result nobody wants
+        logging.shutdown()
+        os._exit(0)
 
 
 async def _warm_up(models: Models) -> None:
@@ -50,14 +63,10 @@ async def _warm_up(models: Models) -> None:
     warming.result()
 
 
-def bind(settings: Settings) -> socket.socket:
+def bind(settings: ServerSettings) -> socket.socket:
     """A socket that holds the port, and refuses connections until the server is ready."""
     host, port = settings.host, settings.port
-    listener = socket.socket(
-        socket.AF_INET6 if ":" in host else socket.AF_INET,
-        socket.SOCK_STREAM,
-        socket.IPPROTO_TCP,  # asyncio turns Nagle's delay off only where this is named
-    )
+    listener = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         if sys.platform != "win32":  # there, it would let two servers share the port
             listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
@@ -74,24 +83,30 @@ class Server(uvicorn.Server):
     def __init__(
         self,
         models: Models,
-        settings: Settings,
+        settings: ServerSettings,
         listener: socket.socket,
-        routes: Sequence[Route] = ROUTES,
+        forward: Respond | None = None,
         names: Sequence[str] = (),
     ) -> None:
-        """`routes` and `names` are for models that run in other processes."""
+        """`forward` and `names` are for models that run in other processes."""
         self._names = ", ".join(names or [model.name for model in models])
         address, port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
-        self._models = models
+        self._models, self._listener = models, listener
         self._drain_seconds = settings.drain_seconds
         self._loop: asyncio.AbstractEventLoop | None = None
         self._stopping = asyncio.Event()
         if not is_loopback(address) and settings.api_key is None:
             _log.warning("anyone who can reach %s can use it, as there is no --api-key", self.url)
+        self._connections = Connections(raise_descriptor_limit())
+        # A tenth of the connections stay free for /health, and for refusing further requests.
+        if (most := self._connections.limit * 9 // 10) < settings.max_open_requests:
+            _log.warning("only %d requests can be open at once; raise `ulimit -n` for more", most)
+            settings = replace(settings, max_open_requests=most)
+        answer = forward or partial(respond, models)
         config = uvicorn.Config(
-            build_app(models, settings, on_loopback=is_loopback(address), routes=routes),
-            http=impatient_protocol(settings),
+            build_app(answer, Metrics(models), settings, on_loopback=is_loopback(address)),
+            http=limited_protocol(settings, self._connections),
             h11_max_incomplete_event_size=MAX_HEAD_BYTES,
             ws="none",
             lifespan="off",
@@ -105,11 +120,16 @@ class Server(uvicorn.Server):
         super().__init__(config)
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
+        self._listener.listen(self.config.backlog)
+        self._listener.setblocking(False)
+        protocol_class: Any = self.config.http_protocol_class
+        protocol = partial(protocol_class, self.config, self.server_state, app_state={})
+        self._accepting = asyncio.create_task(self._connections.accept(self._listener, protocol))
+        await super().startup(sockets=[])
         _log.info("serving %s at %s", self._names, self.url)
 
     async def main_loop(self) -> None:
-        """Wake once a second, for the Date header. uvicorn's own loop polls ten times as often."""
+        """Wake once a second, for the Date header. uvicorn would wake ten times as often."""
         self._loop = asyncio.get_running_loop()
         while not await self.on_tick(0):
             with suppress(TimeoutError):
@@ -130,11 +150,15 @@ class Server(uvicorn.Server):
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         _log.info("stopping; open requests have %d seconds to finish", self._drain_seconds)
         started = time.monotonic()
-        draining = asyncio.create_task(super().shutdown(sockets))
+        # Timers run after socket events. Cancelled before one, asyncio's accept logs a traceback.
+        asyncio.get_running_loop().call_later(0.001, self._accepting.cancel)
+        await asyncio.wait([self._accepting])
+        self._listener.close()
+        draining = asyncio.create_task(super().shutdown())
         while not draining.done() and time.monotonic() - started < self._drain_seconds:
             await asyncio.wait([draining], timeout=0.1)
         await self._models.close()
-        await asyncio.wait([draining], timeout=_LAST_WORDS_SECONDS)
+        await asyncio.wait([draining], timeout=_LAST_REPLY_SECONDS)
         for connection in list(self.server_state.connections):
             connection.transport.abort()
         await draining

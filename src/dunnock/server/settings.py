@@ -10,7 +10,7 @@ from dunnock.errors import InvalidRequest
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class ServerSettings:
     host: str = "127.0.0.1"
     port: int = 8000  # 0 takes any free port
     api_key: str | None = field(default=None, repr=False)

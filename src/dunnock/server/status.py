@@ -1,29 +1,39 @@
-"""`/v1/models` and `/health`"""
+"""`/v1/models`, `/health` and `/engine`"""
+
+import time
 
 from dunnock.errors import SchedulerError
-from dunnock.server.body import Fields, Request
+from dunnock.server.body import Body, Fields
+from dunnock.server.encoding import Json
 from dunnock.server.models import ServedModel
-from dunnock.server.route import Exchange, Json, Route
+from dunnock.server.openai.dialect import OPENAI
+from dunnock.server.route import Exchange, Route
 
 
-async def list_models(request: Fields, exchange: Exchange) -> Json:
+async def list_models(body: Fields, exchange: Exchange) -> Json:
     """List the models, each with its `tasks` and `max_model_len`."""
-    return {"object": "list", "data": [_described(model) for model in exchange.models]}
+    return {"object": "list", "data": [_model(model) for model in exchange.models]}
 
 
-async def show_model(request: Request, exchange: Exchange) -> Json:
+async def show_model(body: Body, exchange: Exchange) -> Json:
     """Describe one model."""
-    return _described(exchange.models.choose(request.model))
+    return _model(exchange.models.choose(body.model))
 
 
-async def health(request: Fields, exchange: Exchange) -> Json:
+async def health(body: Fields, exchange: Exchange) -> Json:
     """Answer 200 while every model's engine runs, and 503 once one has died. Needs no key."""
     if any(model.llm.failure for model in exchange.models):
         raise SchedulerError("an engine has stopped; the server's log says why")
     return {"status": "ok"}
 
 
-def _described(model: ServedModel) -> Json:
+async def show_engines(body: Fields, exchange: Exchange) -> Json:
+    """Give each model's last minute, with no text, as the web page draws it. Provisional."""
+    now = time.perf_counter()
+    return {"models": [_engine(model, now) for model in exchange.models]}
+
+
+def _model(model: ServedModel) -> Json:
     return {
         "id": model.name,
         "object": "model",
@@ -34,8 +44,24 @@ def _described(model: ServedModel) -> Json:
     }
 
 
+def _engine(model: ServedModel, now: float) -> Json:
+    stats = model.llm.stats()
+    return {
+        "id": model.name,
+        "waiting": stats.queue_depth,
+        "prefilling": stats.active_count - stats.decoding_count,
+        "decoding": stats.decoding_count,
+        "kv_used_tokens": stats.kv_used_tokens,
+        "kv_cached_tokens": stats.kv_cached_tokens,
+        "kv_capacity_tokens": stats.kv_capacity_tokens if model.llm.model.is_causal else 0,
+        "seconds": model.activity.seconds(now),
+        "requests": model.activity.requests(model.llm.engine.batcher.unfinished(), now),
+    }
+
+
 ROUTES = (
-    Route("GET", "/v1/models", Fields, list_models),
-    Route("GET", "/v1/models/{model:path}", Request, show_model),
-    Route("GET", "/health", Fields, health),
+    Route(OPENAI, "GET", "/v1/models", Fields, list_models),
+    Route(OPENAI, "GET", "/v1/models/{model:path}", Body, show_model),
+    Route(OPENAI, "GET", "/health", Fields, health),
+    Route(OPENAI, "GET", "/engine", Fields, show_engines),
 )

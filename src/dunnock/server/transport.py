@@ -1,114 +1,104 @@
-"""Carries a route over HTTP. Plain ASGI throughout, so that no layer hides a disconnect."""
+"""Carries a route over HTTP. It is plain ASGI throughout, so that no layer hides a disconnect."""
 
 import asyncio
-from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field
 
-from starlette.requests import ClientDisconnect, Request
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from dunnock.errors import InvalidRequest
+from dunnock.server.encoding import CHUNK_BYTES, to_json
 from dunnock.server.errors import ApiError, api_error
-from dunnock.server.models import Models
-from dunnock.server.route import DONE, Route, Stream, encoded, event, new_request_id, to_json
-from dunnock.server.settings import Settings
+from dunnock.server.route import ApiDialect, Respond, Route, Stream, new_request_id
+from dunnock.server.settings import ServerSettings
 
-RECORD = "dunnock.record"  # the key in a request's scope
-_STREAM_HEADERS = [
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
-]
+RECORD = "dunnock.record"  # the key of a request's `Record` in its ASGI scope
 
 
 @dataclass
 class Record:
-    """What the log says of a request. It holds nothing that the client wrote."""
+    """What the guards and the log know of a request. It holds nothing that the client wrote."""
 
+    dialect: ApiDialect
     id: str = field(default_factory=new_request_id)
+    route: str = "-"  # the pattern that the path matched
     status: int = 499  # nginx's number for a client that left first
     fault: str = ""
 
 
-def record_of(scope: Scope) -> Record:
+async def send_error(error: Exception, scope: Scope, receive: Receive, send: Send) -> None:
     record: Record = scope[RECORD]
-    return record
+    told = api_error(error, record.id)
+    record.fault = told.code
+    headers = {"Retry-After": "1", **told.headers} if told.status == 429 else told.headers
+    body = to_json(record.dialect.error_body(told))
+    await Response(body, told.status, headers, "application/json")(scope, receive, send)
 
 
-def error_response(
-    scope: Scope, error: ApiError, headers: Mapping[str, str] | None = None
-) -> Response:
-    record_of(scope).fault = error.code
-    retry = {"Retry-After": "1"} if error.status == 429 else {}
-    body = to_json(error.body())
-    return Response(body, error.status, {**retry, **(headers or {})}, "application/json")
-
-
-class RouteResponse(Response):
+@dataclass(frozen=True)
+class RouteApp:
     """Reads the body, runs the route and sends its reply, all only while the client is there."""
 
-    def __init__(self, route: Route, models: Models, settings: Settings) -> None:
-        super().__init__()
-        self._route = route
-        self._models = models
-        self._settings = settings
+    route: Route
+    respond: Respond
+    settings: ServerSettings
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        record = record_of(scope)
         try:
-            body = await self._read(Request(scope, receive))
-        except ClientDisconnect:
-            record.fault = "disconnected"
-            return
+            body = await self._read(scope, receive)
         except (ApiError, InvalidRequest) as error:
-            await error_response(scope, api_error(error, record.id))(scope, receive, send)
-            return
-        async with asyncio.TaskGroup() as tasks:
-            work = tasks.create_task(self._answer(body, scope, receive, send))
-            hang_up = tasks.create_task(_hang_up(receive))
-            work.add_done_callback(lambda _: hang_up.cancel())
-            hang_up.add_done_callback(lambda _: work.cancel())
-        if work.cancelled():
-            record.fault = "disconnected"
+            return await send_error(error, scope, receive, send)
+        if body is not None:
+            async with asyncio.TaskGroup() as tasks:
+                work = tasks.create_task(self._answer(body, scope, receive, send))
+                hang_up = tasks.create_task(_hang_up(receive))
+                work.add_done_callback(lambda _: hang_up.cancel())
+                hang_up.add_done_callback(lambda _: work.cancel())
+        if body is None or work.cancelled():
+            scope[RECORD].fault = "disconnected"
 
-    async def _read(self, request: Request) -> bytes:
-        if self._route.method == "GET":
-            return to_json(request.path_params).encode()
-        limit = self._settings.max_body_bytes
-        too_large = ApiError(413, "body_too_large", f"the body is over the limit of {limit} bytes")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        # A page on another site can post any other type without asking the browser's leave.
-        kind = request.headers.get("content-type", "").partition(";")[0]
-        if kind.strip().lower() != "application/json":
+    async def _read(self, scope: Scope, receive: Receive) -> bytes | None:
+        """The body, or None if the client has left. A GET's fields are those in its path."""
+        if self.route.method == "GET":
+            return to_json(scope["path_params"]).encode()
+        limit, headers = self.settings.max_body_bytes, Headers(scope=scope)
+        too_large = 413, "body_too_large", f"the body is over the limit of {limit} bytes"
+        if int(headers.get("content-length", 0)) > limit:
+            raise ApiError(*too_large)
+        # A browser lets a page on another site post any other type without a CORS preflight.
+        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
             raise InvalidRequest("send the body with the header Content-Type: application/json")
-        body, patience = bytearray(), self._settings.stall_seconds
-        try:
-            async with asyncio.timeout(patience) as timeout:
-                async for piece in request.stream():
-                    if len(body) + len(piece) > limit:
-                        raise too_large
-                    body += piece
-                    timeout.reschedule(asyncio.get_running_loop().time() + patience)
-        except TimeoutError:
-            why = f"no more of the body came for {patience} seconds"
-            raise ApiError(408, "body_timeout", why) from None
-        return bytes(body)
+        body, seconds = bytearray(), self.settings.stall_seconds
+        while True:
+            try:
+                async with asyncio.timeout(seconds):
+                    message = await receive()
+            except TimeoutError:
+                why = f"no more of the body came for {seconds} seconds"
+                raise ApiError(408, "body_timeout", why) from None
+            if message["type"] == "http.disconnect":
+                return None
+            body += message["body"]
+            if len(body) > limit:
+                raise ApiError(*too_large)
+            if not message["more_body"]:
+                return bytes(body)
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
-        record = record_of(scope)
         try:
-            reply = await self._route.respond(self._models, body, record.id)
-            if not isinstance(reply, Stream):
-                response = Response(await encoded(reply), media_type="application/json")
+            reply = await self.respond(self.route, body, scope[RECORD].id)
         except Exception as error:
-            reply, response = {}, error_response(scope, api_error(error, record.id))
+            return await send_error(error, scope, receive, send)
         if isinstance(reply, Stream):
-            await _stream(reply, record, send)
-        else:
-            await response(scope, receive, send)
+            return await _send_stream(reply, scope[RECORD], send)
+        length = str(sum(map(len, reply)))
+        await _start(send, {"content-length": length, "content-type": "application/json"})
+        for chunk in reply[:-1]:
+            await _send_text(send, chunk)
+            await asyncio.sleep(0)
+        await _send_text(send, reply[-1], is_last=True)
 
 
 async def _hang_up(receive: Receive) -> None:
@@ -116,16 +106,31 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-async def _stream(stream: Stream, record: Record, send: Send) -> None:
-    last = ""
+async def _send_stream(stream: Stream, record: Record, send: Send) -> None:
+    kind, last, size = f"{record.dialect.stream_type}; charset=utf-8", "", 0
     try:
-        await send({"type": "http.response.start", "status": 200, "headers": [*_STREAM_HEADERS]})
+        # Without the last header, nginx holds the events back.
+        await _start(
+            send, {"content-type": kind, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        )
         async with aclosing(stream.events) as events:
             async for text in events:
-                await send({"type": "http.response.body", "body": text.encode(), "more_body": True})
+                await _send_text(send, text)
+                # While events are queued and the client keeps up, nothing else here ever waits.
+                if (size := size + len(text)) > CHUNK_BYTES:
+                    size = 0
+                    await asyncio.sleep(0)
     except Exception as error:
         told = api_error(error, record.id)
-        record.fault, last = told.code, event(told.body()) + DONE
+        record.fault, last = told.code, record.dialect.stream_error(told)
     finally:
         stream.cancel()
-    await send({"type": "http.response.body", "body": last.encode()})
+    await _send_text(send, last, is_last=True)
+
+
+async def _start(send: Send, headers: dict[str, str]) -> None:
+    await send({"type": "http.response.start", "status": 200, "headers": Headers(headers).raw})
+
+
+async def _send_text(send: Send, text: str, *, is_last: bool = False) -> None:
+    await send({"type": "http.response.body", "body": text.encode(), "more_body": not is_last})

@@ -203,7 +203,7 @@ def test_the_cpu_needs_neither_triton_nor_llvm():
         "import dunnock, sys;"
         f"model = dunnock.ModelConfig(backend='torch', device='cpu').load({str(tiny_folder())!r});"
         "model.context().build().inference('Hello', max_tokens=2);"
-        "print(*{'triton', 'llvmlite', 'fastapi', 'llguidance'} & set(sys.modules))"
+        "print(*{'triton', 'llvmlite', 'starlette', 'llguidance'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == ""
 
@@ -213,7 +213,7 @@ def test_the_benchmark_runs_with_no_file_server_or_grammar():
     options = "--device cpu --shape toy --streams 1 3 --prompt 4 --generate 8 --skip-tests"
     code = (
         "import runpy, sys;"
-        "sys.modules.update(dict.fromkeys(['fastapi', 'uvicorn', 'llguidance']));"
+        "sys.modules.update(dict.fromkeys(['starlette', 'uvicorn', 'llguidance']));"
         f"sys.argv[1:] = {options.split()}; runpy.run_path({str(script)!r}, run_name='__main__')"
     )
     report = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()

@@ -9,11 +9,13 @@ from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.server.encoding import Json, to_json
 from dunnock.server.models import GENERATE
 from dunnock.server.openai import generating, shaping
+from dunnock.server.openai.dialect import OPENAI, envelope
 from dunnock.server.openai.generating import GenerationRequest, TopCount
 from dunnock.server.openai.logprobs import chat_logprobs, prompt_logprobs
-from dunnock.server.route import Exchange, Json, Route, Stream, to_json
+from dunnock.server.route import Exchange, Route, Stream
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 _MESSAGE = {
@@ -45,6 +47,7 @@ class ChatRequest(GenerationRequest):
         None, description="Variables for the model's own chat template."
     )
 
+    grammar_fields = (*GenerationRequest.grammar_fields, "tools")
     inert = GenerationRequest.inert | {
         "metadata",
         "prediction",
@@ -66,49 +69,49 @@ class ChatRequest(GenerationRequest):
     }
 
 
-async def chat(request: ChatRequest, exchange: Exchange) -> Json | Stream:
+async def chat(body: ChatRequest, exchange: Exchange) -> Json | Stream:
     """Write the next turn of a conversation, as OpenAI's route does."""
-    model = exchange.models.choose(request.model, GENERATE)
+    model = exchange.models.choose(body.model, GENERATE)
     tokenizer = model.llm.tokenizer
-    names = request.own_names | {"prompt": "messages"}
-    if request.max_completion_tokens is not None:
+    names = body.own_names | {"prompt": "messages"}
+    if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     with generating.naming(names):
-        prepared = await exchange.compute(_prepare, request, model.llm)
+        prepared = await exchange.compute(_prepare, body, model.llm)
     answers = ResultStream(model.llm.engine, [prepared])
-    kind = "chat.completion.chunk" if request.stream else "chat.completion"
-    head = generating.envelope(f"chatcmpl-{exchange.id}", kind, model.name)
-    if request.stream:
-        events = generating.chunks(request, head, answers, _Choices(tokenizer).of_delta)
+    kind = "chat.completion.chunk" if body.stream else "chat.completion"
+    head = envelope(f"chatcmpl-{exchange.id}", kind, model.name)
+    if body.stream:
+        events = generating.chunks(body, head, answers, _ChatChoices(tokenizer).of_delta)
         return Stream(events, answers.cancel)
     completions = await generating.whole_answers(answers)
-    return head | await exchange.compute(_reply, request, tokenizer, completions)
+    return head | _reply(body, tokenizer, completions)
 
 
-def _prepare(request: ChatRequest, llm: AsyncLLM) -> Request:
-    if request.top_logprobs and not request.logprobs:
+def _prepare(body: ChatRequest, llm: AsyncLLM) -> Request:
+    if body.top_logprobs and not body.logprobs:
         raise InvalidRequest("top_logprobs needs logprobs to be true", param="top_logprobs")
-    most = request.max_completion_tokens
-    params = request.params(
-        max_tokens=request.max_tokens if most is None else most,
-        logprobs=(request.top_logprobs or 0) if request.logprobs else None,
+    most = body.max_completion_tokens
+    params = body.params(
+        max_tokens=body.max_tokens if most is None else most,
+        logprobs=(body.top_logprobs or 0) if body.logprobs else None,
     )
     return chat_request(
         llm.engine.context,
-        request.messages,
+        body.messages,
         params,
-        request.priority or 0,
-        keep=request.kept_tokens(params, llm),
-        tools=request.tools,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
+        body.priority or 0,
+        keep=body.kept_tokens(params, llm),
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=shaping.with_effort(
-            request.chat_template_kwargs, request.reasoning_effort, llm, "reasoning_effort"
+            body.chat_template_kwargs, body.reasoning_effort, llm, "reasoning_effort"
         ),
     )
 
 
-def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Completion]) -> Json:
+def _reply(body: ChatRequest, tokenizer: Tokenizer, completions: list[Completion]) -> Json:
     choices = [
         {
             "index": index,
@@ -120,7 +123,7 @@ def _reply(request: ChatRequest, tokenizer: Tokenizer, completions: list[Complet
     ]
     reply: Json = {"choices": choices, "usage": generating.usage(completions, len(completions))}
     if (scores := completions[0].prompt_logprobs) is not None:
-        reply["prompt_logprobs"] = prompt_logprobs(tokenizer, scores, request.prompt_logprobs or 0)
+        reply["prompt_logprobs"] = prompt_logprobs(tokenizer, scores, body.prompt_logprobs or 0)
     return reply
 
 
@@ -129,14 +132,14 @@ def _message(completion: Completion) -> Json:
     return completion.message | {"content": content, "refusal": None}
 
 
-class _Choices:
+class _ChatChoices:
     """The choices of one stream's chunks."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._begun: set[int] = set()
 
-    def of_delta(self, delta: Delta) -> str:
+    def of_delta(self, delta: Delta) -> str | Json:
         has_more = delta.reasoning or delta.tool_calls or delta.completion
         if delta.index in self._begun and delta.logprobs is None and not has_more:
             return (
@@ -152,7 +155,7 @@ class _Choices:
             choice["delta"]["tool_calls"] = [{"index": c.index, **c.as_dict()} for c in calls]
         if delta.logprobs is not None:
             choice["logprobs"] = chat_logprobs(self._tokenizer, delta.logprobs)
-        return to_json(choice | {"finish_reason": delta.finish_reason})
+        return choice | {"finish_reason": delta.finish_reason}
 
 
-ROUTES = (Route("POST", "/v1/chat/completions", ChatRequest, chat),)
+ROUTES = (Route(OPENAI, "POST", "/v1/chat/completions", ChatRequest, chat),)

@@ -1,8 +1,9 @@
 """`/v1/completions`"""
 
 import codecs
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import ClassVar
 
 from pydantic import Field, SkipValidation
@@ -15,11 +16,13 @@ from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.logprobs import Logprob
 from dunnock.sampling.params import SamplingParams
+from dunnock.server.encoding import Json, to_json
 from dunnock.server.models import GENERATE
 from dunnock.server.openai import generating
+from dunnock.server.openai.dialect import OPENAI, envelope
 from dunnock.server.openai.generating import GenerationRequest, TopCount
 from dunnock.server.openai.logprobs import TextLogprobs, prompt_logprobs
-from dunnock.server.route import Exchange, Json, Route, Stream, to_json
+from dunnock.server.route import Exchange, Route, Stream
 from dunnock.stopping import heed_stop
 from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_prompt
 
@@ -50,50 +53,50 @@ class _Prompt:
     text: str  # empty unless the reply needs it
 
 
-async def completions(request: CompletionRequest, exchange: Exchange) -> Json | Stream:
+async def completions(body: CompletionRequest, exchange: Exchange) -> Json | Stream:
     """Continue one prompt or several, as OpenAI's route does."""
-    model = exchange.models.choose(request.model, GENERATE)
-    with generating.naming(request.own_names):
-        prompts, prepared = await exchange.compute(_prepare, request, model.llm)
-    choices, params = _Choices(request, model.llm.tokenizer, prompts), prepared[0].params
+    model = exchange.models.choose(body.model, GENERATE)
+    with generating.naming(body.own_names):
+        prompts, prepared = await exchange.compute(_prepare, body, model.llm)
+    choices, params = _TextChoices(body, model.llm.tokenizer, prompts), prepared[0].params
     answers = ResultStream(model.llm.engine, prepared)
-    head = generating.envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
-    if request.stream:
+    head = envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
+    if body.stream:
         scored = params.prompt_logprobs is not None
         deltas = _with_prompt_scores(answers, params.n) if scored else answers
-        return Stream(generating.chunks(request, head, deltas, choices.of_delta), answers.cancel)
+        return Stream(generating.chunks(body, head, deltas, choices.of_delta), answers.cancel)
     results = await generating.whole_answers(answers)
     return head | {
-        "choices": await exchange.compute(choices.of_completions, results),
+        "choices": choices.of_completions(results),
         "usage": generating.usage(results, params.n),
     }
 
 
-def _prepare(request: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], list[Request]]:
-    most = request.max_tokens
-    if "max_tokens" not in request.model_fields_set:
-        most = max(_DEFAULT_MAX_TOKENS, request.min_tokens or 0)
-    tops = (request.prompt_logprobs, request.logprobs if request.echo else None)
+def _prepare(body: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], list[Request]]:
+    most = body.max_tokens
+    if "max_tokens" not in body.model_fields_set:
+        most = max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
+    tops = (body.prompt_logprobs, body.logprobs if body.echo else None)
     top = max((count for count in tops if count is not None), default=None)
-    params = request.params(max_tokens=most, prompt_logprobs=top)
-    if request.best_of not in (None, 1, params.n):
+    params = body.params(max_tokens=most, prompt_logprobs=top)
+    if body.best_of not in (None, 1, params.n):
         raise InvalidRequest("best_of is not supported, except as 1 or n", param="best_of")
 
-    given: object = request.prompt
+    given: object = body.prompt
     listed = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
     if (count := len(listed) * params.n) > MAX_ANSWERS:
         why = f"the prompts and n make {count} answers; the limit is {MAX_ANSWERS}"
         raise InvalidRequest(why, param="prompt")
-    prompts = [_prompt(each, request, params, llm) for each in listed]
-    if request.echo or top is not None:
+    prompts = [_prompt(each, body, params, llm) for each in listed]
+    if body.echo or top is not None:
         tokens = params.n * sum(len(prompt.tokens) for prompt in prompts)
-        generating.check_echo_size(tokens, top, "echo" if request.echo else "prompt_logprobs")
+        generating.check_echo_size(tokens, top, "echo" if body.echo else "prompt_logprobs")
     ids = [prompt.tokens for prompt in prompts]
-    return prompts, prompt_requests(llm.engine.context, ids, params, request.priority or 0)
+    return prompts, prompt_requests(llm.engine.context, ids, params, body.priority or 0)
 
 
 def _prompt(
-    given: object, request: CompletionRequest, params: SamplingParams, llm: AsyncLLM
+    given: object, body: CompletionRequest, params: SamplingParams, llm: AsyncLLM
 ) -> _Prompt:
     def refusal(why: str) -> Exception:
         return InvalidRequest(why, param="prompt")
@@ -107,11 +110,11 @@ def _prompt(
         whole = token_ids(given, llm.model.vocabulary, refusal)
     else:
         raise refusal("prompt must be text or token ids, or a list of either")
-    tokens = truncated(whole, request.kept_tokens(params, llm), llm.tokenizer)
+    tokens = truncated(whole, body.kept_tokens(params, llm), llm.tokenizer)
     if isinstance(given, str) and tokens is whole:
         return _Prompt(tokens, given)
     fits = len(tokens) <= llm.max_model_len  # or else the engine is about to refuse it
-    is_needed = fits and (request.echo or request.logprobs is not None)
+    is_needed = fits and (body.echo or body.logprobs is not None)
     return _Prompt(tokens, _text_of(llm.tokenizer, tokens) if is_needed else "")
 
 
@@ -137,46 +140,46 @@ async def _with_prompt_scores(answers: ResultStream, n: int) -> AsyncIterator[De
                 yield replace(each, prompt_logprobs=scores[prompt])
 
 
-class _Choices:
+class _TextChoices:
     """The choices of one reply, whole or a delta at a time."""
 
     def __init__(
-        self, request: CompletionRequest, tokenizer: Tokenizer, prompts: list[_Prompt]
+        self, body: CompletionRequest, tokenizer: Tokenizer, prompts: list[_Prompt]
     ) -> None:
-        self._request = request
+        self._body = body
         self._tokenizer = tokenizer
         self._prompts = prompts
-        self._is_plain = not request.echo and request.logprobs is None
+        self._is_plain = not body.echo and body.logprobs is None
         self._begun: dict[int, TextLogprobs] = {}
 
-    def of_delta(self, delta: Delta) -> str:
+    def of_delta(self, delta: Delta) -> str | Json:
         if self._is_plain and delta.completion is None:
             return (
                 f'{{"index":{delta.index},"text":{to_json(delta.text)},'
                 '"logprobs":null,"finish_reason":null}'
             )
-        return to_json(self._choice(delta.index, delta))
+        return self._choice(delta.index, delta)
 
-    def of_completions(self, completions: list[Completion]) -> list[Json]:
-        choices = [self._choice(index, each) for index, each in enumerate(completions)]
-        if (top := self._request.prompt_logprobs) is not None:
-            for choice, completion in zip(choices, completions, strict=True):
+    def of_completions(self, completions: list[Completion]) -> Iterator[Json]:
+        for index, completion in enumerate(completions):
+            choice = self._choice(index, completion)
+            if (top := self._body.prompt_logprobs) is not None:
                 scores = completion.prompt_logprobs or []
                 choice["prompt_logprobs"] = prompt_logprobs(self._tokenizer, scores, top)
-        return choices
+            yield choice
 
     def _choice(self, index: int, part: Delta | Completion) -> Json:
-        request = self._request
-        prompt = self._prompts[index // (request.n or 1)]
-        echoes = request.echo and index not in self._begun
+        body = self._body
+        prompt = self._prompts[index // (body.n or 1)]
+        echoes = body.echo and index not in self._begun
         if index not in self._begun:
-            self._begun[index] = TextLogprobs(self._tokenizer, request.logprobs or 0, prompt.text)
+            self._begun[index] = TextLogprobs(self._tokenizer, body.logprobs or 0, prompt.text)
         logprobs = None
         if part.logprobs is not None:
             logprobs = self._begun[index].of_answer(part.logprobs)
             if echoes:
                 before = self._begun[index].of_prompt(prompt.tokens, part.prompt_logprobs or [])
-                logprobs = {key: before[key] + column for key, column in logprobs.items()}
+                logprobs = {key: chain(before[key], column) for key, column in logprobs.items()}
         return {
             "index": index,
             "text": prompt.text + part.text if echoes else part.text,
@@ -185,4 +188,4 @@ class _Choices:
         }
 
 
-ROUTES = (Route("POST", "/v1/completions", CompletionRequest, completions),)
+ROUTES = (Route(OPENAI, "POST", "/v1/completions", CompletionRequest, completions),)

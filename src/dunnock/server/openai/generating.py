@@ -1,6 +1,5 @@
 """What the routes that generate share: their fields, their usage and the frame of a reply."""
 
-import time
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import fields
@@ -19,9 +18,11 @@ from dunnock.sampling.params import (
     MAX_STOPS,
     SamplingParams,
 )
-from dunnock.server.body import Fields, Request
+from dunnock.server.body import Body, Fields
+from dunnock.server.encoding import Json, encode, to_json
+from dunnock.server.errors import SHUTTING_DOWN
+from dunnock.server.openai.dialect import DONE, event
 from dunnock.server.openai.shaping import schema_of
-from dunnock.server.route import DONE, Json, event, to_json
 
 MAX_TOP_LOGPROBS = 20
 MAX_ECHOED = 1_000_000
@@ -37,7 +38,7 @@ class StreamOptions(Fields):
     neutral: ClassVar = {"continuous_usage_stats": (False,)}
 
 
-class GenerationRequest(Request):
+class GenerationRequest(Body):
     # `SamplingParams` checks the fields that share its names, so each rule is written once.
     max_tokens: int | None = Field(None, description="The longest answer.")
     min_tokens: int | None = Field(None, description="The shortest answer.")
@@ -81,6 +82,7 @@ class GenerationRequest(Request):
         None, description="`include_usage` ends a stream with the totals."
     )
 
+    grammar_fields: ClassVar[tuple[str, ...]] = (*CONSTRAINTS, "response_format")
     inert = frozenset({"user", "cache_prompt"})
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
         "skip_special_tokens": (True,),
@@ -132,10 +134,6 @@ def check_echo_size(tokens: int, top: int | None, param: str) -> None:
         raise InvalidRequest(why, param=param)
 
 
-def envelope(reply_id: str, kind: str, model: str) -> Json:
-    return {"id": reply_id, "object": kind, "created": int(time.time()), "model": model}
-
-
 def usage(completions: Sequence[Completion], n: int) -> Json:
     """The totals of all answers, in order. A prompt counts once, whatever `n` is."""
     prompt = sum(len(first.prompt_token_ids) for first in completions[::n])
@@ -154,20 +152,22 @@ async def whole_answers(answers: ResultStream) -> list[Completion]:
 
 
 async def chunks(
-    request: GenerationRequest,
+    body: GenerationRequest,
     head: Json,
     deltas: AsyncIterator[Delta],
-    choice_of: Callable[[Delta], str],
+    choice_of: Callable[[Delta], str | Json],
 ) -> AsyncGenerator[str, None]:
-    """An event for each delta. `choice_of` gives JSON text, since this runs for every token."""
+    """An event for each delta. For speed, `choice_of` gives a plain token's choice as text."""
     opening = f'data: {to_json(head)[:-1]},"choices":['
     ended: dict[int, Completion] = {}
     async for delta in deltas:
         if delta.completion is not None:
             ended[delta.index] = finished(delta.completion)
-        yield f"{opening}{choice_of(delta)}]}}\n\n"
-    if request.stream_options and request.stream_options.include_usage:
-        totals = usage([ended[index] for index in sorted(ended)], request.n or 1)
+        choice = choice_of(delta)
+        text = choice if isinstance(choice, str) else "".join(await encode(choice))
+        yield f"{opening}{text}]}}\n\n"
+    if body.stream_options and body.stream_options.include_usage:
+        totals = usage([ended[index] for index in sorted(ended)], body.n or 1)
         yield event(head | {"choices": [], "usage": totals})
     yield DONE
 
@@ -175,5 +175,5 @@ async def chunks(
 def finished(completion: Completion) -> Completion:
     # A client that cancels is no longer listening, so this was the server's doing.
     if completion.finish_reason == "cancelled":
-        raise SchedulerError("the server is shutting down")
+        raise SchedulerError(SHUTTING_DOWN)
     return completion

@@ -1,10 +1,10 @@
-"""The shapes in which replies give log-probabilities."""
+"""The shapes in which replies give log-probabilities. Their long lists are iterators."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from dunnock.sampling.logprobs import Logprob
-from dunnock.server.route import Json
+from dunnock.server.encoding import Json
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 
@@ -26,16 +26,16 @@ def chat_logprobs(tokenizer: Tokenizer, entries: Sequence[Logprob] | None) -> Js
         data = list(tokenizer.token_to_bytes(token))
         return {"token": token_text(tokenizer, token), "logprob": logprob, "bytes": data}
 
-    content = [
+    content = (
         scored(entry.token_id, entry.logprob) | {"top_logprobs": [scored(*p) for p in entry.top]}
         for entry in entries
-    ]
+    )
     return {"content": content, "refusal": None}
 
 
 def prompt_logprobs(
     tokenizer: Tokenizer, entries: Sequence[Logprob | None], top: int
-) -> list[Json | None]:
+) -> Iterator[Json | None]:
     """vLLM's shape, keyed by token id. A token outside the `top` likeliest has no rank."""
 
     def scores(entry: Logprob) -> Json:
@@ -49,7 +49,7 @@ def prompt_logprobs(
             for token, logprob in ((entry.token_id, entry.logprob), *entry.top[:top])
         }
 
-    return [None if entry is None else scores(entry) for entry in entries]
+    return (None if entry is None else scores(entry) for entry in entries)
 
 
 class TextLogprobs:
@@ -63,31 +63,34 @@ class TextLogprobs:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def of_prompt(self, tokens: Sequence[int], entries: Sequence[Logprob | None]) -> Json:
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        offsets, offset = [], 0
+        return self._columns(tokens, entries, self._prompt_offsets(tokens))
+
+    def of_answer(self, entries: Sequence[Logprob]) -> Json:
+        """The answer's next tokens. Encode the result before calling this again."""
+        tokens = [entry.token_id for entry in entries]
+        return self._columns(tokens, entries, self._answer_offsets(tokens))
+
+    def _prompt_offsets(self, tokens: Sequence[int]) -> Iterator[int]:
+        decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
         for token in tokens:
-            offsets.append(offset)
+            yield offset
             piece = decoder.decode(self._tokenizer.token_to_bytes(token, special=True))
             if not self._prompt.startswith(piece, offset):  # the tokenizer added a BOS or a space
                 piece = piece.removeprefix(" ") if self._tokenizer.token_to_bytes(token) else ""
             offset = min(offset + len(piece), len(self._prompt))
-        return self._columns(tokens, entries, offsets)
 
-    def of_answer(self, entries: Sequence[Logprob]) -> Json:
-        """The answer's next tokens."""
-        tokens, offsets = [entry.token_id for entry in entries], []
+    def _answer_offsets(self, tokens: Sequence[int]) -> Iterator[int]:
         for token in tokens:
-            offsets.append(self._offset)
+            yield self._offset
             self._offset += len(self._decoder.decode(self._tokenizer.token_to_bytes(token)))
-        return self._columns(tokens, entries, offsets)
 
     def _columns(
-        self, tokens: Sequence[int], entries: Sequence[Logprob | None], offsets: list[int]
+        self, tokens: Sequence[int], entries: Sequence[Logprob | None], offsets: Iterator[int]
     ) -> Json:
         return {
-            "tokens": [token_text(self._tokenizer, token) for token in tokens],
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and self._rivals(entry) for entry in entries],
+            "tokens": (token_text(self._tokenizer, token) for token in tokens),
+            "token_logprobs": (entry and entry.logprob for entry in entries),
+            "top_logprobs": (entry and self._rivals(entry) for entry in entries),
             "text_offset": offsets,
         }
 

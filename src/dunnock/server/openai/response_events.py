@@ -6,8 +6,8 @@ from itertools import count
 
 from dunnock.engine.results import Completion, Delta
 from dunnock.errors import DunnockError
+from dunnock.server.encoding import Json, to_json
 from dunnock.server.openai.generating import finished
-from dunnock.server.route import Json, to_json
 from dunnock.text.tools.calls import ToolCall
 
 _TEXT, _REASONING = "output_text", "reasoning_text"

@@ -7,17 +7,19 @@ from typing import Any, ClassVar
 from pydantic import Field, SkipValidation
 
 from dunnock.checks import shown
-from dunnock.engine import request as engine_request
+from dunnock.engine.request import Request, chat_request
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.params import SamplingParams
-from dunnock.server.body import Fields, Request
+from dunnock.server.body import Body, Fields
+from dunnock.server.encoding import Json
 from dunnock.server.models import GENERATE
 from dunnock.server.openai import shaping
+from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.openai.generating import naming
 from dunnock.server.openai.response_events import Events
-from dunnock.server.route import Exchange, Json, Route, Stream
+from dunnock.server.route import Exchange, Route, Stream
 from dunnock.text.tools.calls import read_tools
 
 _NAMES = {
@@ -40,7 +42,7 @@ class Reasoning(Fields):
     neutral: ClassVar = {"summary": ("auto",), "context": ("auto",)}
 
 
-class ResponseRequest(Request):
+class ResponseRequest(Body):
     input: SkipValidation[str | list[dict[str, Any]]] = Field(
         description="Text, or the whole conversation: messages, reasoning, calls and their output."
     )
@@ -65,6 +67,7 @@ class ResponseRequest(Request):
     priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
     stream: bool | None = Field(None, description="Reply with server-sent events.")
 
+    grammar_fields = ("text", "tools")
     inert = frozenset(
         {"user", "store", "service_tier", "safety_identifier", "stream_options"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
@@ -79,15 +82,15 @@ class ResponseRequest(Request):
     }
 
 
-async def responses(request: ResponseRequest, exchange: Exchange) -> Json | Stream:
+async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
     """Answer as OpenAI's Responses API does. Nothing is stored, so send the whole conversation."""
-    model = exchange.models.choose(request.model, GENERATE)
+    model = exchange.models.choose(body.model, GENERATE)
     with naming(_NAMES):
-        prepared, settings = await exchange.compute(_prepare, request, model.llm)
+        prepared, settings = await exchange.compute(_prepare, body, model.llm)
     answers = ResultStream(model.llm.engine, [prepared])
     head = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
     events = Events(head | {"model": model.name} | settings, exchange.id)
-    if request.stream:
+    if body.stream:
         return Stream(events.stream(answers), answers.cancel)
     with answers:
         async with aclosing(events.of(answers)) as all_events:
@@ -96,39 +99,39 @@ async def responses(request: ResponseRequest, exchange: Exchange) -> Json | Stre
     return last
 
 
-def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[engine_request.Request, Json]:
+def _prepare(body: ResponseRequest, llm: AsyncLLM) -> tuple[Request, Json]:
     """The engine's request, and the settings that a response repeats."""
-    form = request.text.format if request.text else None
-    effort = request.reasoning.effort if request.reasoning else None
+    form = body.text.format if body.text else None
+    effort = body.reasoning.effort if body.reasoning else None
     params = SamplingParams(
-        max_tokens=request.max_output_tokens,
+        max_tokens=body.max_output_tokens,
         json_schema=shaping.schema_of(form, "text"),
-        **request.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"}),
+        **body.model_dump(include={"temperature", "top_p", "top_k", "min_p", "seed"}),
     )
-    prepared = engine_request.chat_request(
+    prepared = chat_request(
         llm.engine.context,
-        _messages(request),
+        _messages(body),
         params,
-        request.priority or 0,
-        tools=request.tools,
-        tool_choice=request.tool_choice,
-        parallel_tool_calls=request.parallel_tool_calls,
+        body.priority or 0,
+        tools=body.tools,
+        tool_choice=body.tool_choice,
+        parallel_tool_calls=body.parallel_tool_calls,
         chat_template_kwargs=shaping.with_effort(
-            request.chat_template_kwargs, effort, llm, "reasoning"
+            body.chat_template_kwargs, effort, llm, "reasoning"
         ),
     )
     unset = {"type": "function", "parameters": None, "strict": False}
     settings = {
-        "instructions": request.instructions,
-        "max_output_tokens": request.max_output_tokens,
+        "instructions": body.instructions,
+        "max_output_tokens": body.max_output_tokens,
         "temperature": prepared.params.temperature,
         "top_p": prepared.params.top_p,
         "text": {"format": form or {"type": "text"}},
-        "tools": [unset | t.declaration["function"] for t in read_tools(request.tools).values()],
-        "tool_choice": request.tool_choice or "auto",
-        "parallel_tool_calls": request.parallel_tool_calls is not False,
+        "tools": [unset | t.declaration["function"] for t in read_tools(body.tools).values()],
+        "tool_choice": body.tool_choice or "auto",
+        "parallel_tool_calls": body.parallel_tool_calls is not False,
         "reasoning": {"effort": effort, "summary": None},
-        "metadata": request.metadata or {},
+        "metadata": body.metadata or {},
         "previous_response_id": None,
         "store": False,
         "truncation": "disabled",
@@ -136,8 +139,8 @@ def _prepare(request: ResponseRequest, llm: AsyncLLM) -> tuple[engine_request.Re
     return prepared, settings
 
 
-def _messages(request: ResponseRequest) -> list[Json]:
-    items: object = request.input
+def _messages(body: ResponseRequest) -> list[Json]:
+    items: object = body.input
     if items and isinstance(items, str):
         items = [{"role": "user", "content": items}]
     if not items or not isinstance(items, list) or not all(type(item) is dict for item in items):
@@ -171,7 +174,7 @@ def _messages(request: ResponseRequest) -> list[Json]:
             case kind:
                 why = f"input[{index}] has the type {shown(kind)}, which is not supported"
                 raise InvalidRequest(why, param="input")
-    return _instructed(messages, request.instructions) if request.instructions else messages
+    return _instructed(messages, body.instructions) if body.instructions else messages
 
 
 def _instructed(messages: list[Json], instructions: str) -> list[Json]:
@@ -193,4 +196,4 @@ def _thought(item: Json, index: int) -> str:
         raise InvalidRequest(f"input[{index}] has a part with no text", param="input") from None
 
 
-ROUTES = (Route("POST", "/v1/responses", ResponseRequest, responses),)
+ROUTES = (Route(OPENAI, "POST", "/v1/responses", ResponseRequest, responses),)

@@ -7,7 +7,7 @@ from pydantic import SkipValidation, WithJsonSchema
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.server.route import Json
+from dunnock.server.encoding import Json
 from dunnock.text.chat.dialect import dialect_of
 
 _TOOL = {

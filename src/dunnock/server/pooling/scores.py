@@ -7,7 +7,9 @@ from pydantic import Field, SkipValidation
 from dunnock.errors import InvalidRequest
 from dunnock.pooling import work
 from dunnock.pooling.pooler import Options
+from dunnock.server.encoding import Json
 from dunnock.server.models import ServedModel
+from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.pooling.vectors import (
     MAX_TEXTS,
     Input,
@@ -16,7 +18,7 @@ from dunnock.server.pooling.vectors import (
     listed,
     listing,
 )
-from dunnock.server.route import Exchange, Json, Route
+from dunnock.server.route import Exchange, Route
 
 
 class ComparingFields(PoolingFields):
@@ -45,43 +47,43 @@ class RerankRequest(ComparingFields):
     neutral: ClassVar = PoolingFields.neutral | {"rank_fields": (["text"],)}
 
 
-async def score(request: ScoreRequest, exchange: Exchange) -> Json:
+async def score(body: ScoreRequest, exchange: Exchange) -> Json:
     """Give a `score` for each pair: a cross-encoder's own, or the cosine of two embeddings."""
-    model = exchange.models.choose(request.model, "score", pooling=True)
-    queries = listed(request.text_1, "text_1")
-    texts = listed(request.text_2, "text_2", may_be_blank=True)
-    options = request.comparing(model)
-    planned = work.score(model.llm.pooler, queries, texts, request.similarity, **options)
+    model = exchange.models.choose(body.model, "score", pooling=True)
+    queries = listed(body.text_1, "text_1")
+    texts = listed(body.text_2, "text_2", may_be_blank=True)
+    options = body.comparing(model)
+    planned = work.score(model.llm.pooler, queries, texts, body.similarity, **options)
     return await listing(
-        request, exchange, model, planned, lambda value: {"object": "score", "score": float(value)}
+        body, exchange, model, planned, lambda value: {"object": "score", "score": float(value)}
     )
 
 
-async def rerank(request: RerankRequest, exchange: Exchange) -> Json:
+async def rerank(body: RerankRequest, exchange: Exchange) -> Json:
     """Give the documents as `results`, best first, each with its `index` and `relevance_score`."""
-    model = exchange.models.choose(request.model, "score", pooling=True)
-    documents: Any = request.documents
+    model = exchange.models.choose(body.model, "score", pooling=True)
+    documents: Any = body.documents
     if isinstance(documents, list):
         documents = [each.get("text") if isinstance(each, dict) else each for each in documents]
     if not isinstance(documents, list) or not all(isinstance(text, str) for text in documents):
         why = "documents must be a list of strings, or of objects with a string as `text`"
         raise InvalidRequest(why, param="documents")
     texts = listed(documents, "documents", may_be_blank=True)
-    arguments = (request.query, texts, request.top_n or None, request.similarity)
-    planned = work.rerank(model.llm.pooler, *arguments, **request.comparing(model))
+    arguments = (body.query, texts, body.top_n or None, body.similarity)
+    planned = work.rerank(model.llm.pooler, *arguments, **body.comparing(model))
 
     def describe(ranking: list[work.Ranked]) -> list[Json]:
         results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranking]
-        if request.return_documents is not False:
+        if body.return_documents is not False:
             for result in results:
                 result["document"] = {"text": texts[result["index"]]}
         return results
 
-    results, usage = await computed(request, exchange, model, planned, describe)
+    results, usage = await computed(body, exchange, model, planned, describe)
     return {"id": f"rerank-{exchange.id}", "model": model.name, "results": results, "usage": usage}
 
 
 ROUTES = (
-    *(Route("POST", path, ScoreRequest, score) for path in ("/score", "/v1/score")),
-    *(Route("POST", f"{at}/rerank", RerankRequest, rerank) for at in ("", "/v1", "/v2")),
+    *(Route(OPENAI, "POST", path, ScoreRequest, score) for path in ("/score", "/v1/score")),
+    *(Route(OPENAI, "POST", f"{at}/rerank", RerankRequest, rerank) for at in ("", "/v1", "/v2")),
 )

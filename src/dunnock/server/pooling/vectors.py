@@ -14,10 +14,11 @@ from dunnock.pooling import work
 from dunnock.pooling.config import agreed
 from dunnock.pooling.pooler import Options
 from dunnock.pooling.work import Text, Work
-from dunnock.server.body import Request
+from dunnock.server.body import Body
+from dunnock.server.encoding import Json, LongText
 from dunnock.server.models import ServedModel
-from dunnock.server.openai.generating import envelope
-from dunnock.server.route import Exchange, Json, Route
+from dunnock.server.openai.dialect import OPENAI, envelope
+from dunnock.server.route import Exchange, Route
 
 T = TypeVar("T")
 Input = SkipValidation[str | list[str] | list[int] | list[list[int]]]
@@ -26,7 +27,7 @@ MAX_TEXTS = 2048
 MAX_REPLY_VALUES = 1 << 23
 
 
-class PoolingFields(Request):
+class PoolingFields(Body):
     truncate_prompt_tokens: int | None = Field(
         None, description="Cut longer inputs to this many tokens; -1 is the model's limit."
     )
@@ -74,8 +75,8 @@ class EmbeddingRequest(ClassifyRequest):
 
     def encoded(self, values: Floats) -> object:
         if self.encoding_format == "base64":
-            return base64.b64encode(values.astype("<f4").tobytes()).decode()
-        return values.tolist()
+            return LongText(base64.b64encode(values.astype("<f4").tobytes()).decode())
+        return values
 
 
 class PoolingRequest(EmbeddingRequest):
@@ -84,46 +85,44 @@ class PoolingRequest(EmbeddingRequest):
     )
 
 
-async def embeddings(request: EmbeddingRequest, exchange: Exchange) -> Json:
+async def embeddings(body: EmbeddingRequest, exchange: Exchange) -> Json:
     """Give an `embedding` for each input."""
-    model = exchange.models.choose(request.model, "embed")
-    texts = listed(request.input, "input")
-    planned = work.encode(model.llm.pooler, texts, "embed", **request.options(model, "embed"))
+    model = exchange.models.choose(body.model, "embed")
+    texts = listed(body.input, "input")
+    planned = work.encode(model.llm.pooler, texts, "embed", **body.options(model, "embed"))
 
     def entry(vector: Floats) -> Json:
-        return {"object": "embedding", "embedding": request.encoded(vector)}
+        return {"object": "embedding", "embedding": body.encoded(vector)}
 
-    return await listing(request, exchange, model, planned, entry)
+    return await listing(body, exchange, model, planned, entry)
 
 
-async def pooling(request: PoolingRequest, exchange: Exchange) -> Json:
+async def pooling(body: PoolingRequest, exchange: Exchange) -> Json:
     """Give each input's `data` for any pooling task, such as a vector or a score for each token."""
-    model = exchange.models.choose(request.model, request.task, pooling=True)
-    task, pooler = request.task or work.usual_task(model.llm.pooler), model.llm.pooler
-    planned = work.encode(
-        pooler, listed(request.input, "input"), task, **request.options(model, task)
-    )
+    model = exchange.models.choose(body.model, body.task, pooling=True)
+    task, pooler = body.task or work.usual_task(model.llm.pooler), model.llm.pooler
+    planned = work.encode(pooler, listed(body.input, "input"), task, **body.options(model, task))
 
     def entry(values: Floats) -> Json:
-        return {"object": "pooling", "data": request.encoded(values), "shape": values.shape}
+        return {"object": "pooling", "data": body.encoded(values), "shape": values.shape}
 
-    return await listing(request, exchange, model, planned, entry)
+    return await listing(body, exchange, model, planned, entry)
 
 
-async def classify(request: ClassifyRequest, exchange: Exchange) -> Json:
+async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
     """Give each input's likeliest `label`, and the `probs` of all `num_classes`."""
-    model = exchange.models.choose(request.model, "classify")
-    texts = listed(request.input, "input")
-    planned = work.classify(model.llm.pooler, texts, **request.options(model, "classify"))
+    model = exchange.models.choose(body.model, "classify")
+    texts = listed(body.input, "input")
+    planned = work.classify(model.llm.pooler, texts, **body.options(model, "classify"))
 
     def entry(found: work.Classification) -> Json:
         return {
             "label": found.label,
-            "probs": found.probs.tolist(),
+            "probs": found.probs,
             "num_classes": len(found.probs),
         }
 
-    return await listing(request, exchange, model, planned, entry)
+    return await listing(body, exchange, model, planned, entry)
 
 
 def listed(value: object, param: str, *, may_be_blank: bool = False) -> list[Text]:
@@ -140,7 +139,7 @@ def listed(value: object, param: str, *, may_be_blank: bool = False) -> list[Tex
 
 
 async def listing(
-    request: PoolingFields,
+    body: PoolingFields,
     exchange: Exchange,
     model: ServedModel,
     planned: Work[Any],
@@ -151,12 +150,12 @@ async def listing(
     def data(results: Any) -> list[Json]:
         return [{"index": index, **entry(result)} for index, result in enumerate(results)]
 
-    entries, usage = await computed(request, exchange, model, planned, data)
+    entries, usage = await computed(body, exchange, model, planned, data)
     return envelope(f"pool-{exchange.id}", "list", model.name) | {"data": entries, "usage": usage}
 
 
 async def computed(
-    request: PoolingFields,
+    body: PoolingFields,
     exchange: Exchange,
     model: ServedModel,
     planned: Work[T],
@@ -164,20 +163,20 @@ async def computed(
 ) -> tuple[list[Json], Json]:
     """The described result, and the `usage`."""
     described = Work(planned.items, lambda results: describe(planned.conclude(results)))
-    priority = Priority.NORMAL if request.priority is None else request.priority
+    priority = Priority.NORMAL if body.priority is None else body.priority
     try:
         entries, tokens = await pool(
             model.llm.engine, described, priority, exchange.compute, MAX_REPLY_VALUES
         )
     except InvalidRequest as error:
-        if error.param is None and isinstance(request, ClassifyRequest):
+        if error.param is None and isinstance(body, ClassifyRequest):
             error.param = "input"
         raise
     return entries, {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 ROUTES = (
-    Route("POST", "/v1/embeddings", EmbeddingRequest, embeddings),
-    Route("POST", "/pooling", PoolingRequest, pooling),
-    Route("POST", "/classify", ClassifyRequest, classify),
+    Route(OPENAI, "POST", "/v1/embeddings", EmbeddingRequest, embeddings),
+    Route(OPENAI, "POST", "/pooling", PoolingRequest, pooling),
+    Route(OPENAI, "POST", "/classify", ClassifyRequest, classify),
 )
