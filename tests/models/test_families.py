@@ -113,6 +113,7 @@ def test_tensors_that_do_not_fit(tmp_path, changes, error, cause):
     [
         ({"general.architecture": "mamba"}, {}, "mamba"),
         ({"llama.expert_count": 8}, {}, "llama.expert_count"),
+        ({"llama.nextn_predict_layers": 1}, {}, "llama.nextn_predict_layers"),
         ({"llama.logit_scale": 0.5}, {}, "llama.logit_scale"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.attention.head_count": [4, 2]}, {}, "llama.attention.head_count"),

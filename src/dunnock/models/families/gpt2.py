@@ -37,6 +37,8 @@ _SETTINGS = {
     "hidden_activation": "activation_function",
     "attention.head_count": "n_head",
     "attention.layer_norm_epsilon": "layer_norm_epsilon",
+    # transformers ignores the usual keys for these, so they are read under names that never occur.
+    **{f"attention.{key}": key for key in ("head_count_kv", "key_length", "value_length")},
 }
 _TENSORS = TensorNames(
     {

@@ -11,7 +11,11 @@ from dunnock.models.network import Network
 from dunnock.models.ops import Convolution, DeltaRule, Linear, Norm
 
 _VARIANT = Variant(
-    norm_offset=1, head_norms=True, mlp_norm="post_attention_norm", rope=RopeVariant(partial=True)
+    norm_offset=1,
+    head_norms=True,
+    mlp_norm="post_attention_norm",
+    rope=RopeVariant(partial=True),
+    mtp_layers=True,
 )
 
 

@@ -39,8 +39,8 @@ class Reader:
         self.family, self.variant, self.settings, self.weights = family, variant, settings, weights
         self._max_model_len = max_model_len  # as asked for, and not yet checked
         self.width = settings.count("embedding_length")
-        # GGUF counts the layers for multi-token prediction, which are not run.
-        extra = settings.count("nextn_predict_layers", 0, least=0) if settings.from_gguf else 0
+        counts_mtp = variant.mtp_layers and settings.from_gguf
+        extra = settings.count("nextn_predict_layers", 0, least=0) if counts_mtp else 0
         self.depth = max(settings.count("block_count") - extra, 1)
         self.length = settings.count("context_length")
         kind = "" if variant.centered else "rms_"
