@@ -9,7 +9,7 @@ from pathlib import Path
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Be the only writer of `path`. The lock goes with the process, however that ends.
+    """Be the only writer of `path`. The lock is released however the process ends.
 
     It is held on a file beside `path`, because Windows keeps even readers out of a locked file.
     Only in a folder that takes no new file is it held on `path` itself.
@@ -18,7 +18,7 @@ def locked(path: Path) -> Iterator[None]:
 
     if not path.parent.is_dir():
         raise FileNotFoundError(f"cannot write {path}: there is no folder {path.parent}")
-    # Not plain .lock, which a script may hold around the whole command.
+    # The name avoids plain .lock, which a script may hold around the whole command.
     beside = Path(f"{os.path.realpath(path)}.dunnock-lock")
     with ExitStack() as held:
         try:
@@ -44,7 +44,7 @@ def _remove(lock: Path) -> None:
 def replacing(path: Path, *, keep_draft: bool = False) -> Iterator[Path]:
     """A draft that takes the place of `path` if the block succeeds. Close it within the block.
 
-    Its name is always the same, so a draft that a kill leaves behind is the next run's too.
+    Its name is always the same, so the next run reuses a draft that a killed process left behind.
     """
     draft = path.with_name(f"{path.name}.partial")
     with locked(path):
@@ -72,7 +72,7 @@ def keep_in_cache(path: Path, data: bytes) -> None:
 
 
 def write_all(file: FileIO, offset: int, data: bytes) -> None:
-    """Write past any buffer, so that a kill loses nothing. A failure leaves the old length."""
+    """Write unbuffered, so that a kill loses nothing. A failure restores the old length."""
     length = file.seek(0, os.SEEK_END)
     try:
         file.seek(offset)

@@ -23,7 +23,7 @@ def info(
     from dunnock.models.registry import read_model
     from dunnock.models.summary import summarize
 
-    summary = None if model is None else summarize(open_checkpoint(model, judge=read_model))
+    summary = None if model is None else summarize(open_checkpoint(model, preflight=read_model))
     isa, threads = choose().name, default_threads()
     if as_json:
         cpu = {"instruction_set": isa, "threads": threads}

@@ -17,7 +17,7 @@ def pull(model: ModelSource, backend: Annotated[str, Option(help=_BACKEND)] = "c
     from dunnock.formats.checkpoint import locate, open_checkpoint
 
     is_ours = find_backend(backend).name in ("cpu", "reference", "torch")
-    judge = partial(read_network, config=ModelConfig()) if is_ours else None
-    path = locate(model, refresh=True, judge=judge)
+    preflight = partial(read_network, config=ModelConfig()) if is_ours else None
+    path = locate(model, refresh=True, preflight=preflight)
     open_checkpoint(path, weights=is_ours or path.is_dir())  # so that a damaged download shows now
     print(path)

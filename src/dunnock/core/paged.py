@@ -104,7 +104,9 @@ def load_paged(
             f"the {config.backend} backend runs on the device 'cpu', not {config.device!r}",
             param="device",
         )
-    checkpoint = open_checkpoint(source, judge=lambda early: check(read_network(early, config)[0]))
+    checkpoint = open_checkpoint(
+        source, preflight=lambda early: check(read_network(early, config)[0])
+    )
     network, tokenizer, recipe = read_network(checkpoint, config)
     check(network)
     if config.max_model_len is None and recipe.max_length is not None:

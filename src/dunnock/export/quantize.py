@@ -48,7 +48,7 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
     kind = kind.upper()
     if not out.parent.is_dir():
         raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
-    write_checkpoint(open_checkpoint(source, judge=read_model), out, kind)
+    write_checkpoint(open_checkpoint(source, preflight=read_model), out, kind)
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:

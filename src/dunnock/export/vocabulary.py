@@ -54,7 +54,7 @@ def _keys(vocabulary: Vocabulary, size: int, tokenizer: Tokenizer) -> Json:
     elif model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise _cannot_express("BPE with marks for the start or end of a word")
     elif any(step["type"] == "ByteLevel" for step in steps(spec["pre_tokenizer"])):
-        nfc = bool(_only(spec, "normalizer", "NFC"))
+        nfc = bool(_allowed_steps(spec, "normalizer", "NFC"))
         keys = {"model": "gpt2", "pre": _splitter_name(spec, nfc), "normalizer.nfc": nfc}
         keys["merges"] = _merges(model)
     else:
@@ -146,7 +146,7 @@ def _sentencepiece(spec: Json, table: dict[str, int], types: Any) -> Json:
                 escapes, prefix = True, step.get("prepend_scheme") != "never"
                 keys["metaspace.prepend_scheme"] = step.get("prepend_scheme", "always")
             case {"type": "Split", "pattern": {"String": " "}} if escapes:
-                pass  # Gemma's, which finds no space left to split at
+                pass  # Gemma has this step, but no space is left by then
             case _:
                 raise _cannot_express(f"BPE over characters with the step {step}")
     if not escapes:
@@ -160,8 +160,8 @@ def _sentencepiece(spec: Json, table: dict[str, int], types: Any) -> Json:
 
 
 def _wordpiece(spec: Json, tokens: list[str], types: Any) -> Json:
-    normalizer = _only(spec, "normalizer", "BertNormalizer").get("BertNormalizer", {})
-    _only(spec, "pre_tokenizer", "BertPreTokenizer")
+    normalizer = _allowed_steps(spec, "normalizer", "BertNormalizer").get("BertNormalizer", {})
+    _allowed_steps(spec, "pre_tokenizer", "BertPreTokenizer")
     if spec["model"]["continuing_subword_prefix"] != "##":
         raise _cannot_express("WordPiece with a prefix other than ##")
     lowercase, strip_accents = normalizer.get("lowercase", False), normalizer.get("strip_accents")
@@ -178,8 +178,8 @@ def _wordpiece(spec: Json, tokens: list[str], types: Any) -> Json:
 
 
 def _unigram(spec: Json, count: int) -> Json:
-    normalizers = _only(spec, "normalizer", "Precompiled", "Replace", "Strip")
-    splits = _only(spec, "pre_tokenizer", "WhitespaceSplit", "Metaspace")
+    normalizers = _allowed_steps(spec, "normalizer", "Precompiled", "Replace", "Strip")
+    splits = _allowed_steps(spec, "pre_tokenizer", "WhitespaceSplit", "Metaspace")
     scores = np.full(count, _NEVER_MERGED, np.float32)
     known = [score for _, score in spec["model"]["vocab"][:count]]
     scores[: len(known)] = known
@@ -195,8 +195,8 @@ def _unigram(spec: Json, count: int) -> Json:
     }
 
 
-def _only(spec: Json, stage: str, *allowed: str) -> Json:
-    """The stage's steps by their types, which must all be `allowed`."""
+def _allowed_steps(spec: Json, stage: str, *allowed: str) -> Json:
+    """The stage's steps by their types. A type that is not `allowed` is refused."""
     found = {step["type"]: step for step in steps(spec[stage])}
     if others := sorted(found.keys() - set(allowed)):
         raise _cannot_express(f"the {stage} {', '.join(others)} on this kind of tokenizer")

@@ -45,7 +45,7 @@ class FolderCheckpoint:
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     folder: Path
-    files: Sequence[File] = field(default=(), repr=False, kw_only=True)  # that hold `tensors`
+    files: Sequence[File] = field(default=(), repr=False, kw_only=True)  # the safetensors files
 
     def text(self, name: str) -> str | None:
         """The text of a file in the folder, or None if there is no such file."""
@@ -66,12 +66,13 @@ class FolderCheckpoint:
 
 
 Checkpoint = GgufCheckpoint | FolderCheckpoint
-# Raises if a model is of no use. Before a download it sees true names and shapes, but no values.
-Judge = Callable[[Checkpoint], object]
+# Raises if a model cannot be used. It runs before a download, on tensors with their true names and
+# shapes but stand-in values.
+Preflight = Callable[[Checkpoint], object]
 
 
 def open_checkpoint(
-    source: str | os.PathLike[str], *, weights: bool = True, judge: Judge | None = None
+    source: str | os.PathLike[str], *, weights: bool = True, preflight: Preflight | None = None
 ) -> Checkpoint:
     """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
     name = os.fspath(source)
@@ -82,42 +83,42 @@ def open_checkpoint(
         return files[-1]
 
     try:
-        path = locate(name, weights=weights, judge=judge)
+        path = locate(name, weights=weights, preflight=preflight)
         if path.is_dir():
             tensors = safetensors_file.read_folder(path, opener) if weights else {}
             return FolderCheckpoint(name, tensors, path, files=files)
         headers = tuple(gguf_file.read_headers(path, first_only=not weights))
-    except OSError as error:  # merely looking for a file fails in a folder that is closed to us
+    except OSError as error:  # without permission for a folder, even looking for a file fails
         raise ModelLoaderError(f"cannot read {name}: {error}") from error
     return GgufCheckpoint(name, gguf_file.read_tensors(headers) if weights else {}, headers)
 
 
 def locate(
-    source: str, *, weights: bool = True, refresh: bool = False, judge: Judge | None = None
+    source: str, *, weights: bool = True, refresh: bool = False, preflight: Preflight | None = None
 ) -> Path:
-    """The source's file or folder on this machine, downloaded if need be and `judge` agrees."""
-    # Unlike Path's, these two functions raise nothing for a name that no file could have.
+    """The source's file or folder on this machine, downloaded if `preflight` passes it."""
+    # Unlike Path's, these two functions do not raise for a name that is invalid as a path.
     path = os.path.expanduser(source)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return Path(path).absolute()
     if remote := HubSource.parse(source):
-        inspect = partial(_inspect, source, judge) if judge else None
+        inspect = partial(_inspect, source, preflight) if preflight else None
         return hub.fetch(remote, weights=weights, refresh=refresh, inspect=inspect)
     raise InvalidPath(f"{source!r} is not a file, a folder or a Hub id such as org/repo")
 
 
-def _inspect(name: str, judge: Judge, path: Path, opener: Opener | None) -> None:
+def _inspect(name: str, preflight: Preflight, path: Path, opener: Opener | None) -> None:
     if opener is None:
         with suppress(BadModel):  # it has no weights yet
-            judge(FolderCheckpoint(name, {}, path))
+            preflight(FolderCheckpoint(name, {}, path))
     elif not path.is_dir():
         headers = tuple(gguf_file.read_headers(path, opener))
-        judge(GgufCheckpoint(name, gguf_file.read_tensors(headers), headers))
+        preflight(GgufCheckpoint(name, gguf_file.read_tensors(headers), headers))
     elif (path / safetensors_file.INDEX).exists():
-        judge(FolderCheckpoint(name, safetensors_file.read_shards(path, opener), path))
+        preflight(FolderCheckpoint(name, safetensors_file.read_shards(path, opener), path))
     else:
         tensors = safetensors_file.read_file(path / safetensors_file.SINGLE, opener)
-        judge(FolderCheckpoint(name, tensors, path))
+        preflight(FolderCheckpoint(name, tensors, path))
 
 
 def _fingerprint(settings: bytes, tensors: Mapping[str, Tensor]) -> str:

@@ -33,7 +33,7 @@ class File:
             raise BadModel(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
     def _open(self) -> tuple[int, int]:
-        """Returns its size and time of change."""
+        """Returns the file's size and modification time."""
         try:
             if not self.path.is_file():  # opening a pipe would wait for ever
                 raise InvalidPath(f"{self.path} is not a file")
@@ -45,7 +45,7 @@ class File:
         return status.st_size, status.st_mtime_ns
 
     def close(self) -> None:
-        """A later `read` opens it again."""
+        """A later `read` opens the file again."""
         self._stream.close()
 
     def require(self, end: int, what: str) -> None:

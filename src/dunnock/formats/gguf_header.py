@@ -2,7 +2,7 @@
 
 import hashlib
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ _MAX_AXES = 4
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     """What the header claims of a tensor."""
 
     name: str
@@ -39,7 +39,7 @@ class Header:
     file: File
     metadata: dict[str, Any]
     value_types: dict[str, int]  # GGUF's code for each key's type
-    entries: list[Entry]  # in order of offset
+    entries: list[TensorInfo]  # in order of offset
     alignment: int
     digest: bytes
 
@@ -70,7 +70,7 @@ def read_header(file: File) -> Header:
         raise cursor.damaged("general.alignment is not a power of two")
     claims = [cursor.tensor(alignment) for _ in range(tensor_count)]
     start = cursor.at + -cursor.at % alignment
-    entries = [Entry(c.name, c.type_id, c.shape, start + c.offset) for c in claims]
+    entries = [replace(claim, offset=start + claim.offset) for claim in claims]
     entries.sort(key=lambda entry: entry.offset)
     digest = hashlib.sha256(memoryview(cursor.data)[: cursor.at]).digest()
     return Header(file, metadata, value_types, entries, alignment, digest)
@@ -87,7 +87,7 @@ class _Cursor:
     def damaged(self, cause: str) -> BadModel:
         return BadModel(f"{self.file.path} is damaged: {cause}")
 
-    def reach(self, end: int) -> bytes:
+    def read_to(self, end: int) -> bytes:
         if end > len(self.data):
             self.file.require(end, "its header")
             if end > MAX_HEADER_BYTES:
@@ -99,7 +99,7 @@ class _Cursor:
 
     def take(self, size: int) -> bytes:
         start, self.at = self.at, self.at + size
-        return self.reach(self.at)[start : self.at]
+        return self.read_to(self.at)[start : self.at]
 
     def number(self, layout: struct.Struct) -> Any:
         return layout.unpack(self.take(layout.size))[0]
@@ -136,7 +136,7 @@ class _Cursor:
         return [self.value(item, key, depth + 1) for _ in range(count)]
 
     def strings(self, key: str) -> list[str]:
-        """An array of strings. A vocabulary spends its time here, so the loop makes few calls."""
+        """An array of strings. Vocabularies are long, so the loop makes as few calls as it can."""
         count = self.count(f"strings in {key!r}", self.strings_left)
         self.strings_left -= count
         data, end, unpack = self.data, self.at, _U64.unpack_from
@@ -146,17 +146,17 @@ class _Cursor:
             for _ in range(count):
                 start = end + 8
                 if start > have:
-                    have = len(data := self.reach(start))
+                    have = len(data := self.read_to(start))
                 end = start + unpack(data, end)[0]
                 if end > have:
-                    have = len(data := self.reach(end))
+                    have = len(data := self.read_to(end))
                 strings.append(data[start:end].decode())
         except UnicodeDecodeError as error:
             raise self.damaged(f"string {len(strings)} of {key!r} is not UTF-8") from error
         self.at = end
         return strings
 
-    def tensor(self, alignment: int) -> Entry:
+    def tensor(self, alignment: int) -> TensorInfo:
         """The next entry, with its offset still counted from the end of the header."""
         name = self.string(_MAX_NAME_BYTES)
         axes = self.count(f"axes in tensor {name!r}", _MAX_AXES, _U32)
@@ -166,4 +166,4 @@ class _Cursor:
             raise self.damaged(f"tensor {name!r} is empty")
         if offset % alignment:
             raise self.damaged(f"tensor {name!r} is not aligned to {alignment} bytes")
-        return Entry(name, type_id, shape, offset)
+        return TensorInfo(name, type_id, shape, offset)

@@ -82,21 +82,21 @@ def fetch(
 ) -> Path:
     """The model's folder or GGUF file. The Hub is asked if the cache lacks it, or to `refresh`."""
     if [path.name for path in source.cache.glob("*")] == [".dunnock"]:
-        rmtree(source.cache, ignore_errors=True)  # release 0.1.0 left it, and it reads as damage
+        rmtree(source.cache, ignore_errors=True)  # 0.1.0 left this, and Hub tools call it corrupt
     cached, listed = _cached(source, weights)
     if cached and cached.complete():
         if listed and not refresh:
             return cached.target()
         try:  # without the list, another program filled the cache, and may have left files out
-            snapshot = _list(source, weights, None if refresh else cached.commit)
+            snapshot = _list_remote(source, weights, None if refresh else cached.commit)
         except ModelLoaderError as error:
             if refresh:
                 _log.warning("keeping the cached copy: %s", error)
             return cached.target()
     elif cached and listed and not refresh and cached.has_model():
-        snapshot = cached  # a download goes on at the commit where it began
+        snapshot = cached  # a download resumes at the commit where it began
     else:
-        snapshot = _list(source, weights)
+        snapshot = _list_remote(source, weights)
     ref = source.cache / "refs" / source.revision
     if weights and is_pickled(snapshot.files):
         snapshot = _converted(snapshot) or snapshot
@@ -104,23 +104,23 @@ def fetch(
             _log.warning("keeping the cached copy: the newest commit has no safetensors")
             return cached.target()
     if snapshot.is_converted:
-        ref = _own_ref(source)  # other programs must not take this commit for the branch's
+        ref = _conversion_ref(source)  # other programs must not take this commit for the branch's
     try:
-        _fill(snapshot, inspect)
+        _download_missing(snapshot, inspect)
     finally:
-        if snapshot.folder.is_dir():  # the Hub's tools take a cache without one for damaged
+        if snapshot.folder.is_dir():  # the Hub's tools call a cache with no snapshot corrupt
             listing = json.dumps(sorted(snapshot.files))
-            keep_in_cache(_listing(source, snapshot.commit), listing.encode())
-    # Last of all, so that a refresh that breaks off leaves the older commit in use.
+            keep_in_cache(_listing_path(source, snapshot.commit), listing.encode())
+    # The ref is written last, so that an interrupted refresh leaves the older commit in use.
     if source.revision != snapshot.commit:
         keep_in_cache(ref, snapshot.commit.encode())
     if weights and not snapshot.is_converted:
         with suppress(OSError):
-            _own_ref(source).unlink()
+            _conversion_ref(source).unlink()
     return snapshot.target()
 
 
-def _fill(snapshot: _Snapshot, inspect: Inspect | None) -> None:
+def _download_missing(snapshot: _Snapshot, inspect: Inspect | None) -> None:
     """Download what is missing, with the largest files last."""
     is_folder = snapshot.target() == snapshot.folder
     needs_weights = any(not is_setting(name) or name == INDEX for name in snapshot.missing())
@@ -138,12 +138,12 @@ def _fill(snapshot: _Snapshot, inspect: Inspect | None) -> None:
         _download(snapshot, name)
 
 
-def _listing(source: HubSource, commit: str) -> Path:
+def _listing_path(source: HubSource, commit: str) -> Path:
     return source.cache / ".dunnock" / f"{commit}.files-v1.json"
 
 
-def _own_ref(source: HubSource) -> Path:
-    """Holds the commit that adds safetensors to the revision, where it has none itself."""
+def _conversion_ref(source: HubSource) -> Path:
+    """The file that names the commit which adds safetensors to a revision that has none."""
     return source.cache / ".dunnock" / "converted" / source.revision
 
 
@@ -153,18 +153,18 @@ def _cached(source: HubSource, weights: bool) -> tuple[_Snapshot | None, bool]:
     with suppress(OSError, ValueError):
         commit = (source.cache / "refs" / source.revision).read_text().strip()
     with suppress(OSError, ValueError):
-        commit, is_converted = _own_ref(source).read_text(), True
+        commit, is_converted = _conversion_ref(source).read_text(), True
     if not _COMMIT.fullmatch(commit):
         return None, False
     with suppress(OSError, ValueError, TypeError):
-        files = frozenset(map(str, json.loads(_listing(source, commit).read_text())))
+        files = frozenset(map(str, json.loads(_listing_path(source, commit).read_text())))
         return _Snapshot(source, commit, files, weights, is_converted), True
     folder = source.cache / "snapshots" / commit
     files = frozenset(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
     return _Snapshot(source, commit, files, weights, is_converted), False
 
 
-def _list(source: HubSource, weights: bool, commit: str | None = None) -> _Snapshot:
+def _list_remote(source: HubSource, weights: bool, commit: str | None = None) -> _Snapshot:
     from huggingface_hub import HfApi, errors
 
     repo = source.repo
@@ -187,13 +187,15 @@ def _converted(snapshot: _Snapshot) -> _Snapshot | None:
     from huggingface_hub import HfApi
 
     repo, api = snapshot.source.repo, HfApi()
-    with suppress(Exception):  # the refusal that follows names the other ways
+    with suppress(Exception):  # the refusal that follows says what else to do
         requests = api.get_repo_discussions(repo, author=_CONVERTER, discussion_status="open")
         for request in requests:
             if request.author == _CONVERTER and request.git_reference:  # anyone can open one
                 own, parent, *_ = api.list_repo_commits(repo, revision=request.git_reference)
                 if parent.commit_id == snapshot.commit:
-                    return replace(_list(snapshot.source, True, own.commit_id), is_converted=True)
+                    return replace(
+                        _list_remote(snapshot.source, True, own.commit_id), is_converted=True
+                    )
     return None
 
 

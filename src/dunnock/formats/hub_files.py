@@ -6,9 +6,9 @@ from pathlib import Path
 
 from dunnock.errors import InvalidPath, UnsupportedModel
 from dunnock.formats.gguf_file import shard_names
-from dunnock.formats.safetensors_file import CONVERTING, INDEX, SINGLE, read_index
+from dunnock.formats.safetensors_file import HOW_TO_CONVERT, INDEX, SINGLE, read_index
 
-# With no type named, the first of these that a repository has. llama.cpp's are the first two.
+# If no type is named, the first of these that a repository has is taken. llama.cpp tries two.
 _DEFAULT_TYPES = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "BF16", "F16", "F32")
 # Beside its models, a repository may hold projectors for images, draft heads and importance
 # matrices. A whole model may have such a word in its name too, to say what it was made with.
@@ -44,7 +44,7 @@ def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str 
     if selector is None:
         models = _unless(_SECOND_CHOICE.search, models)
         choices = (_of_type(models, kind) for kind in _DEFAULT_TYPES)
-        found = next(filter(None, choices), None) or _wholes_first(models)
+        found = next(filter(None, choices), None) or _prefer_unsharded(models)
     elif selector.lower().endswith(".gguf"):
         found = [name for name in ggufs if name == selector]
         found = found or [n for n in ggufs if f"/{n.lower()}".endswith(f"/{selector.lower()}")]
@@ -62,37 +62,37 @@ def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str 
 def _models(ggufs: list[str]) -> list[str]:
     """The files that hold a model, or its first shard."""
     firsts = [name for name in ggufs if shard_names(name)[0] == name]
-    models = [name for name in firsts if not (_NO_MODEL.search(name) or _is_matrix(name))]
+    models = [name for name in firsts if not (_NO_MODEL.search(name) or _is_imatrix(name))]
     return _unless(_LIKELY_DRAFT.search, models)
 
 
-def _is_matrix(name: str) -> bool:
-    return "imatrix" in _whole_name(name) and not _TYPE.search(name)
+def _is_imatrix(name: str) -> bool:
+    return "imatrix" in _unsharded_name(name) and not _TYPE.search(name)
 
 
 def _of_type(models: list[str], kind: str) -> list[str]:
-    # A whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M.
+    # The type must match as a whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M.
     word = rf"(^|[-._/]){re.escape(kind.lower())}"
     found = [name for name in models if re.search(word + "[-./]", name.lower())]
     found = _unless(_SECOND_CHOICE.search, found)
-    found = _unless(lambda name: "imatrix" in _whole_name(name), found)
-    found = _unless(lambda name: not re.search(word + r"\.gguf$", _whole_name(name)), found)
+    found = _unless(lambda name: "imatrix" in _unsharded_name(name), found)
+    found = _unless(lambda name: not re.search(word + r"\.gguf$", _unsharded_name(name)), found)
     # Unsloth's UD-Q4_K_M is another file than the plain one beside it.
-    return _wholes_first(_unless(lambda name: f"ud-{kind}".lower() in name.lower(), found))
+    return _prefer_unsharded(_unless(lambda name: f"ud-{kind}".lower() in name.lower(), found))
 
 
-def _wholes_first(names: list[str]) -> list[str]:
-    """Without the shards of a model that is also there as one file."""
-    wholes = {_whole_name(name) for name in names if len(shard_names(name)) == 1}
-    return [n for n in names if len(shard_names(n)) == 1 or _whole_name(n) not in wholes]
+def _prefer_unsharded(names: list[str]) -> list[str]:
+    """The names, less the shards of any model that is also there as one file."""
+    unsharded = {_unsharded_name(name) for name in names if len(shard_names(name)) == 1}
+    return [n for n in names if len(shard_names(n)) == 1 or _unsharded_name(n) not in unsharded]
 
 
-def _whole_name(name: str) -> str:
+def _unsharded_name(name: str) -> str:
     return re.sub(r"^.*/|-[0-9]{5}-of-[0-9]{5}", "", name.lower())
 
 
 def _unless(is_unwanted: Callable[[str], object], names: list[str]) -> list[str]:
-    """The other names, if there are any."""
+    """The names that are not unwanted, or all of them if that would leave none."""
     return [name for name in names if not is_unwanted(name)] or names
 
 
@@ -103,9 +103,7 @@ def is_setting(name: str) -> bool:
 
 def is_pickled(files: Collection[str]) -> bool:
     """Whether PyTorch's own format is the only one that the repository has its weights in."""
-    has_others = (
-        SINGLE in files or INDEX in files or any(n.lower().endswith(".gguf") for n in files)
-    )
+    has_others = any(name in (SINGLE, INDEX) or name.lower().endswith(".gguf") for name in files)
     return not has_others and any(name.startswith("pytorch_model") for name in files)
 
 
@@ -124,7 +122,7 @@ def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool)
         raise UnsupportedModel(
             f"{repo} has its weights only in a pickle, which can run code, and the Hub shows no "
             f"conversion of this commit. If a pull request adds safetensors, name it as in "
-            f"{repo}@refs/pr/7. {CONVERTING}"
+            f"{repo}@refs/pr/7. {HOW_TO_CONVERT}"
         )
     if INDEX not in files:
         raise UnsupportedModel(f"{repo} has no weights as {SINGLE}, its shards, or GGUF")

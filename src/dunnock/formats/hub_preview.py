@@ -1,4 +1,4 @@
-"""A file on the Hub, read only as far as its header, so that a model can be judged early."""
+"""A file on the Hub, read only as far as its header, so that a model can be refused early."""
 
 from pathlib import Path
 
@@ -13,7 +13,7 @@ _TIMEOUT_SECONDS = 30
 
 
 class NoPreview(Exception):
-    """The Hub did not give part of a file. A download may still work, or else will say why not."""
+    """The Hub did not give part of a file. The download is tried all the same."""
 
 
 class RemoteFile(File):

@@ -1,6 +1,7 @@
 """Storage types: their sizes, and conversion to and from float32.
 
-The `gguf` package converts the types that are not written out here. It is imported only for them.
+The `gguf` package converts the types that are not written out here. It is slow to import, so the
+common types do without it.
 """
 
 from collections.abc import Callable
@@ -13,71 +14,71 @@ Bytes = NDArray[np.uint8]
 Floats = NDArray[np.float32]
 
 
-class _Layout(NamedTuple):
+class _BlockFormat(NamedTuple):
     type_id: int  # in a GGUF file
     values: int  # in a block
     size: int  # of a block, in bytes
 
 
-_LAYOUTS = {
-    "F32": _Layout(0, 1, 4),
-    "F16": _Layout(1, 1, 2),
-    "Q4_0": _Layout(2, 32, 18),
-    "Q4_1": _Layout(3, 32, 20),
-    "Q5_0": _Layout(6, 32, 22),
-    "Q5_1": _Layout(7, 32, 24),
-    "Q8_0": _Layout(8, 32, 34),
-    "Q8_1": _Layout(9, 32, 36),
-    "Q2_K": _Layout(10, 256, 84),
-    "Q3_K": _Layout(11, 256, 110),
-    "Q4_K": _Layout(12, 256, 144),
-    "Q5_K": _Layout(13, 256, 176),
-    "Q6_K": _Layout(14, 256, 210),
-    "Q8_K": _Layout(15, 256, 292),
-    "IQ2_XXS": _Layout(16, 256, 66),
-    "IQ2_XS": _Layout(17, 256, 74),
-    "IQ3_XXS": _Layout(18, 256, 98),
-    "IQ1_S": _Layout(19, 256, 50),
-    "IQ4_NL": _Layout(20, 32, 18),
-    "IQ3_S": _Layout(21, 256, 110),
-    "IQ2_S": _Layout(22, 256, 82),
-    "IQ4_XS": _Layout(23, 256, 136),
-    "I8": _Layout(24, 1, 1),
-    "I16": _Layout(25, 1, 2),
-    "I32": _Layout(26, 1, 4),
-    "I64": _Layout(27, 1, 8),
-    "F64": _Layout(28, 1, 8),
-    "IQ1_M": _Layout(29, 256, 56),
-    "BF16": _Layout(30, 1, 2),
-    "TQ1_0": _Layout(34, 256, 54),
-    "TQ2_0": _Layout(35, 256, 66),
-    "MXFP4": _Layout(39, 32, 17),
-    "NVFP4": _Layout(40, 64, 36),
-    "Q1_0": _Layout(41, 128, 18),
-    "Q2_0": _Layout(42, 64, 18),
-    "F8_E4M3": _Layout(43, 1, 1),
-    "Q2_0_G128": _Layout(142, 128, 34),  # PrismML's PQ2_0; its first files call it type 42
-    "TQ2_0_G128": _Layout(42, 128, 34),
+_FORMATS = {
+    "F32": _BlockFormat(0, 1, 4),
+    "F16": _BlockFormat(1, 1, 2),
+    "Q4_0": _BlockFormat(2, 32, 18),
+    "Q4_1": _BlockFormat(3, 32, 20),
+    "Q5_0": _BlockFormat(6, 32, 22),
+    "Q5_1": _BlockFormat(7, 32, 24),
+    "Q8_0": _BlockFormat(8, 32, 34),
+    "Q8_1": _BlockFormat(9, 32, 36),
+    "Q2_K": _BlockFormat(10, 256, 84),
+    "Q3_K": _BlockFormat(11, 256, 110),
+    "Q4_K": _BlockFormat(12, 256, 144),
+    "Q5_K": _BlockFormat(13, 256, 176),
+    "Q6_K": _BlockFormat(14, 256, 210),
+    "Q8_K": _BlockFormat(15, 256, 292),
+    "IQ2_XXS": _BlockFormat(16, 256, 66),
+    "IQ2_XS": _BlockFormat(17, 256, 74),
+    "IQ3_XXS": _BlockFormat(18, 256, 98),
+    "IQ1_S": _BlockFormat(19, 256, 50),
+    "IQ4_NL": _BlockFormat(20, 32, 18),
+    "IQ3_S": _BlockFormat(21, 256, 110),
+    "IQ2_S": _BlockFormat(22, 256, 82),
+    "IQ4_XS": _BlockFormat(23, 256, 136),
+    "I8": _BlockFormat(24, 1, 1),
+    "I16": _BlockFormat(25, 1, 2),
+    "I32": _BlockFormat(26, 1, 4),
+    "I64": _BlockFormat(27, 1, 8),
+    "F64": _BlockFormat(28, 1, 8),
+    "IQ1_M": _BlockFormat(29, 256, 56),
+    "BF16": _BlockFormat(30, 1, 2),
+    "TQ1_0": _BlockFormat(34, 256, 54),
+    "TQ2_0": _BlockFormat(35, 256, 66),
+    "MXFP4": _BlockFormat(39, 32, 17),
+    "NVFP4": _BlockFormat(40, 64, 36),
+    "Q1_0": _BlockFormat(41, 128, 18),
+    "Q2_0": _BlockFormat(42, 64, 18),
+    "F8_E4M3": _BlockFormat(43, 1, 1),
+    "Q2_0_G128": _BlockFormat(142, 128, 34),  # PrismML's PQ2_0; its first files call it type 42
+    "TQ2_0_G128": _BlockFormat(42, 128, 34),
 }
 # Safetensors types with no GGUF name, and their bytes. Checkpoints hold masks and ids in them.
 _OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E5M2": 1}
 _NOT_WEIGHTS = {"Q8_1", "Q8_K", "I8", "I16", "I32", "I64", "F64"}
 
-PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")  # that a model can be loaded at
+PRECISIONS = ("auto", "f32", "bf16", "q8_0", "q4_0")  # what a model can be converted to at load
 FP8 = frozenset({"F8_E4M3", "F8_E5M2"})
-DECODABLE = FP8.union(_LAYOUTS.keys() - _NOT_WEIGHTS)
+DECODABLE = FP8.union(_FORMATS.keys() - _NOT_WEIGHTS)
 # Type 42 is listed as llama.cpp means it; `ternary.py` finds out what a file means.
-GGUF_KINDS = {layout.type_id: kind for kind, layout in reversed(_LAYOUTS.items())}
-SAFETENSORS_KINDS = frozenset({k for k, v in _LAYOUTS.items() if v.values == 1} | {*_OTHER_SIZES})
+GGUF_KINDS = {entry.type_id: kind for kind, entry in reversed(_FORMATS.items())}
+SAFETENSORS_KINDS = frozenset({k for k, v in _FORMATS.items() if v.values == 1} | {*_OTHER_SIZES})
 
 
 def type_id(kind: str) -> int:
-    return _LAYOUTS[kind].type_id
+    return _FORMATS[kind].type_id
 
 
 def block_size(kind: str) -> tuple[int, int]:
     """Values and bytes in one block of `kind`."""
-    return (1, _OTHER_SIZES[kind]) if kind in _OTHER_SIZES else _LAYOUTS[kind][1:]
+    return (1, _OTHER_SIZES[kind]) if kind in _OTHER_SIZES else _FORMATS[kind][1:]
 
 
 def row_bytes(kind: str, columns: int) -> int:

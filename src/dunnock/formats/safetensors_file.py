@@ -10,7 +10,7 @@ from dunnock.formats.tensor import Tensor
 
 SINGLE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
-CONVERTING = (
+HOW_TO_CONVERT = (
     "Use a GGUF of the model, or have transformers save it as safetensors: "
     "from_pretrained(MODEL).save_pretrained(FOLDER), for its class and for its tokenizer"
 )
@@ -40,7 +40,7 @@ def read_folder(folder: Path, opener: Opener = File) -> dict[str, Tensor]:
         return read_file(folder / SINGLE, opener)
     if not (folder / INDEX).exists():
         if pickled := next(folder.glob("pytorch_model*.bin"), None):
-            raise UnsupportedModel(f"{pickled} is a pickle, which can run code. {CONVERTING}")
+            raise UnsupportedModel(f"{pickled} is a pickle, which can run code. {HOW_TO_CONVERT}")
         if gguf := min(folder.glob("*.gguf"), default=None):
             raise InvalidPath(f"{folder} is a folder of GGUF files; name one, such as {gguf}")
         raise BadModel(f"{folder} has no weights: neither {SINGLE} nor {INDEX}")
@@ -51,20 +51,17 @@ def read_shards(folder: Path, opener: Opener) -> dict[str, Tensor]:
     index = read_index(folder)
     tensors: dict[str, Tensor] = {}
     for shard in sorted(set(index.values())):
-        for name, tensor in _read_shard(folder / shard, opener).items():
+        try:
+            own = read_file(folder / shard, opener)
+        except InvalidPath as error:
+            raise BadModel(f"a shard that {INDEX} lists is missing: {folder / shard}") from error
+        for name, tensor in own.items():
             if tensors.setdefault(name, tensor) is not tensor:
                 raise BadModel(f"{folder / shard} repeats tensor {name!r}")
     for name, shard in index.items():
         if name not in tensors:
             raise BadModel(f"{folder / shard} lacks tensor {name!r}, which {INDEX} lists")
     return tensors
-
-
-def _read_shard(path: Path, opener: Opener) -> dict[str, Tensor]:
-    try:
-        return read_file(path, opener)
-    except InvalidPath as error:
-        raise BadModel(f"a shard that {INDEX} lists is missing: {path}") from error
 
 
 def read_file(path: Path, opener: Opener = File) -> dict[str, Tensor]:
@@ -88,12 +85,12 @@ def read_file(path: Path, opener: Opener = File) -> dict[str, Tensor]:
 
 def _entry(path: Path, name: str, fields: Any) -> tuple[int, int, str, str, tuple[int, ...]]:
     match fields:
-        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [first, last]} if len(
-            shape
-        ) <= _MAX_AXES and all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, first, last)):
-            if kind not in quants.SAFETENSORS_KINDS:
-                raise UnsupportedModel(
-                    f"{path}: tensor {name!r} has type {kind!r}, which is not supported"
-                )
-            return first, last, name, kind, tuple(shape) or (1,)
+        case {"dtype": str(kind), "shape": [*shape], "data_offsets": [first, last]}:
+            are_sizes = all(type(n) is int and 0 <= n < 1 << 63 for n in (*shape, first, last))
+            if are_sizes and len(shape) <= _MAX_AXES:
+                if kind not in quants.SAFETENSORS_KINDS:
+                    raise UnsupportedModel(
+                        f"{path}: tensor {name!r} has type {kind!r}, which is not supported"
+                    )
+                return first, last, name, kind, tuple(shape) or (1,)
     raise BadModel(f"{path}: the entry of tensor {name!r} is damaged")

@@ -5,12 +5,13 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from dunnock.checks import ceil_div
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
 from dunnock.formats.tensor import Bytes, Tensor
 
-# What a matrix's scale is called, in place of ".weight". In spite of its name, the first
-# multiplies too. The last is GGUF's.
+# A scale has its matrix's name, with one of these in place of ".weight". All of them multiply, even
+# the one called "inv". The last is GGUF's.
 _SCALES = (".weight_scale_inv", ".weight_scale", ".scale")
 # These say how a GPU rounds activations and the KV cache to FP8, which we do not do.
 _UNUSED = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale(_ub)?$")
@@ -35,7 +36,7 @@ def with_scales_applied(
 
 
 def _is_scale(tensors: Mapping[str, Tensor], name: str) -> bool:
-    """GGUF's is one number. A vector of that name, as Gemma 4's router has, scales its inputs."""
+    """GGUF's scale is one number. A vector of that name, as in Gemma 4's router, scales inputs."""
     return name in tensors and (not name.endswith(".scale") or tensors[name].shape == (1,))
 
 
@@ -45,8 +46,8 @@ def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) ->
             f"{source}: the scale {scale.name!r} has type {scale.kind}, which is not supported; "
             "use the original model or a GGUF of it"
         )
-    # One scale for all, one for each row, or a grid with one for each block.
-    # ModelOpt puts an axis of one after each of the grid's.
+    # There is one scale for the matrix, one for each row, or a grid with one for each block.
+    # ModelOpt puts an axis of length one after each of the grid's axes.
     counts = scale.shape[::2] if scale.shape[1::2] == (1, 1) else scale.shape
     grid, sizes = (*counts, 1, 1)[:2], (matrix.rows, matrix.columns)
     steps = [_step(*each) for each in zip(sizes, grid, block or (0, 0), strict=True)]
@@ -68,6 +69,6 @@ def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) ->
 
 def _step(size: int, scales: int, block: int) -> int:
     """How many values along an axis share a scale, or 0 if so many `scales` cannot fit."""
-    if block and scales == (size + block - 1) // block:
+    if block and scales == ceil_div(size, block):
         return block
     return size // scales if scales and size % scales == 0 else 0

@@ -81,7 +81,7 @@ class Tensor:
         """These columns of a matrix that is not quantized."""
 
         def read(start: int, stop: int) -> Bytes:
-            return self._units(start, stop).take(order, axis=1).view(np.uint8)
+            return self._raw_values(start, stop).take(order, axis=1).view(np.uint8)
 
         return replace(self, shape=(self.rows, len(order)), read=read)
 
@@ -89,12 +89,12 @@ class Tensor:
         """The transpose of a matrix that is not quantized. Each read goes through all of it."""
 
         def read(start: int, stop: int) -> Bytes:
-            parts = [self._units(*piece)[:, start:stop].copy() for piece in self.pieces()]
+            parts = [self._raw_values(*piece)[:, start:stop].copy() for piece in self.pieces()]
             return np.ascontiguousarray(np.concatenate(parts).T).view(np.uint8)
 
         return replace(self, shape=(self.columns, self.rows), read=read)
 
-    def _units(self, start: int, stop: int) -> np.ndarray:
+    def _raw_values(self, start: int, stop: int) -> np.ndarray:
         values, size = quants.block_size(self.kind)
         assert values == 1
         return np.ascontiguousarray(self.read(start, stop)).view(f"u{size}")

@@ -6,7 +6,7 @@ import numpy as np
 
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
-from dunnock.formats.gguf_header import Entry, Header
+from dunnock.formats.gguf_header import Header, TensorInfo
 from dunnock.formats.tensor import Bytes
 
 TYPE_ID = 42
@@ -18,22 +18,22 @@ _FIELDS = {"Q2_0_G128": (slice(0, 2), slice(2, 34)), "TQ2_0_G128": (slice(32, 34
 def kind_in(header: Header) -> str:
     """What type 42 means in a file that uses it."""
     ends = [entry.offset for entry in header.entries[1:]] + [header.file.size]
-    rooms = [
+    extents = [
         (entry, end - entry.offset)
         for entry, end in zip(header.entries, ends, strict=True)
         if entry.type_id == TYPE_ID
     ]
     kinds = ["Q2_0", "Q2_0_G128"]
-    for entry, room in rooms:
-        if len(kinds) > 1:  # once it is settled, the usual checks name any tensor that disagrees
-            kinds = [kind for kind in kinds if _fills(entry, kind, room, header.alignment)]
+    for entry, extent in extents:
+        if len(kinds) > 1:  # with one layout left, later checks name a tensor that disagrees
+            kinds = [kind for kind in kinds if _fills(entry, kind, extent, header.alignment)]
     if not kinds:
         raise BadModel(
             f"{header.file.path} is cut off or damaged: its tensors of type 42 "
             "fit neither 64 nor 128 weights a block"
         )
     if kinds == ["Q2_0_G128"]:
-        blocks = np.concatenate([_sample(header, entry) for entry, _ in rooms])
+        blocks = np.concatenate([_sample(header, entry) for entry, _ in extents])
         kinds = [k for k, (d, codes) in _FIELDS.items() if _ternary(blocks[:, d], blocks[:, codes])]
     if len(kinds) != 1:
         raise UnsupportedModel(
@@ -43,12 +43,12 @@ def kind_in(header: Header) -> str:
     return kinds[0]
 
 
-def _fills(entry: Entry, kind: str, room: int, alignment: int) -> bool:
+def _fills(entry: TensorInfo, kind: str, extent: int, alignment: int) -> bool:
     size = quants.row_bytes(kind, math.prod(entry.shape))
-    return entry.shape[-1] % quants.block_size(kind)[0] == 0 and size <= room < size + alignment
+    return entry.shape[-1] % quants.block_size(kind)[0] == 0 and size <= extent < size + alignment
 
 
-def _sample(header: Header, entry: Entry) -> Bytes:
+def _sample(header: Header, entry: TensorInfo) -> Bytes:
     values, size = quants.block_size("Q2_0_G128")
     count = min(math.prod(entry.shape) // values, _SAMPLED_BLOCKS)
     return header.file.read(entry.offset, count * size).reshape(count, size)

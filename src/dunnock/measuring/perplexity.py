@@ -17,7 +17,7 @@ from dunnock.errors import ContextLengthExceeded, InferenceError, InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.progress import track
 
-_MOST_ROWS = 64  # of logits in one step: each is as wide as the vocabulary
+_MOST_ROWS = 64  # rows of logits in one step, since each is as wide as the vocabulary
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,15 +92,14 @@ def _chunks(model: Model, text: str, size: int) -> list[list[int]]:
 
 
 def _log_probabilities(context: Context, tokens: list[int]) -> Iterator[Floats]:
-    """[vocabulary], of the token after each position from the middle on."""
+    """The next token's log probabilities, at each position from the middle on."""
     context.drop(0)
     start, first, last = 0, len(tokens) // 2, len(tokens) - 1
     while start < last:
         stop = min(start + context.max_batch_len, max(start, first) + _MOST_ROWS, last)
         outputs = range(max(first - start, 0), stop - start)
-        for logits in context.sequences.forward([Chunk(0, start, tokens[start:stop], outputs)])[
-            0
-        ].values:
+        [result] = context.sequences.forward([Chunk(0, start, tokens[start:stop], outputs)])
+        for logits in result.values:
             shifted = logits - logits.max()
             yield shifted - np.float32(math.log(np.exp(shifted).sum(dtype=np.float64)))
         start = stop
