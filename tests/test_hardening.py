@@ -152,10 +152,11 @@ def test_ctrl_c_on_any_line_of_a_step_leaves_the_cpu_backend_sound():
                 return None
             is_ours = "cpu" in Path(frame.f_code.co_filename).parts
             if is_ours and event == "line" and not (lines := lines - 1):
-                raise KeyboardInterrupt
+                signal.raise_signal(signal.SIGINT)
             return trace
 
         previous = sys.gettrace()
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         sys.settrace(trace)
         try:
             feed(context, [5, 6, 7])
@@ -163,6 +164,7 @@ def test_ctrl_c_on_any_line_of_a_step_leaves_the_cpu_backend_sound():
             return True
         finally:
             sys.settrace(previous)
+            signal.signal(signal.SIGINT, handler)
         return False
 
     for line in range(1, 100):

@@ -20,11 +20,11 @@ _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _HUGE_PAGE = 2 << 20
 _AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's names
-_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43  # this and the rest are Windows'
+_PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43  # Windows' names, as are the next
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
 
 # How long a thread sleeps while it waits for a slower one. Windows would round any sleep up to a
-# tick of its timer, by default 15.6 ms, so there the thread only offers its core.
+# tick of its timer, by default 15.6 ms, so there the thread only yields its core.
 NAP_MICROSECONDS = 0 if sys.platform == "win32" else 50
 
 
@@ -67,8 +67,8 @@ def has_arm_dot_product() -> bool:
     return sys.platform == "darwin"  # every Apple chip has it
 
 
-def offer_core() -> int:
-    """The address of a C function that lets any waiting thread have the caller's core."""
+def yield_function() -> int:
+    """The address of the C function that yields the calling thread's core."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
     else:
@@ -100,7 +100,7 @@ def _within_limits(free: int, swap: int) -> int:
         if limit and limit[0].isdigit():
             words = _words(group / "memory.stat")
             usage = dict(zip(words[::2], words[1::2], strict=True))
-            # Cached file pages count against the limit too, but give way.
+            # Cached file pages count against the limit too, but are evicted when needed.
             held = int(usage.get("anon") or usage.get("total_rss") or 0)
             swap = min([swap, *map(int, filter(str.isdigit, _words(group / "memory.swap.max")))])
             available = min(available, max(0, int(limit[0]) - held) + swap)

@@ -37,13 +37,13 @@ def test_mistakes():
 
 
 @pytest.mark.heavy
-def test_a_profile_counts_the_products_of_the_timed_runs():
+def test_a_profile_counts_the_matmuls_of_the_timed_runs():
     flags = ("--backend", "cpu", "--prompt", 10, "--generate", 2, "--profile")
     result = json.loads(dunnock("bench", *flags, "--json").out)
     config = json.loads((tiny_folder() / "config.json").read_text())
     width, vocabulary = config["hidden_size"], config["vocab_size"]
     head = result["operations"]["decode"][f"F32 {vocabulary}x{width}"]
     assert head["multiply_adds"] == 3 * 2 * vocabulary * width
-    assert "attend" in result["operations"]["prefill"]
+    assert "attention" in result["operations"]["prefill"]
     assert all(rate > 0 for rate in result["ceilings"].values())
     assert "This machine reads" in dunnock("bench", *flags).out

@@ -24,10 +24,10 @@ from dunnock.backends.cpu.inputs import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
-from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Work
-from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
+from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, WorkerLoop
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
+from dunnock.backends.cpu.kernels.top_k import MOST_TOP_K
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
 from dunnock.backends.cpu.pool import ThreadPool
 from dunnock.backends.cpu.weights import PackedWeights
@@ -238,10 +238,10 @@ def ceilings(isa):
 
 def shortlists(isa):
     random, results = np.random.default_rng(0), []
-    for width in (1, MOST_LARGEST, 129, 1024):
+    for width in (1, MOST_TOP_K, 129, 1024):
         for values in (normal(random, 3, width), np.zeros((3, width), np.float32)):
             short = shortlist.Shortlist(isa, len(values), width, None)
-            results.append(short(as_logits(values), min(width, MOST_LARGEST)).copy())
+            results.append(short(as_logits(values), min(width, MOST_TOP_K)).copy())
     return results
 
 
@@ -275,7 +275,11 @@ def kernel_types():
     names = [module.name for module in pkgutil.iter_modules(kernels.__path__)]
     modules = [importlib.import_module(f"{kernels.__name__}.{name}") for name in names]
     types = {x for module in modules for x in vars(module).values() if isinstance(x, type)}
-    return {x for x in types if hasattr(x, "run")} - {ReadClock, Replay, Work}  # the pool's own
+    return {x for x in types if hasattr(x, "run")} - {
+        ReadClock,
+        Replay,
+        WorkerLoop,
+    }  # the pool's own
 
 
 def run_all(isa_name, folder):

@@ -3,20 +3,24 @@ import re
 import shutil
 import subprocess
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import dunnock
 from dunnock.backends.cpu.jit import code_cache, compiler
 from dunnock.backends.cpu.jit.isa import ISAS, choose
+from dunnock.backends.cpu.jit.trace import I32, Address, Out, Value, constant
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
-from dunnock.backends.cpu.kernels.dispatch import Replay, Work
+from dunnock.backends.cpu.kernels.dispatch import Replay, WorkerLoop
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.backends.cpu.kernels.recurrent import CausalConv, GatedDelta
 from dunnock.backends.cpu.kernels.rows import MapRows
+from dunnock.backends.cpu.plan import Launch, Plan
 from dunnock.errors import UnsupportedModel
 from tests.tiny import tiny_model
 
@@ -54,7 +58,7 @@ def test_a_dot_product_of_words_stays_one_instruction(name):
 def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple):
     kernels = [
         Replay(isa),
-        Work(isa),
+        WorkerLoop(isa),
         CausalConv(isa, 4, "silu"),
         GatedDelta(isa, 128, 128, False, True),
     ]
@@ -82,6 +86,22 @@ def test_an_instruction_set_that_the_cpu_lacks_is_refused(monkeypatch):
         choose()
     monkeypatch.setenv("DUNNOCK_ISA", "Generic")
     assert choose().name == "generic"
+
+
+def test_a_kernel_from_outside_the_package_is_compiled_again_after_an_edit():
+    def result(number):
+        @dataclass(frozen=True)
+        class Store:
+            isa, scratch_size = choose(), 0
+
+            def run(self, item: Value, scratch: Address, *, out: Out) -> None:
+                out.store(constant(I32, number))
+
+        out = np.zeros(1, np.int32)
+        Plan([Launch("", Store(), {"out": out}, np.ones(1, np.int32))], None).run(1)
+        return out[0]
+
+    assert [result(1), result(2)] == [1, 2]
 
 
 def start(model, cache, afterwards="", **environment):
@@ -122,6 +142,23 @@ def test_the_kernel_cache_survives_races_damage_and_being_unwritable(tmp_path):
     assert all(path.stat().st_ino == files[path][0] for path in sound if not path.suffix)
 
     assert finish(start(model, cut)) == first  # a file, so that not even root can write under it
+
+
+@pytest.mark.heavy
+def test_the_kernels_that_are_named_are_printed_even_from_a_warm_cache(tmp_path, capfd):
+    model, cache = tiny_model(tmp_path), code_cache.folder().parent
+    answer = finish(start(model, cache))
+    assert "define" not in capfd.readouterr().err
+    assert finish(start(model, cache, DUNNOCK_PRINT_KERNELS="maprows, RMS_norm")) == answer
+    parts = re.split(r"^; (?=\w+\()", capfd.readouterr().err, flags=re.MULTILINE)[1:]
+    assert {"Matmul", "Attend", "MapRows"} < {part.partition("(")[0] for part in parts}
+    assert any("rms_norm" in part for part in parts)
+    for description, _, code in (part.partition("\n") for part in parts):
+        if "rms_norm" in description:
+            ir, assembly = code.split("ret void")
+            assert re.search(r"llvm.sqrt.*; .*rows.py:\d+", ir) and "sqrt" in assembly
+        else:
+            assert not code
 
 
 @pytest.mark.heavy

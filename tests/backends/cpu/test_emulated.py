@@ -32,7 +32,7 @@ class Rate:
 rate = ctypes.c_int64()
 compiler.llvm.initialize_native_asmparser()
 pool._Native(*compiler.load([Rate(choose())]).values())(None, 0, ctypes.addressof(rate))
-print(pool.shared_pool()._board[pool.Board.OFFER_TICKS] / rate.value)
+print(pool.shared_pool()._board[pool.Board.YIELD_TICKS] / rate.value)
 """
 
 MATMULS = "test_matmul.py::test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size"
@@ -78,7 +78,7 @@ def test_each_arm_cpu_gets_the_kernels_that_it_can_run():
     assert "generic kernels" in python.output(*info, QEMU_CPU="cortex-a72")  # a Raspberry Pi 4
 
 
-def test_workers_offer_their_core_at_least_every_tenth_of_a_millisecond_on_a_slow_clock(emulate):
+def test_workers_yield_their_core_at_least_every_tenth_of_a_millisecond_on_a_slow_clock(emulate):
     assert 0 < float(emulate(CLOCK)) < 1.01e-4
 
 

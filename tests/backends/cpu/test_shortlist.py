@@ -3,7 +3,7 @@ import pytest
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import supported
-from dunnock.backends.cpu.kernels.largest import MOST_LARGEST
+from dunnock.backends.cpu.kernels.top_k import MOST_TOP_K
 from dunnock.backends.cpu.recorder import stride_of
 from dunnock.backends.cpu.shortlist import Shortlist
 from tests.backends.cpu.harness import isas, normal
@@ -26,7 +26,7 @@ def test_it_is_the_start_of_a_stable_sort(isa, width):
     values[0].sort()
     values[1] = (values[1] - 10) * 1e37
     shortlist = Shortlist(isa, len(values), width, None)
-    for top in {min(top, width) for top in (1, 2, 40, MOST_LARGEST)}:
+    for top in {min(top, width) for top in (1, 2, 40, MOST_TOP_K)}:
         ids = np.sort(np.argsort(-values, kind="stable")[:, :top])
         found = shortlist(as_logits(values), top)
         np.testing.assert_array_equal(found.ids, ids)
@@ -41,5 +41,5 @@ def test_rows_come_back_whole_where_it_cannot_serve(fault):
         spoiled[1] = 0
     elif fault != "too many":
         spoiled[1, -1] = fault
-    assert shortlist(spoiled, MOST_LARGEST + 1 if fault == "too many" else 5).values is spoiled
+    assert shortlist(spoiled, MOST_TOP_K + 1 if fault == "too many" else 5).values is spoiled
     assert shortlist(as_logits(values), 5).ids.shape == (3, 5)

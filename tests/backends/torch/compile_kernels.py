@@ -36,11 +36,11 @@ def compile_only(self, *arguments, grid, warmup, run=triton.JITFunction.run, **o
 
 
 def cases():
-    """Names, networks, the type of products, the KV type, and a number of tokens."""
+    """Names, networks, the type of matmuls, the KV type, and a number of tokens."""
     # Between them, these have every width of code and every kind of plane.
     for kind in ("Q4_K", "Q6_K", "Q8_0", "Q1_0", "Q2_0", "IQ4_NL"):
-        yield kind, networks.products(kind, 1024, 64), "bfloat16", "f16", 1
-    yield "prefill", networks.products("Q5_K", 1024, 64), "bfloat16", "f16", 70
+        yield kind, networks.matmuls(kind, 1024, 64), "bfloat16", "f16", 1
+    yield "prefill", networks.matmuls("Q5_K", 1024, 64), "bfloat16", "f16", 70
     yield "usual", networks.attention(16, 8, 128, normed=True), "bfloat16", "f16", 41
     yield "q8_0", networks.CAUSAL["window"], "bfloat16", "q8_0", 41
     yield "capped", networks.CAUSAL["capped"], "bfloat16", "f16", 41

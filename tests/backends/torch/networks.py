@@ -25,8 +25,8 @@ def weight(kind, rows, columns):
     return Tensor(kind, kind, (rows, columns), lambda start, stop: stored[start:stop])
 
 
-def products(kind, columns, rows=40):
-    """Two products that are joined, and one with a residual, of rows that are looked up."""
+def matmuls(kind, columns, rows=40):
+    """Two matmuls that are joined, and one with a residual, of rows that are looked up."""
 
     def body(ops, x, first, second, third):
         both = ops.add(ops.linear(x, first), ops.linear(x, second))

@@ -24,5 +24,5 @@ def test_every_kernel_compiles_for_sm_90():
     assert {kernel["name"] for kernel in kernels} == launched
     for kernel in kernels:
         assert kernel["shared"] <= 99 << 10, kernel  # what the smallest card since Ampere has
-        if kernel["name"] in ("_multiply", "_attend") and kernel["case"] != "exact":
+        if kernel["name"] in ("_matmul", "_attend") and kernel["case"] != "exact":
             assert kernel["tensor_cores"], kernel

@@ -44,15 +44,15 @@ def test_quantized_weights_keep_their_values_and_nearly_their_size(kind, fused):
 
 
 @pytest.mark.parametrize("kind", [*networks.QUANTIZED, "F32", "F16", "BF16"])
-def test_products(kind, device):
-    net = networks.products(kind, 512 + quants.block_size(kind)[0])
+def test_matmuls(kind, device):
+    net = networks.matmuls(kind, 512 + quants.block_size(kind)[0])
     assert error(net, device, [np.arange(2)]) < 1e-5
 
 
 @pytest.mark.parametrize("kind", ["Q4_K", "Q8_0", "BF16"])
 @pytest.mark.parametrize("count", [3, 70])
-def test_products_in_bfloat16(kind, count, fused):
-    assert error(networks.products(kind, 256, 70), fused("bfloat16"), [np.arange(count)]) < 1e-2
+def test_matmuls_in_bfloat16(kind, count, fused):
+    assert error(networks.matmuls(kind, 256, 70), fused("bfloat16"), [np.arange(count)]) < 1e-2
 
 
 def test_a_type_with_no_kernel_is_expanded_with_a_warning(fused, caplog):

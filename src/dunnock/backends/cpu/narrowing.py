@@ -17,7 +17,7 @@ _FOR_EVERY_TOKEN = ("embed", "convolve", "delta")
 
 
 @dataclass(frozen=True, eq=False)
-class _Call:
+class _Operation:
     """A call of one of `Ops`, which also stands for its result."""
 
     name: str
@@ -27,44 +27,44 @@ class _Call:
 
 class _Tape:
     def __init__(self) -> None:
-        self.calls: list[_Call] = []
+        self.calls: list[_Operation] = []
 
-    def __getattr__(self, name: str) -> Callable[..., _Call]:
-        def note(*arguments: object, **keywords: object) -> _Call:
-            self.calls.append(_Call(name, arguments, keywords))
+    def __getattr__(self, name: str) -> Callable[..., _Operation]:
+        def record_call(*arguments: object, **keywords: object) -> _Operation:
+            self.calls.append(_Operation(name, arguments, keywords))
             return self.calls[-1]
 
-        return note
+        return record_call
 
 
 def record(body: Body, recorder: Recorder) -> LazyRows:
     tape = _Tape()
-    result = body(cast(Ops[_Call], tape))
+    result = body(cast(Ops[_Operation], tape))
 
-    whole = {call for call in tape.calls if call.name in _FOR_EVERY_TOKEN}
+    for_all_rows = {call for call in tape.calls if call.name in _FOR_EVERY_TOKEN}
 
-    def reads_every_row(call: _Call, place: object) -> bool:
-        return call in whole or (call.name == "attention" and place not in (0, "queries"))
+    def reads_every_row(call: _Operation, place: object) -> bool:
+        return call in for_all_rows or (call.name == "attention" and place not in (0, "queries"))
 
     for call in reversed(tape.calls):
         for place, value in (*enumerate(call.arguments), *call.keywords.items()):
-            if isinstance(value, _Call) and reads_every_row(call, place):
-                whole.add(value)
+            if isinstance(value, _Operation) and reads_every_row(call, place):
+                for_all_rows.add(value)
 
-    rows: dict[_Call, LazyRows] = {}
+    rows: dict[_Operation, LazyRows] = {}
 
     @cache
-    def wanted(call: _Call) -> LazyRows:
-        return recorder.outputs(rows[call]) if call in whole else rows[call]
+    def wanted(call: _Operation) -> LazyRows:
+        return recorder.outputs(rows[call]) if call in for_all_rows else rows[call]
 
-    def given(call: _Call, place: int | str, value: object) -> object:
-        if not isinstance(value, _Call):
+    def operand(call: _Operation, place: int | str, value: object) -> object:
+        if not isinstance(value, _Operation):
             return value
         return rows[value] if reads_every_row(call, place) else wanted(value)
 
     for call in tape.calls:
         rows[call] = getattr(recorder, call.name)(
-            *(given(call, place, value) for place, value in enumerate(call.arguments)),
-            **{name: given(call, name, value) for name, value in call.keywords.items()},
+            *(operand(call, place, value) for place, value in enumerate(call.arguments)),
+            **{name: operand(call, name, value) for name, value in call.keywords.items()},
         )
     return rows[result]

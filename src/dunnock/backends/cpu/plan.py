@@ -14,10 +14,11 @@ from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.jit.trace import Access
-from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, Call
+from dunnock.backends.cpu.kernels.dispatch import STAGE_CALLS, KernelCall
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
 from dunnock.backends.cpu.pool import shared_pool
 from dunnock.backends.cpu.weights import PackedMatrix
+from dunnock.checks import ceil_div
 from dunnock.stopping import heed_stop
 
 
@@ -28,10 +29,10 @@ class PlannedKernel(compiler.Kernel, Protocol):
 
 @dataclass(eq=False)
 class Buffer:
-    """Memory that the first call to name it fills, and that is reused after the last."""
+    """Memory in the plan's arena. It is reused after the last call that names it."""
 
     size: int
-    kept: bool = False  # read after the plan has run
+    kept: bool = False  # never reused, so that it can be read after the plan has run
 
 
 @dataclass(eq=False)
@@ -52,7 +53,7 @@ class Launch:
     count: np.ndarray  # int32 [1], read at each run
     per_item: int = 1
     times: int = 1
-    matrix: PackedMatrix | None = None  # that it multiplies by, for profiles
+    matrix: PackedMatrix | None = None  # a matmul's weights, for profiles
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -69,7 +70,7 @@ class Launch:
         return [x.ctypes.data if isinstance(x, np.ndarray) else x for x in values if x is not None]
 
 
-# If set, it is told each stage that runs, and its seconds.
+# If set, it is called with each stage that runs, and the seconds that it took.
 observer: ContextVar[Callable[[list[Launch], float], None] | None] = ContextVar(
     "observer", default=None
 )
@@ -77,7 +78,7 @@ observer: ContextVar[Callable[[list[Launch], float], None] | None] = ContextVar(
 
 class Plan:
     def __init__(self, launches: list[Launch], threads: int | None) -> None:
-        self._stages = _into_stages(launches)  # keeps every array that they name alive
+        self._stages = _into_stages(launches)  # which also keeps their arrays alive
         self._threads = threads
         self._offsets, size = _lay_out(self._stages)
         self._memory = machine.allocate(size)
@@ -93,7 +94,7 @@ class Plan:
                 self._words[used] = self._resolve(launch.arguments[name], used)
                 used += 1
             function, count = functions[launch.kernel], launch.count.ctypes.data
-            calls.append(Call(function, arguments, count, launch.per_item, launch.times))
+            calls.append(KernelCall(function, arguments, count, launch.per_item, launch.times))
         self._calls = np.array(calls, np.int64)
         self._starts = np.cumsum([0, *map(len, self._stages)], dtype=np.int32)
         self._ticks = np.zeros(len(self._stages), np.int64)
@@ -106,11 +107,11 @@ class Plan:
         return self._memory[self._offsets[buffer] :][: buffer.size]
 
     def bind(self, late: LateAddress, array: np.ndarray) -> None:
-        """The caller keeps `array` alive."""
+        """The caller must keep `array` alive."""
         self._words[self._late[late]] = array.ctypes.data
 
     def run(self, parts: int) -> None:
-        """Between `parts`, Ctrl-C is heard and other models get their turn."""
+        """Between `parts`, the step can be abandoned and other models can use the threads."""
         pool, stages = shared_pool(), len(self._stages)
         self._replay[3] = threads = min(self._threads or pool.default_threads, pool.size)
         parts, observe, started = min(parts, stages), observer.get(), time.perf_counter()
@@ -170,7 +171,7 @@ def _lay_out(stages: list[list[Launch]]) -> tuple[dict[Buffer, int], int]:
         for buffer in (buffer for buffer in used if buffer not in offsets):
             if not free[buffer.size]:
                 free[buffer.size].append(end)
-                end += -(-buffer.size // CACHE_LINE) * CACHE_LINE
+                end += ceil_div(buffer.size, CACHE_LINE) * CACHE_LINE
             offsets[buffer] = free[buffer.size].pop()
         for buffer in used:
             if last_use[buffer] == index and not buffer.kept:

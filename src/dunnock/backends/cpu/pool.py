@@ -11,15 +11,17 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit import compiler
 from dunnock.backends.cpu.jit.isa import Isa, supported
-from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, Seat, Work
+from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, ThreadSlot, WorkerLoop
 from dunnock.backends.cpu.sharing import FairLock
+from dunnock.checks import ceil_div
+from dunnock.stopping import deferring_signals
 
 _Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
 )
-_OFFER_SECONDS = 1e-4
+_YIELD_SECONDS = 1e-4
 
 
 class ThreadPool:
@@ -27,9 +29,11 @@ class ThreadPool:
 
     def __init__(self, isa: Isa, size: int) -> None:
         self.size, self.default_threads = size, min(size, machine.default_threads())
-        replay, work, clock = compiler.load([Replay(isa), Work(isa), ReadClock(isa)]).values()
+        replay, work, clock = compiler.load([Replay(isa), WorkerLoop(isa), ReadClock(isa)]).values()
         self._replay, self._work = _Native(replay), _Native(work)
-        self._board = machine.allocate(8 * (Board.SEATS + size * Seat.SIZE)).view(np.int64)
+        self._board = machine.allocate(8 * (Board.THREAD_SLOTS + size * ThreadSlot.SIZE)).view(
+            np.int64
+        )
         self._address = self._board.ctypes.data
         self._scratch, self._scratch_size = machine.allocate(0), 0
         self._started = 1
@@ -38,11 +42,11 @@ class ThreadPool:
 
         self._board[Board.WAIT] = _address_of("PyThread_acquire_lock_timed")
         self._board[Board.WAKE] = _address_of("PyThread_release_lock")
-        self._board[Board.OFFER] = machine.offer_core()
-        self._board[Board.OFFER_TICKS] = max(1, int(_OFFER_SECONDS * tick_rate(clock)))
+        self._board[Board.YIELD] = machine.yield_function()
+        self._board[Board.YIELD_TICKS] = max(1, int(_YIELD_SECONDS * tick_rate(clock)))
         self._board[Board.NAP] = machine.NAP_MICROSECONDS
-        for seat in self._board[Board.SEATS :].reshape(size, Seat.SIZE):
-            seat[Seat.LOCK] = lock = _new_lock()
+        for slot in self._board[Board.THREAD_SLOTS :].reshape(size, ThreadSlot.SIZE):
+            slot[ThreadSlot.LOCK] = lock = _new_lock()
             _take_lock(lock, 1)
 
     def replay(self, arguments: int, first_stage: int, threads: int, scratch_size: int) -> None:
@@ -56,12 +60,11 @@ class ThreadPool:
 
     def _prepare(self, threads: int, scratch_size: int) -> None:
         if scratch_size > self._scratch_size:
-            self._scratch_size = 0  # until the board is right, in case of Ctrl-C
-            stride = -(-scratch_size // 4096) * 4096
-            self._scratch = machine.allocate(stride * self.size)
-            self._board[Board.SCRATCH] = self._scratch.ctypes.data
-            self._board[Board.SCRATCH_STRIDE] = stride
-            self._scratch_size = stride
+            stride = ceil_div(scratch_size, 4096) * 4096
+            with deferring_signals():
+                self._scratch = machine.allocate(stride * self.size)
+                self._board[Board.SCRATCH] = self._scratch.ctypes.data
+                self._board[Board.SCRATCH_STRIDE] = self._scratch_size = stride
         while self._started < threads:
             arguments = (None, self._started, self._address)
             self._started += 1
@@ -69,12 +72,12 @@ class ThreadPool:
 
 
 def tick_rate(read_clock: int) -> float:
-    """Ticks a second, from the address of `ReadClock`. A try that is displaced comes out low."""
+    """Ticks a second, from the address of `ReadClock`. A preempted try comes out low."""
     read, ticks, rates = _Native(read_clock), np.zeros(2, np.int64), []
     for _ in range(3):
         started = time.perf_counter()
         read(None, 0, ticks.ctypes.data)
-        while time.perf_counter() - started < 2 * _OFFER_SECONDS:
+        while time.perf_counter() - started < 2 * _YIELD_SECONDS:
             pass
         read(None, 0, ticks.ctypes.data + 8)
         rates.append(int(ticks[1] - ticks[0]) / (time.perf_counter() - started))
@@ -85,7 +88,8 @@ def _address_of(function: str) -> int:
     return ctypes.cast(ctypes.pythonapi[function], ctypes.c_void_p).value or 0
 
 
-_creating: dict[int, threading.Lock] = {}  # by process, since another thread may hold it at a fork
+# Each process has its own lock, since another thread may hold the parent's at a fork.
+_creating: dict[int, threading.Lock] = {}
 
 
 def shared_pool() -> ThreadPool:

@@ -24,15 +24,6 @@ class Operation:
     multiply_adds: int = 0
 
 
-@dataclass(frozen=True)
-class Ceilings:
-    """Each for one second."""
-
-    bytes_read: float
-    byte_multiply_adds: float
-    float_multiply_adds: float
-
-
 class Profile:
     def __init__(self) -> None:
         self._phases: dict[str, dict[str, Operation]] = {}
@@ -51,7 +42,7 @@ class Profile:
             phase: {name: asdict(operation) for name, operation in named.items()}
             for phase, named in self._phases.items()
         }
-        return {"operations": operations, "ceilings": asdict(ceilings(threads))}
+        return {"operations": operations, "ceilings": ceilings(threads)}
 
 
 def _observe(operations: dict[str, Operation], stage: list[Launch], seconds: float) -> None:
@@ -66,16 +57,18 @@ def _observe(operations: dict[str, Operation], stage: list[Launch], seconds: flo
                 operation.multiply_adds += size * int(launch.count[0])
 
 
-def ceilings(threads: int | None) -> Ceilings:
+def ceilings(threads: int | None) -> dict[str, float]:
+    """The machine's roofline: what these threads can do in one second."""
     isa = choose()
     memory = machine.allocate(min(_READ_ITEMS * READ_BYTES, machine.available_memory() // 2))
     memory[:] = 1
     read = Launch("", ReadMemory(isa), {"memory": memory}, _count(len(memory) // READ_BYTES))
-    rates = [READ_BYTES * _items_a_second(read, threads)]
-    for kernel in (MultiplyAdd(isa, floats=False), MultiplyAdd(isa, floats=True)):
+    rates = {"bytes_read": READ_BYTES * _items_a_second(read, threads)}
+    for name in ("byte", "float"):
+        kernel = MultiplyAdd(isa, floats=name == "float")
         launch = Launch("", kernel, {"zeros": machine.allocate(64)}, _count(256))
-        rates.append(kernel.per_item * _items_a_second(launch, threads))
-    return Ceilings(*rates)
+        rates[f"{name}_multiply_adds"] = kernel.per_item * _items_a_second(launch, threads)
+    return rates
 
 
 def _count(items: int) -> np.ndarray:

@@ -11,7 +11,7 @@ from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHead
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
 from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
-from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Function, LookUp, MapRows
+from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Embed, Function, MapRows
 from dunnock.backends.cpu.memory import Memory, delta_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
@@ -20,20 +20,20 @@ from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
 
-_WIDEST_PANEL = 128  # rows; a product writes whole panels
+_WIDEST_PANEL = 128  # rows; a matmul writes whole panels
 _UNLIMITED = 1 << 31
 
 
 def stride_of(width: int) -> int:
     """Bytes between rows of floats. The extra line keeps a column out of a single cache set."""
-    return 4 * -(-width // _WIDEST_PANEL) * _WIDEST_PANEL + CACHE_LINE
+    return 4 * ceil_div(width, _WIDEST_PANEL) * _WIDEST_PANEL + CACHE_LINE
 
 
 @dataclass(eq=False)
 class LazyRows:
-    """`function` of the rows in `source`, computed only in the forms that someone asks for.
+    """`function` of the rows in `source`, computed only when something reads it.
 
-    That is how a norm or an activation joins the rounding of the next product's inputs.
+    That is how a norm or an activation is fused with quantizing the next matmul's inputs.
     """
 
     count: np.ndarray  # int32 [1]
@@ -42,20 +42,15 @@ class LazyRows:
     stride: int  # of `source`, and of `other`
     function: Function = "copy"
     other: Buffer | None = None
-    numbers: Floats | None = None
+    parameters: Floats | None = None
     first_column: int = 0
-    picked: np.ndarray | None = None  # int32: rows of `source`
-    forms: dict[MicroKernel, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
+    gathered: np.ndarray | None = None  # int32: rows of `source`
+    stored_as: dict[MicroKernel, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
 
     @property
     def is_stored(self) -> bool:
-        whole = self.picked is None and not self.first_column
+        whole = self.gathered is None and not self.first_column
         return self.function == "copy" and whole and self.stride == stride_of(self.width)
-
-    def under(
-        self, function: Function, other: Buffer | None = None, numbers: Floats | None = None
-    ) -> "LazyRows":
-        return LazyRows(self.count, self.width, self.source, self.stride, function, other, numbers)
 
 
 class Recorder:
@@ -63,20 +58,16 @@ class Recorder:
         self, weights: PackedWeights, capacity: Capacity, inputs: StepInputs, memory: Memory
     ) -> None:
         self.launches: list[Launch] = []
-        self._weights, self._capacity, self._inputs, self._memory = (
-            weights,
-            capacity,
-            inputs,
-            memory,
-        )
+        self._weights, self._capacity = weights, capacity
+        self._inputs, self._memory = inputs, memory
         self._isa, self._floats = weights.isa, DotFloat32(weights.isa)
 
     def embed(self, table: Tensor, index: Index) -> LazyRows:
         matrix, memory = self._weights[table]
         out = self._rows(self._inputs.every.count, table.columns)
         self._launch(
-            ("look up", out.count, 1, 1),
-            LookUp(matrix.layout, matrix.panel_rows, matrix.planes),
+            ("embed", out.count, 1, 1),
+            Embed(matrix.layout, matrix.panel_rows, matrix.planes),
             ids=getattr(self._inputs, index),
             weights=memory,
             panels=matrix.panels,
@@ -88,28 +79,27 @@ class Recorder:
 
     def norm(self, x: LazyRows, norm: Norm) -> LazyRows:
         function: Function = "layer_norm" if norm.centered else "rms_norm"
-        numbers = np.pad(_norm_parameters(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
-        return self._whole(x).under(function, numbers=numbers)
+        parameters = np.pad(_norm_parameters(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
+        return replace(self._plain(x), function=function, parameters=parameters)
 
     def activate(
         self, x: LazyRows, activation: Activation, times: LazyRows | None = None
     ) -> LazyRows:
-        return self._whole(x).under(activation, self.stored(times) if times else None)
+        x = self._plain(x)
+        return replace(x, function=activation, other=self.stored(times) if times else None)
 
     def add(self, x: LazyRows, y: LazyRows) -> LazyRows:
-        return self._whole(x).under("add", self.stored(y))
+        return replace(self._plain(x), function="add", other=self.stored(y))
 
     def scale(self, x: LazyRows, factor: float) -> LazyRows:
-        return self._whole(x).under("scale", numbers=np.array([factor], np.float32))
+        return replace(self._plain(x), function="scale", parameters=np.array([factor], np.float32))
 
     def columns(self, x: LazyRows, start: int, stop: int) -> LazyRows:
-        return LazyRows(
-            x.count, stop - start, self.stored(x), stride_of(x.width), first_column=start
-        )
+        return replace(self._plain(x), width=stop - start, first_column=start)
 
     def outputs(self, x: LazyRows) -> LazyRows:
-        count, picked = self._inputs.wanted.count, self._inputs.outputs
-        return x if x.count is count else replace(x, count=count, picked=picked, forms={})
+        count, gathered = self._inputs.wanted.count, self._inputs.outputs
+        return x if x.count is count else replace(x, count=count, gathered=gathered, stored_as={})
 
     def linear(self, x: LazyRows, linear: Linear, residual: LazyRows | None = None) -> LazyRows:
         out = self._rows(x.count, linear.weight.rows)
@@ -122,7 +112,7 @@ class Recorder:
         matrix, memory = self._weights[linear.weight]
         matmul, weight = self._weights.matmul(matrix.layout), matrix.tensor
         label = f"{weight.kind} {weight.rows}x{weight.columns}"
-        inputs, input_stride = self._form(x, matmul.micro)
+        inputs, input_stride = self._inputs_for(x, matmul.micro)
         self._launch(
             (label, x.count, matmul.micro.token_group, matrix.panels),
             matmul,
@@ -146,64 +136,64 @@ class Recorder:
         cache = HeadCache(self._isa, heads.size, self._capacity.kv_type)
         pages, owner = self._memory.attention[heads]
         table, token_pages = inputs.tables[pages]
-        asking = inputs.every if queries.count is inputs.every.count else inputs.wanted
-        turned = Buffer(self._capacity.tokens * 4 * queries.width)
+        querying = inputs.every if queries.count is inputs.every.count else inputs.wanted
+        rotated = Buffer(self._capacity.tokens * 4 * queries.width)
         common: dict[str, Argument] = {"cache": pages.share(owner), "page_stride": pages.stride}
 
         norms = heads.query_norm, heads.key_norm, heads.value_norm
         unused = Norm(np.ones(heads.size, np.float32), 0.0)
-        numbers = [_norm_parameters(norm or unused, heads.size) for norm in norms]
+        parameters = [_norm_parameters(norm or unused, heads.size) for norm in norms]
         pairs = len(heads.rope.frequencies) if heads.rope else 0
-        for rows in dict.fromkeys([inputs.every if keys else asking, asking]):
-            stores, turns = rows is inputs.every, rows is asking
+        for rows in dict.fromkeys([inputs.every if keys else querying, querying]):
+            stores, rotates = rows is inputs.every, rows is querying
             self._launch(
-                ("store heads", rows.count, STORE_GROUP, heads.kv_count),
+                ("rope and kv store", rows.count, STORE_GROUP, heads.kv_count),
                 StoreHeads(cache, pairs, tuple(norm.centered if norm else None for norm in norms)),
                 **common,
                 tokens=rows.count,
                 positions=rows.positions,
                 pages=token_pages,
-                queries=self.stored(queries) if turns else None,
+                queries=self.stored(queries) if rotates else None,
                 query_stride=stride_of(queries.width),
                 keys=self.stored(keys) if keys and stores else None,
                 values=self.stored(values) if values and stores else None,
                 kv_stride=stride_of(heads.kv_count * heads.size),
-                group=group * turns,
-                numbers=np.concatenate([[heads.scale], *numbers], dtype=np.float32),
+                group=group * rotates,
+                parameters=np.concatenate([[heads.scale], *parameters], dtype=np.float32),
                 query_scales=None if heads.query_scales is None else _padded(heads.query_scales, 1),
                 rope=inputs.rope_tables[heads.rope] if heads.rope else None,
-                out=turned,
+                out=rotated,
             )
 
-        bias, sight = heads.distance_bias, (heads.window or _UNLIMITED) - 1
+        bias, horizon = heads.distance_bias, (heads.window or _UNLIMITED) - 1
         attend = Attend(cache, group, biased=bias is not None, score_cap=heads.score_cap)
         out = self._rows(queries.count, queries.width)
         results: dict[str, Argument] = {
-            "spare": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
+            "split_partials": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
             "out": out.source,
             "out_stride": out.stride,
         }
         self._launch(
-            ("attend", asking.tasks.count, 1, heads.kv_count),
+            ("attention", querying.tasks.count, 1, heads.kv_count),
             attend,
             **common,
             **results,
-            tokens=asking.count,
-            turned=turned,
-            task_count=asking.tasks.count,
-            tasks=asking.tasks.values,
+            tokens=querying.count,
+            rotated=rotated,
+            task_count=querying.tasks.count,
+            tasks=querying.tasks.values,
             table=table,
             kv_heads=heads.kv_count,
-            behind=sight,
-            ahead=0 if heads.causal else sight,
-            bias=None if bias is None else _edged(bias),
+            behind=horizon,
+            ahead=0 if heads.causal else horizon,
+            bias=None if bias is None else _pad_edges(bias),
             reach=None if bias is None else bias.shape[1] // 2,
         )
         self._launch(
-            ("merge spans", asking.merges.count, 1, heads.count),
+            ("merge spans", querying.merges.count, 1, heads.count),
             MergeSpans(attend.partials),
             **results,
-            merges=asking.merges.values,
+            merges=querying.merges.values,
             heads=heads.count,
         )
         return out
@@ -254,43 +244,39 @@ class Recorder:
 
     def stored(self, x: LazyRows) -> Buffer:
         """`x` as floats, `stride_of` its width apart. Columns past its width hold anything."""
-        return x.source if x.is_stored else self._form(x, self._floats)[0]
+        return x.source if x.is_stored else self._inputs_for(x, self._floats)[0]
 
-    def _form(self, x: LazyRows, micro: MicroKernel) -> tuple[Buffer, int]:
+    def _inputs_for(self, x: LazyRows, micro: MicroKernel) -> tuple[Buffer, int]:
         """`x` as the inputs of `micro`, and the stride of its rows."""
         if micro == self._floats and x.is_stored and x.width % SLICE == 0:
             return x.source, x.stride
-        if micro not in x.forms:
-            size = -(-x.width // micro.input_columns) * micro.stored_size
-            stride = (
-                stride_of(x.width)
-                if micro == self._floats
-                else (size // CACHE_LINE + 1 | 1) * CACHE_LINE
-            )
-            x.forms[micro] = Buffer(self._capacity.tokens * stride), stride
+        if micro not in x.stored_as:
+            size = ceil_div(x.width, micro.input_columns) * micro.stored_size
+            lines = size // CACHE_LINE + 1 | 1  # an odd number spreads a column over the cache sets
+            stride = stride_of(x.width) if micro == self._floats else lines * CACHE_LINE
+            x.stored_as[micro] = Buffer(self._capacity.tokens * stride), stride
             self._launch(
                 (x.function, x.count, ROW_GROUP, 1),
                 MapRows(micro, x.function, gated=x.other is not None),
                 tokens=x.count,
-                sources=x.picked,
+                sources=x.gathered,
                 x=x.source,
                 offset=4 * x.first_column,
                 other=x.other,
                 stride=x.stride,
                 width=x.width,
-                numbers=x.numbers,
-                out=x.forms[micro][0],
+                parameters=x.parameters,
+                out=x.stored_as[micro][0],
                 out_stride=stride,
             )
-        return x.forms[micro]
+        return x.stored_as[micro]
 
     def _rows(self, count: np.ndarray, width: int) -> LazyRows:
-        return LazyRows(
-            count, width, Buffer(self._capacity.tokens * stride_of(width)), stride_of(width)
-        )
+        stride = stride_of(width)
+        return LazyRows(count, width, Buffer(self._capacity.tokens * stride), stride)
 
-    def _whole(self, x: LazyRows) -> LazyRows:
-        """`x`, stored, for a function to be put on top."""
+    def _plain(self, x: LazyRows) -> LazyRows:
+        """`x`, computed and stored, so that another function can be applied to it."""
         return LazyRows(x.count, x.width, self.stored(x), stride_of(x.width))
 
     def _launch(
@@ -306,13 +292,13 @@ class Recorder:
 
 
 def _padded(values: Floats, multiple: int) -> Floats:
-    out = np.zeros(-(-len(values) // multiple) * multiple, np.float32)
+    out = np.zeros(ceil_div(len(values), multiple) * multiple, np.float32)
     out[: len(values)] = values
     return out
 
 
-def _edged(bias: Floats) -> Floats:
-    """Repeats the ends, so that a page's biases are adjacent at any distance."""
+def _pad_edges(bias: Floats) -> Floats:
+    """Repeat the ends, so that a page's biases are adjacent at any distance."""
     padding = (0, 0), (PAGE_TOKENS, PAGE_TOKENS)
     return np.ascontiguousarray(np.pad(bias, padding, mode="edge"), np.float32)
 
@@ -323,6 +309,6 @@ def _interleave(arrays: list[Floats], run: int) -> Floats:
 
 
 def _norm_parameters(norm: Norm, run: int) -> Floats:
-    """Epsilon, then weights and biases in turn."""
+    """Epsilon, then weights and biases, interleaved in runs of `run`."""
     bias = np.zeros_like(norm.weight) if norm.bias is None else norm.bias
     return np.concatenate([[norm.epsilon], _interleave([norm.weight, bias], run)], dtype=np.float32)

@@ -1,10 +1,10 @@
-"""The part of sampling that reads the whole vocabulary, done on all threads."""
+"""The top k of the logits, found on all threads, so that the sampler need not read whole rows."""
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.kernels.largest import MOST_LARGEST, Largest
+from dunnock.backends.cpu.kernels.top_k import MOST_TOP_K, TopK
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, Plan
 from dunnock.backends.cpu.recorder import stride_of
 from dunnock.core.sequences import Rows
@@ -14,7 +14,7 @@ from dunnock.formats.tensor import Floats
 class Shortlist:
     def __init__(self, isa: Isa, most_rows: int, vocabulary: int, threads: int | None) -> None:
         self._rows, self._top, self._failed = (machine.allocate(4).view(np.int32) for _ in range(3))
-        self._logits, out = LateAddress(), Buffer(8 * most_rows * MOST_LARGEST, kept=True)
+        self._logits, out = LateAddress(), Buffer(8 * most_rows * MOST_TOP_K, kept=True)
         arguments: dict[str, Argument] = {
             "logits": self._logits,
             "stride": stride_of(vocabulary),
@@ -23,7 +23,7 @@ class Shortlist:
             "failed": self._failed,
             "out": out,
         }
-        self._plan = Plan([Launch("shortlist", Largest(isa), arguments, self._rows)], threads)
+        self._plan = Plan([Launch("top-k", TopK(isa), arguments, self._rows)], threads)
         self._out = self._plan.view(out).view(np.float32)
 
     def __call__(self, logits: Floats, top: int) -> Rows:
@@ -32,7 +32,7 @@ class Shortlist:
         Their rows are `stride_of` the vocabulary apart.
         """
         rows, vocabulary = logits.shape
-        if not 0 < top <= min(MOST_LARGEST, vocabulary):
+        if not 0 < top <= min(MOST_TOP_K, vocabulary):
             return Rows(logits)
         self._rows[0], self._top[0], self._failed[0] = rows, top, 0
         self._plan.bind(self._logits, logits)

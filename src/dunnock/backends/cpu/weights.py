@@ -9,8 +9,9 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Field, Int16, Layout, Planes
+from dunnock.backends.cpu.kernels.layouts import LAYOUTS, BlockLayout, Field, Int16, PanelPlanes
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
+from dunnock.checks import ceil_div
 from dunnock.errors import ModelLoaderError
 from dunnock.formats.tensor import Bytes, Tensor
 from dunnock.models.network import Network
@@ -27,17 +28,17 @@ class PackedMatrix:
     """A tensor as the kernels hold it. Rows and columns are padded with zeros."""
 
     tensor: Tensor
-    layout: type[Layout]
+    layout: type[BlockLayout]
     panel_rows: int
     planes: int
 
     @property
     def panels(self) -> int:
-        return -(-self.tensor.rows // self.panel_rows)
+        return ceil_div(self.tensor.rows, self.panel_rows)
 
     @property
     def blocks(self) -> int:
-        return -(-self.tensor.columns // self.layout.columns)
+        return ceil_div(self.tensor.columns, self.layout.columns)
 
     @property
     def size(self) -> int:
@@ -53,20 +54,20 @@ class PackedMatrix:
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
         source = rows.reshape(-1, height, self.blocks, size)
-        planes = Planes(self.layout.fields, height, self.planes)
+        planes = PanelPlanes(self.layout.fields, height, self.planes)
         ends = np.cumsum(planes.sizes) * self.panels * self.blocks
         targets = [
             plane.reshape(self.panels, self.blocks, -1)[start // height :][: len(source)]
             for plane in np.split(memory, ends)[:-1]
         ]
-        before, turn = 0, len(targets)
+        before, streams = 0, len(targets)
         for field, places in planes.places.items():
             units = _spread(source[..., before : before + field.size], field).transpose(0, 2, 3, 1)
-            for first, (plane, offset) in enumerate(places[:turn]):
-                dealt = units[:, :, first::turn]
-                place = targets[plane][..., offset : offset + dealt[0, 0].nbytes]
+            for first, (plane, offset) in enumerate(places[:streams]):
+                own = units[:, :, first::streams]
+                place = targets[plane][..., offset : offset + own[0, 0].nbytes]
                 # Splitting an axis never copies, so this writes to `memory`.
-                place.view(dealt.dtype).reshape(dealt.shape)[:] = dealt
+                place.view(own.dtype).reshape(own.shape)[:] = own
             before += field.size
 
 
@@ -78,9 +79,7 @@ class PackedWeights:
         matrices = _matrices(network, isa, exact)
         _report_conversions(matrices)
 
-        ends = np.cumsum(
-            [-(-matrix.size // CACHE_LINE) * CACHE_LINE for matrix in matrices.values()]
-        )
+        ends = np.cumsum([ceil_div(x.size, CACHE_LINE) * CACHE_LINE for x in matrices.values()])
         try:
             memory = np.split(machine.allocate(int(ends[-1])), ends[:-1])
         except OSError as error:
@@ -92,7 +91,7 @@ class PackedWeights:
     def __getitem__(self, tensor: Tensor) -> tuple[PackedMatrix, Bytes]:
         return self._packed[tensor]
 
-    def matmul(self, layout: type[Layout]) -> Matmul:
+    def matmul(self, layout: type[BlockLayout]) -> Matmul:
         return Matmul(microkernel_for(self.isa, layout, self._exact), layout)
 
     def _pack(self) -> None:
@@ -146,7 +145,7 @@ def _as_int16(stored: Bytes) -> Bytes:
     values = stored.view(np.float32)
     blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % Int16.columns)))
     blocks, tiny = blocks.reshape(-1, Int16.columns), np.finfo(np.float32).tiny
-    with np.errstate(all="ignore"):  # a value that is not finite spoils its scale
+    with np.errstate(all="ignore"):  # if a value is not finite, neither is its scale
         lengths = np.sqrt(np.einsum("ij,ij->i", blocks, blocks, dtype=np.float64))
         scales = np.maximum(np.abs(blocks).max(axis=1) / Int16.limit, lengths / Int16.length)
         scales = scales.astype(np.float32)[:, None]

@@ -25,9 +25,9 @@ _EXHAUSTED = re.compile(r"out of memory|ALLOC_FAILED|can't allocate memory|not e
 @dataclass(frozen=True)
 class Device:
     place: torch.device
-    dtype: torch.dtype  # of what a product multiplies
+    dtype: torch.dtype  # of a matmul's operands
     threads: int | None = None
-    processors: int = 0  # that Triton's kernels should fill; 0 for plain PyTorch operations
+    processors: int = 0  # the card's multiprocessors if Triton's kernels are used, or else 0
     capture: Callable[[], Capture] | None = None  # makes the recorder of one executor's graphs
 
     def available_memory(self) -> int:
@@ -40,8 +40,10 @@ class Device:
         return machine.available_memory()
 
     @contextmanager
-    def working(self, refusal: Callable[[str], Exception], task: str, cure: str) -> Iterator[None]:
-        """Work on the device from this thread. Running out of its memory raises `refusal`."""
+    def working(
+        self, error_type: Callable[[str], Exception], task: str, advice: str
+    ) -> Iterator[None]:
+        """Work on the device from this thread. Running out of its memory raises `error_type`."""
         with ExitStack() as stack:
             if self.place.type == "cuda":  # Triton launches on the thread's current card
                 stack.enter_context(torch.cuda.device(self.place))
@@ -53,9 +55,11 @@ class Device:
             except RuntimeError as error:
                 if not (isinstance(error, torch.OutOfMemoryError) or _EXHAUSTED.search(str(error))):
                     raise
-                # Its frames hold the tensors that were made so far.
+                # The traceback's frames would keep alive the tensors that were made so far.
                 cause = error.with_traceback(None)
-                raise refusal(f"{self.place} ran out of memory while {task}: {cure}") from cause
+                raise error_type(
+                    f"{self.place} ran out of memory while {task}: {advice}"
+                ) from cause
 
     def empty(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype, device=self.place)

@@ -14,7 +14,7 @@ from dunnock.backends.torch.graphs import Graphs
 from dunnock.backends.torch.memory import Memory
 from dunnock.backends.torch.plain import PlainOps
 from dunnock.backends.torch.shortlist import shortlist
-from dunnock.backends.torch.weights import CURE, Weights
+from dunnock.backends.torch.weights import MEMORY_ADVICE, DeviceWeights
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
@@ -35,8 +35,8 @@ class TorchProgram:
             from dunnock.backends.torch import fused  # it imports Triton
 
             self.ops = fused.FusedOps
-        with device.working(ModelLoaderError, "loading the weights", CURE):
-            self.weights = Weights(network, device)
+        with device.working(ModelLoaderError, "loading the weights", MEMORY_ADVICE):
+            self.weights = DeviceWeights(network, device)
 
     def executor(self, capacity: Capacity) -> "TorchExecutor":
         with self.device.working(ContextBuilderError, "making the KV cache", _SHRINK):

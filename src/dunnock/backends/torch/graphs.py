@@ -4,7 +4,7 @@ import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
@@ -20,21 +20,20 @@ class Graph(NamedTuple):
     result: torch.Tensor  # which each replay overwrites
 
 
-class Capture(Protocol):
-    def __call__(self, function: Callable[[], torch.Tensor]) -> Graph:
-        """Record the launches that `function` makes. It may also run for real."""
+# Records the launches that a function makes. It may also run the function for real.
+Capture = Callable[[Callable[[], torch.Tensor]], Graph]
 
 
 class CudaCapture:
     """Its graphs share their scratch memory, so a result lasts until any of them is replayed."""
 
     def __init__(self) -> None:
-        self._pool = None  # that of the first graph: a failed recording would leave a dead one
+        self._pool = None  # taken from the first graph, since a failed recording ruins its pool
         self._stream = torch.cuda.Stream()
 
     def __call__(self, function: Callable[[], torch.Tensor]) -> Graph:
         graph = torch.cuda.CUDAGraph()
-        with _CAPTURING, _uncollected():
+        with _CAPTURING, _without_gc():
             # Triton compiles and cuBLAS takes its workspace on a first run, and a graph can
             # record neither.
             self._stream.wait_stream(torch.cuda.current_stream())
@@ -53,8 +52,8 @@ class CudaCapture:
 
 
 @contextmanager
-def _uncollected() -> Iterator[None]:
-    """Freeing another context's graph in the middle of a recording would spoil it."""
+def _without_gc() -> Iterator[None]:
+    """Freeing another context's graph in the middle of a recording would invalidate it."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -84,7 +83,7 @@ class Graphs:
         """The hidden states of the step's outputs."""
         size = next(size for size in _SIZES if size >= len(step.tokens))
         if size not in self._recorded:
-            # These inputs are all padding as yet, so recording moves no sequence's state on.
+            # These inputs are all padding as yet, so recording advances no sequence's state.
             blank = self._inputs(size)
             self._recorded[size] = blank, self._capture(lambda: self._body(blank.inputs))
         padded, graph = self._recorded[size]

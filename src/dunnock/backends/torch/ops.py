@@ -8,7 +8,7 @@ import torch
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.memory import Memory
-from dunnock.backends.torch.weights import Product, Weights
+from dunnock.backends.torch.weights import DeviceWeights, FusedLinear
 from dunnock.models.ops import Linear, Rope
 
 # [tokens, width], in float32 or the device's type. A row's values are adjacent.
@@ -18,24 +18,26 @@ Value: TypeAlias = torch.Tensor
 class StepOps(ABC):
     """The operations of one step. Sums along the residual stream are always float32."""
 
-    def __init__(self, device: Device, weights: Weights, memory: Memory, inputs: Inputs) -> None:
+    def __init__(
+        self, device: Device, weights: DeviceWeights, memory: Memory, inputs: Inputs
+    ) -> None:
         self.device, self.weights, self.memory, self.inputs = device, weights, memory, inputs
-        self._joined: dict[Product, Value] = {}
-        self._turns: dict[Rope, torch.Tensor] = {}
+        self._fused_results: dict[FusedLinear, Value] = {}
+        self._rope_tables: dict[Rope, torch.Tensor] = {}
 
     def linear(self, x: Value, linear: Linear, residual: Value | None = None) -> Value:
-        product, columns = self.weights.shares[linear]
-        if linear.weight.rows == product.matrix.rows:
-            return self.multiply(x, product, residual)
+        fused, columns = self.weights.linears[linear]
+        if linear.weight.rows == fused.matrix.rows:
+            return self.matmul(x, fused, residual)
         if columns.start == 0:
-            self._joined[product] = self.multiply(x, product, None)
-        last = columns.stop == product.matrix.rows
-        return (self._joined.pop(product) if last else self._joined[product])[:, columns]
+            self._fused_results[fused] = self.matmul(x, fused, None)
+        last = columns.stop == fused.matrix.rows
+        return (self._fused_results.pop(fused) if last else self._fused_results[fused])[:, columns]
 
-    def multiply(self, x: Value, product: Product, residual: Value | None) -> Value:
-        y = torch.nn.functional.linear(x.to(self.device.dtype), product.matrix.planes.low)
-        if product.bias is not None:
-            y = y + product.bias
+    def matmul(self, x: Value, fused: FusedLinear, residual: Value | None) -> Value:
+        y = torch.nn.functional.linear(x.to(self.device.dtype), fused.matrix.planes.low)
+        if fused.bias is not None:
+            y = y + fused.bias
         return y if residual is None else self.add(residual, y)
 
     @abstractmethod
@@ -54,9 +56,9 @@ class StepOps(ABC):
     def outputs(self, x: Value) -> Value:
         return x.index_select(0, self.inputs.outputs)
 
-    def turns(self, rope: Rope) -> torch.Tensor:
+    def rope_table(self, rope: Rope) -> torch.Tensor:
         """`Rope.table` for the step's positions."""
-        if rope not in self._turns:
+        if rope not in self._rope_tables:
             angles = self.inputs.positions[:, None] * self.weights.vector(rope.frequencies)
-            self._turns[rope] = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
-        return self._turns[rope]
+            self._rope_tables[rope] = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
+        return self._rope_tables[rope]

@@ -22,11 +22,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "sigmoid": torch.sigmoid,
     "identity": lambda x: x,
 }
-_QUERIES = 512  # attended at a time, which bounds the scores' memory
+_QUERIES = 512  # queries at a time, which bounds the memory of the scores
 
 
-class _Part(NamedTuple):
-    """One sequence's part in the step."""
+class _Segment(NamedTuple):
+    """One sequence's rows in the step."""
 
     rows: slice
     start: int  # its first position
@@ -61,8 +61,8 @@ class PlainOps(StepOps):
         if keys is not None and values is not None:
             keys = self._heads(keys, heads.size, heads.key_norm, heads.rope)
             new = torch.stack([keys, self._heads(values, heads.size, heads.value_norm, None)], 1)
-        mixed = torch.empty_like(queries)
-        for sequence, (rows, start, _) in enumerate(self._parts):
+        attended = torch.empty_like(queries)
+        for sequence, (rows, start, _) in enumerate(self._segments):
             stop = start + rows.stop - rows.start
             first = max(0, start - heads.window + 1) if heads.window else 0
             positions = torch.arange(first, stop, device=queries.device)
@@ -75,18 +75,18 @@ class PlainOps(StepOps):
             else:
                 assert new is not None
                 seen = new[rows]
-            for some in _pieces(rows):
-                distance = positions - self.inputs.positions[some, None]
-                mixed[some] = self._attend(queries[some], seen, distance, heads)
-        return mixed.flatten(1)
+            for piece in _pieces(rows):
+                distance = positions - self.inputs.positions[piece, None]
+                attended[piece] = self._attend(queries[piece], seen, distance, heads)
+        return attended.flatten(1)
 
     def convolve(self, x: Value, convolution: Convolution) -> Value:
         weight, y = self.weights.vector(convolution.weight), self.device.empty(*x.shape)
         assert weight is not None
-        for part in self._parts:
-            state, count = self._state(convolution, part), part.rows.stop - part.rows.start
-            inputs = torch.cat([state, x[part.rows].float()])
-            y[part.rows] = sum(w * inputs[tap : tap + count] for tap, w in enumerate(weight))
+        for segment in self._segments:
+            state, count = self._state(convolution, segment), segment.rows.stop - segment.rows.start
+            inputs = torch.cat([state, x[segment.rows].float()])
+            y[segment.rows] = sum(w * inputs[tap : tap + count] for tap, w in enumerate(weight))
             state.copy_(inputs[count:])
         if convolution.bias is not None:
             y += self.weights.vector(convolution.bias)
@@ -94,51 +94,54 @@ class PlainOps(StepOps):
 
     def delta(self, x: Value, decays: Value, strengths: Value, rule: DeltaRule) -> Value:
         x, split, vector = x.float(), 2 * rule.key_count * rule.key_size, self.weights.vector
-        units = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
-        units = units * (units.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        normalized = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
+        normalized = normalized * (normalized.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         heads = torch.arange(rule.count, device=x.device)
         sources = heads % rule.key_count if rule.tiled else heads // (rule.count // rule.key_count)
-        queries, keys = units[:, :, sources].unbind(1)
+        queries, keys = normalized[:, :, sources].unbind(1)
         queries = queries * rule.key_size**-0.5
         values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
-        kept = vector(rule.rates) * functional.softplus(decays + vector(rule.decay_bias))
-        kept, strengths = kept.exp()[..., None, None], strengths.float().sigmoid()[..., None, None]
+        decay = vector(rule.rates) * functional.softplus(decays + vector(rule.decay_bias))
+        decay, strengths = (
+            decay.exp()[..., None, None],
+            strengths.float().sigmoid()[..., None, None],
+        )
         y = self.device.empty(*values.shape)
-        for part in self._parts:
-            state = self._state(rule, part)
-            for t in range(part.rows.start, part.rows.stop):
-                state *= kept[t]
+        for segment in self._segments:
+            state = self._state(rule, segment)
+            for t in range(segment.rows.start, segment.rows.stop):
+                state *= decay[t]
                 state.addcmul_(keys[t].mT, strengths[t] * (values[t] - keys[t] @ state))
                 y[t] = queries[t] @ state
         return self.norm(y, rule.norm).flatten(1)
 
     @cached_property
-    def _parts(self) -> list[_Part]:
+    def _segments(self) -> list[_Segment]:
         inputs = self.inputs
         positions, bounds = inputs.positions.tolist(), pairwise(inputs.offsets.tolist())
         return [
-            _Part(slice(start, stop), positions[start], slot)
+            _Segment(slice(start, stop), positions[start], slot)
             for (start, stop), slot in zip(bounds, inputs.slots.tolist(), strict=True)
         ]
 
-    def _state(self, layer: Convolution | DeltaRule, part: _Part) -> torch.Tensor:
-        state = self.memory.states[layer][part.slot]
-        return state if part.start else state.zero_()
+    def _state(self, layer: Convolution | DeltaRule, segment: _Segment) -> torch.Tensor:
+        state = self.memory.states[layer][segment.slot]
+        return state if segment.start else state.zero_()
 
     def _cells(self, cache: Cache, sequence: int, positions: torch.Tensor) -> torch.Tensor:
         if cache.ring:
-            return self._parts[sequence].slot * cache.ring + positions % cache.ring
+            return self._segments[sequence].slot * cache.ring + positions % cache.ring
         pages = self.inputs.pages[positions // PAGE_TOKENS, sequence]
         return pages.long() * PAGE_TOKENS + positions % PAGE_TOKENS
 
     def _heads(self, x: Value, size: int, norm: Norm | None, rope: Rope | None) -> torch.Tensor:
-        """[tokens, heads, size], normed and turned."""
+        """[tokens, heads, size], normed and rotated."""
         x = x.float().unflatten(1, (-1, size))
         if norm is not None:
             x = self.norm(x, norm)
         if rope is None:
             return x
-        cos, sin = self.turns(rope).chunk(2, 1)
+        cos, sin = self.rope_table(rope).chunk(2, 1)
         pairs = len(rope.frequencies)
         first, second, rest = x.split([pairs, pairs, size - 2 * pairs], -1)
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
@@ -156,15 +159,15 @@ class PlainOps(StepOps):
             reach = bias.shape[1] // 2
             mask = (mask + bias[:, reach + distance.clamp(-reach, reach)])[None]
         keys, values = seen.permute(1, 2, 0, 3)[:, None]
-        if (cap := heads.score_cap) is not None:  # PyTorch's attention has no place for one
+        if (cap := heads.score_cap) is not None:  # PyTorch's attention cannot cap scores
             group = heads.count // heads.kv_count
             keys, values = (each[0].repeat_interleave(group, 0) for each in (keys, values))
             scores = cap * (queries.transpose(0, 1) @ keys.mT * (heads.scale / cap)).tanh()
             return ((scores + mask.squeeze(0)).softmax(-1) @ values).transpose(0, 1)
-        mixed = functional.scaled_dot_product_attention(
+        attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None], keys, values, mask, scale=heads.scale, enable_gqa=True
         )
-        return mixed[0].transpose(0, 1)
+        return attended[0].transpose(0, 1)
 
 
 def _pieces(rows: slice) -> Iterator[slice]:

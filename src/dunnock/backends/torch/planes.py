@@ -1,4 +1,4 @@
-"""Quantized blocks, taken apart without loss into the planes that one kernel reads.
+"""Quantized blocks, unpacked without loss into the planes that one kernel reads.
 
     weight = scale * group scale * (code - zero) - minimum * group minimum
 
@@ -43,7 +43,7 @@ class Format(NamedTuple):
     codebook: bool = False
 
 
-def take_apart(blocks: torch.Tensor, form: Format, rows: int) -> Planes:
+def unpack(blocks: torch.Tensor, form: Format, rows: int) -> Planes:
     """`blocks` is [blocks, bytes], and holds whole rows."""
     codes, *factors = form.fields(blocks)
     low = _packed(codes & (1 << form.low) - 1, form.low)

@@ -1,4 +1,4 @@
-"""The part of sampling that reads the whole vocabulary, done where the logits are."""
+"""The top k of the logits, found on the device, so that whole rows need not be copied back."""
 
 import numpy as np
 import torch
@@ -13,7 +13,7 @@ _MOST = 1024
 def shortlist(device: Device, logits: torch.Tensor, top: int) -> Rows | None:
     """Candidates that include each row's `top` largest logits.
 
-    None if a sampler would do anything else with them than with the whole rows.
+    None if sampling from the candidates could differ from sampling from the whole rows.
     """
     count = top + _SPARE
     if count > min(_MOST, logits.shape[1]):

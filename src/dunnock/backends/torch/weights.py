@@ -1,4 +1,4 @@
-"""A network's weights on a device. Products of one input are joined, to take one launch."""
+"""A network's weights on a device. Linear layers with one input are fused into one matmul."""
 
 import logging
 from collections import Counter, defaultdict
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from dunnock.backends.torch.device import Device
-from dunnock.backends.torch.planes import CODEBOOK, FORMATS, Planes, take_apart
+from dunnock.backends.torch.planes import CODEBOOK, FORMATS, Planes, unpack
 from dunnock.errors import ModelLoaderError
 from dunnock.formats import quants
 from dunnock.formats.tensor import Floats, Tensor
@@ -18,11 +18,11 @@ from dunnock.models.network import Network
 from dunnock.models.ops import Index, Linear
 
 _DENSE = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
-CURE = "use a smaller model or quantization, or another device"
+MEMORY_ADVICE = "use a smaller model or quantization, or another device"
 
 
 @dataclass(frozen=True, eq=False)
-class Matrix:
+class DeviceMatrix:
     rows: int
     columns: int
     kind: str | None  # one of `FORMATS`; None if `planes.low` holds the values themselves
@@ -31,20 +31,20 @@ class Matrix:
 
 
 @dataclass(frozen=True, eq=False)
-class Product:
-    matrix: Matrix
+class FusedLinear:
+    matrix: DeviceMatrix
     bias: torch.Tensor | None  # float32
 
 
-class Share(NamedTuple):
-    """Where one `Linear`'s outputs are among those of a product."""
+class FusedColumns(NamedTuple):
+    """Where one `Linear`'s outputs are among those of a fused one."""
 
-    product: Product
+    fused: FusedLinear
     columns: slice
 
 
 def check_room(network: Network, device: Device) -> None:
-    """Where memory is taken only as it is touched, nothing else would refuse in time."""
+    """Refuse weights that cannot fit. Where memory is committed lazily, loading would not fail."""
     needed = sum(
         t.nbytes if _stays_quantized(t, device) else t.rows * t.columns * device.dtype.itemsize
         for t in network.tensors
@@ -52,7 +52,7 @@ def check_room(network: Network, device: Device) -> None:
     if needed > (free := device.available_memory()):
         raise ModelLoaderError(
             f"the weights take {needed / 1e9:.2f} GB on {device.place}, "
-            f"and {free / 1e9:.2f} GB of its memory is available: {CURE}"
+            f"and {free / 1e9:.2f} GB of its memory is available: {MEMORY_ADVICE}"
         )
 
 
@@ -60,22 +60,22 @@ def _stays_quantized(tensor: Tensor, device: Device) -> bool:
     return bool(device.processors) and tensor.kind in FORMATS
 
 
-class Weights:
+class DeviceWeights:
     def __init__(self, network: Network, device: Device) -> None:
         self._device = device
-        survey = _Survey()
-        hidden = network.body(survey)
+        uses = _MatrixUses()
+        hidden = network.body(uses)
         if network.head is not None:
-            survey.linear(hidden, network.head, residual=hidden)
+            uses.linear(hidden, network.head, residual=hidden)
         self._report_expansions(network.tensors)
         self._vectors = {
             id(array): device.upload(array.astype(np.float32))
             for array in network.parts(np.ndarray)
         }
-        self.tables = {table: self._matrix([table]) for table in survey.tables}
-        self.shares: dict[Linear, Share] = {}
-        for linears in survey.groups():
-            self._join(linears)
+        self.tables = {table: self._matrix([table]) for table in uses.tables}
+        self.linears: dict[Linear, FusedColumns] = {}
+        for linears in uses.groups():
+            self._fuse(linears)
 
     def vector(self, array: Floats | None) -> torch.Tensor | None:
         """The device's copy of one of the network's arrays."""
@@ -88,7 +88,7 @@ class Weights:
                 "there is no kernel for %s, so those weights are expanded", ", ".join(sorted(rare))
             )
 
-    def _join(self, linears: list[Linear]) -> None:
+    def _fuse(self, linears: list[Linear]) -> None:
         tensors = [linear.weight for linear in linears]
         if len(tensors) > 1:
             matrix = self._matrix(tensors)
@@ -98,12 +98,14 @@ class Weights:
         if any(linear.bias is not None for linear in linears):
             biases = [np.zeros(x.weight.rows) if x.bias is None else x.bias for x in linears]
             bias = self._device.upload(np.concatenate(biases, dtype=np.float32))
-        product, start = Product(matrix, bias), 0
+        fused, start = FusedLinear(matrix, bias), 0
         for linear in linears:
-            self.shares[linear] = Share(product, slice(start, start := start + linear.weight.rows))
+            self.linears[linear] = FusedColumns(
+                fused, slice(start, start := start + linear.weight.rows)
+            )
 
-    def _matrix(self, tensors: Sequence[Tensor]) -> Matrix:
-        """The rows of each tensor in turn. They have one kind, and are read a piece at a time."""
+    def _matrix(self, tensors: Sequence[Tensor]) -> DeviceMatrix:
+        """The tensors' rows, concatenated. They have one kind, and are read a piece at a time."""
         rows, first = sum(tensor.rows for tensor in tensors), tensors[0]
         whole: list[torch.Tensor | None] = []
         row = 0
@@ -118,34 +120,34 @@ class Weights:
         kind = first.kind if _stays_quantized(first, self._device) else None
         coded = kind is not None and FORMATS[kind].codebook
         codebook = self._device.upload(np.array(CODEBOOK, np.float32)) if coded else None
-        return Matrix(rows, first.columns, kind, Planes(*whole), codebook)
+        return DeviceMatrix(rows, first.columns, kind, Planes(*whole), codebook)
 
     def _piece(self, tensor: Tensor, start: int, stop: int) -> Planes:
         device, stored = self._device, tensor.read(start, stop)
         if _stays_quantized(tensor, device):
             blocks = device.upload(stored).view(-1, quants.block_size(tensor.kind)[1])
-            return take_apart(blocks, FORMATS[tensor.kind], stop - start)
+            return unpack(blocks, FORMATS[tensor.kind], stop - start)
         if tensor.kind in _DENSE:
             values = torch.from_numpy(np.array(stored, order="C")).view(_DENSE[tensor.kind])
             return Planes(values.to(device.place).to(device.dtype))
         return Planes(device.upload(quants.decode(stored, tensor.kind)).to(device.dtype))
 
 
-class _Survey:
-    """Operations that compute nothing, to learn which matrices a network reads, and with what."""
+class _MatrixUses:
+    """Operations that compute nothing, to learn which matrices are used with which inputs."""
 
     def __init__(self) -> None:
-        self.uses: Counter[Tensor] = Counter()
+        self.counts: Counter[Tensor] = Counter()
         self.tables: dict[Tensor, None] = {}
         self._by_input: dict[object, list[Linear]] = defaultdict(list)
 
     def embed(self, table: Tensor, index: Index) -> object:
-        self.uses[table] += 1
+        self.counts[table] += 1
         self.tables[table] = None
         return object()
 
     def linear(self, x: object, linear: Linear, residual: object = None) -> object:
-        self.uses[linear.weight] += 1
+        self.counts[linear.weight] += 1
         self._by_input[(x, linear.weight.kind) if residual is None else object()].append(linear)
         return object()
 
@@ -156,6 +158,6 @@ class _Survey:
         """A matrix with several uses stays alone, so that there is one copy of it."""
         groups = []
         for linears in self._by_input.values():
-            groups.append([linear for linear in linears if self.uses[linear.weight] == 1])
-            groups += [[linear] for linear in linears if self.uses[linear.weight] > 1]
+            groups.append([linear for linear in linears if self.counts[linear.weight] == 1])
+            groups += [[linear] for linear in linears if self.counts[linear.weight] > 1]
         return [group for group in groups if group]

@@ -27,7 +27,7 @@ def digest(*parts: object) -> str:
 
 @cache
 def source_digest() -> bytes:
-    """Of every module, since a kernel may take a constant from any of them."""
+    """A digest of every module, since a kernel may take a constant from any of them."""
     paths = sorted(Path(__file__).parents[3].rglob("*.py"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
@@ -35,17 +35,17 @@ def source_digest() -> bytes:
 def read(name: str) -> bytes:
     """The file's contents, or nothing if it is missing or damaged."""
     with suppress(OSError):
-        sealed = (folder() / name).read_bytes()
-        if sealed == _seal(name, sealed[32:]):
-            return sealed[32:]
+        stored = (folder() / name).read_bytes()
+        if stored == _with_checksum(name, stored[32:]):
+            return stored[32:]
     return b""
 
 
 def write(name: str, contents: bytes) -> None:
     with suppress(OSError):  # without a cache, the next process compiles again
         folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        keep_in_cache(folder() / name, _seal(name, contents))
+        keep_in_cache(folder() / name, _with_checksum(name, contents))
 
 
-def _seal(name: str, contents: bytes) -> bytes:
+def _with_checksum(name: str, contents: bytes) -> bytes:
     return hashlib.sha256(name.encode() + contents).digest() + contents

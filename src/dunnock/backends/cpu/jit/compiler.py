@@ -52,7 +52,7 @@ class Kernel(Protocol):
 
 _lock = threading.Lock()
 _addresses: dict[Kernel, int] = {}
-_linked: dict[str, int] = {}  # by name, which kernels with the same IR share
+_linked: dict[str, int] = {}  # by function name; kernels with the same IR share one
 
 
 def parameters(kernel: Kernel) -> dict[str, Access]:
@@ -97,6 +97,8 @@ def _print(kernel: Kernel, wanted: str) -> None:
 
 
 def _link_cached(kernel: Kernel) -> bool:
+    if not type(kernel).__module__.startswith("dunnock."):
+        return False  # an edit to its source would not change its shortcut
     name = code_cache.read(_shortcut(kernel)).decode()
     return bool(name) and _link(kernel, name, code_cache.read(name))
 
@@ -115,7 +117,7 @@ def _compile(kernel: Kernel) -> None:
 
 
 def _link(kernel: Kernel, name: str, code: bytes) -> bool:
-    """Give `kernel` the function `name`. False if that is neither linked already nor in `code`."""
+    """Give `kernel` the function `name`. Fails if that is not linked yet and there is no `code`."""
     if name not in _linked:
         if not code:
             return False

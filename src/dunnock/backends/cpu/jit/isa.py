@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Literal
+from typing import ClassVar, Literal
 
 import llvmlite.binding as llvm
 
@@ -39,27 +39,15 @@ class Isa:
     features: tuple[str, ...] = ()  # as LLVM names them
     lanes: int = 4  # of 32 bits
     registers: int = 16
-    # How weights come fastest from memory: as timed on Zen 3 and Skylake. Zen 5 differs.
-    streams: int = 4  # that a thread reads at once
-    ahead: int = 512  # bytes between the end of the block in use and those being fetched
+    # These defaults read weights fastest on Zen 3 and Skylake. Zen 5 needs others.
+    streams: int = 4  # of weights, which a thread reads at once
+    ahead: int = 512  # the prefetch distance, in bytes past the end of the block in use
 
-    @property
-    def tuning(self) -> tuple[str, ...]:
-        """Features that only steer LLVM's choice of instructions."""
-        return ()
-
-    @property
-    def narrow_sums(self) -> bool:
-        """Whether `dot` sums in 16 bits: two sums a lane, over bytes 0 and 1, and 2 and 3.
-
-        They wrap, so only the finished sums have to fit, and codes must be below 128.
-        """
-        return True
-
-    @property
-    def signed_codes(self) -> bool:
-        """Whether `dot` reads its codes as signed bytes."""
-        return False
+    tuning: ClassVar[tuple[str, ...]] = ()  # features that only steer LLVM's choice of instructions
+    # Whether `dot` sums in 16 bits: two sums a lane, over bytes 0 and 1, and 2 and 3. They wrap, so
+    # only the finished sums have to fit, and codes must be below 128.
+    narrow_sums: ClassVar[bool] = True
+    signed_codes: ClassVar[bool] = False  # whether `dot` reads its codes as signed bytes
 
     @property
     def fast_words(self) -> bool:
@@ -146,7 +134,7 @@ class Isa:
         )
 
     def pause(self) -> None:
-        """Tell the core that this is a waiting loop."""
+        """Tell the core that this is a spin loop."""
 
 
 class _Modern(Isa):
@@ -187,13 +175,8 @@ class Avx(_Modern):
 class Vnni(Avx):
     """AVX-VNNI at 8 lanes, and AVX-512 VNNI at 16."""
 
-    @property
-    def tuning(self) -> tuple[str, ...]:
-        return ("fast-dpwssd",)  # or LLVM splits `dot_words` into a product and a sum
-
-    @property
-    def narrow_sums(self) -> bool:
-        return False
+    tuning = ("fast-dpwssd",)  # without it, LLVM splits `dot_words` into a multiply and an add
+    narrow_sums = False
 
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
         name = f"x86.avx512.vpdpbusd.{32 * self.lanes}"
@@ -209,13 +192,8 @@ class Vnni(Avx):
 
 
 class Neon(_Modern):
-    @property
-    def narrow_sums(self) -> bool:
-        return False
-
-    @property
-    def signed_codes(self) -> bool:
-        return True
+    narrow_sums = False
+    signed_codes = True
 
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
         name = "aarch64.neon.sdot.v4i32.v16i8"

@@ -1,9 +1,9 @@
 """Attention over the paged cache.
 
 Positions are cut into spans at multiples of `SPAN`. A query's result over one span is a partial:
-[head size] weighted values, their largest score, and the sum of their weights. Partials are
-computed independently and merged in order of position, so it does not matter to the bits whether
-one item walks all spans or each span is an item of its own.
+its weighted values, its largest score, and the sum of its softmax weights. Partials are
+computed independently and merged in order of position, as in split-K flash decoding. So the bits
+are the same whether one item walks all spans or each span is an item of its own.
 """
 
 import math
@@ -13,6 +13,7 @@ from functools import partial
 from typing import Generic, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
+from dunnock.backends.cpu.jit.structs import Strided, Struct
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I32,
@@ -71,35 +72,38 @@ class SpanMerge(NamedTuple, Generic[Number]):
 
 @dataclass(frozen=True)
 class Partials:
-    """Arithmetic on partials in memory."""
+    """The layout of a partial in memory, and the online softmax on it."""
 
     isa: Isa
     size: int
 
     @property
+    def struct(self) -> Struct:
+        return Struct(values=(F32, self.size), max=(F32, 1), sum=(F32, 1))
+
+    @property
     def nbytes(self) -> int:
-        return 4 * self.size + CACHE_LINE
+        return 4 * self.size + CACHE_LINE  # padded, so that vectors stay aligned
 
     def clear(self, partial: Address) -> None:
-        partial.store(constant(F32 * self.size, 0))
-        self.weigh(partial, constant(F32, _MASKED), constant(F32, 0))
-
-    def weigh(self, partial: Address, largest: Value, weight: Value) -> None:
-        partial.store(largest, self.size)
-        partial.store(weight, self.size + 1)
+        self.struct.store(partial, "values", constant(F32 * self.size, 0))
+        self.struct.store(partial, "max", constant(F32, _MASKED))
+        self.struct.store(partial, "sum", constant(F32, 0))
 
     def merge(self, into: Address, partial: Address) -> None:
-        old, new = into.load(F32, self.size), partial.load(F32, self.size)
+        isa, struct = self.isa, self.struct
+        old, new = struct.load(into, "max"), struct.load(partial, "max")
         largest = maximum(old, new)
-        keep, take = exp_unclamped(self.isa, old - largest), exp_unclamped(self.isa, new - largest)
-        weights = [place.load(F32, self.size + 1) for place in (into, partial)]
-        self.weigh(into, largest, self.isa.fma(weights[0], keep, weights[1] * take))
+        keep, take = exp_unclamped(isa, old - largest), exp_unclamped(isa, new - largest)
+        sum = isa.fma(struct.load(into, "sum"), keep, struct.load(partial, "sum") * take)
+        struct.store(into, "max", largest)
+        struct.store(into, "sum", sum)
         vector = F32 * math.gcd(self.size, 32)
         for i in range(self.size // vector.lanes):
-            into.store(self.isa.fma(into.load(vector, i), keep, partial.load(vector, i) * take), i)
+            into.store(isa.fma(into.load(vector, i), keep, partial.load(vector, i) * take), i)
 
     def finish(self, partial: Address, out: Address) -> None:
-        out.store(partial.load(F32 * self.size) * (1.0 / partial.load(F32, self.size + 1)))
+        out.store(partial.load(F32 * self.size) * (1.0 / self.struct.load(partial, "sum")))
 
 
 @dataclass(frozen=True)
@@ -129,11 +133,11 @@ class Attend:
         item: Value,
         scratch: Address,
         *,
-        tokens: In,  # how many in the step
+        tokens: In,  # int32: how many the step has
         task_count: In,
         tasks: In,
         table: In,  # int32 pages, with one to spare at the end
-        turned: In,
+        rotated: In,  # the queries, as `StoreHeads` leaves them
         kv_heads: Value,
         cache: In,
         page_stride: Value,
@@ -141,14 +145,14 @@ class Attend:
         ahead: Value,  # and this many after
         bias: In,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
-        spare: Out,  # partials to merge later, [tasks][heads]
+        split_partials: Out,  # [tasks][heads], to be merged later
         out: Out,
         out_stride: Value,
     ) -> None:
         size, group, partials = self.cache.size, self.group, self.partials
         head, index = item // task_count.load_int(), item % task_count.load_int()
         task = tasks.load_record(AttentionTask[Value], index)
-        queries = turned + (head * tokens.load_int() + task.row) * (4 * size * group)
+        queries = rotated + (head * tokens.load_int() + task.row) * (4 * size * group)
         rows, values = task.tokens * group, self.cache.values_offset
         scores, fresh = scratch, scratch + 4 * SPAN * _TILE_ROWS
         merged = fresh + _TILE_ROWS * partials.nbytes
@@ -156,7 +160,7 @@ class Attend:
         def position(row: Value) -> Value:
             return task.position + row // group
 
-        def seen(first_row: Value, last_row: Value, span: Value) -> tuple[Value, Value]:
+        def visible(first_row: Value, last_row: Value, span: Value) -> tuple[Value, Value]:
             begin = maximum(position(first_row) - behind, span * SPAN)
             end = minimum(position(last_row) + ahead + 1, task.length)
             return begin, minimum(end, (span + 1) * SPAN)
@@ -176,23 +180,23 @@ class Attend:
         heights = sorted({_TILE_ROWS, group % _TILE_ROWS or 1, 2, 1}, reverse=True)
         for span in loop(task.first_span, task.stop_span):
             for top, height in tiles(rows, heights):
-                begin, end = seen(top, top + (height - 1), span)
+                begin, end = visible(top, top + (height - 1), span)
                 first, later = begin - begin % PAGE_TOKENS, span > task.first_span
                 so_far = merged + top * partials.nbytes
                 results = Address.of(select(later, fresh, so_far))
                 with when(begin < end):
                     for start in loop(first, end, PAGE_TOKENS):
                         more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
-                        self._multiply(
-                            _Rows(queries + top * (4 * size), 4 * size),
+                        self._page_matmul(
+                            Strided(queries + top * (4 * size), 4 * size),
                             height,
                             partial(self.cache.key_rows, page_at(start)),
                             PAGE_TOKENS,
                             Address.of(select(more, page, page_at(first) + values)),
-                            _Rows(scores + 4 * (start % SPAN), 4 * SPAN),
+                            Strided(scores + 4 * (start % SPAN), 4 * SPAN),
                             add=False,
                         )
-                    # In two loops, so that the CPU can work on several rows at once.
+                    # Two loops over the rows let the CPU overlap the work of several.
                     for r in loop(0, height):
                         own = scores + r * (4 * SPAN)
                         if cap := self.score_cap:
@@ -201,22 +205,22 @@ class Attend:
                                 place.store(soft_cap(self.isa, place.load(_PAGE), cap))
                         for start in loop(first, end, PAGE_TOKENS) if self.biased else ():
                             add_bias(top + r, start, own + 4 * (start % SPAN))
-                        largest = _largest_seen(own, (first, end), seen(top + r, top + r, span))
-                        (results + r * partials.nbytes).store(largest, size)
+                        largest = _mask_and_max(own, (first, end), visible(top + r, top + r, span))
+                        partials.struct.store(results + r * partials.nbytes, "max", largest)
                     for r in loop(0, height):
                         own = scores + r * (4 * SPAN)
-                        self._soften(own, (first, end), results + r * partials.nbytes)
+                        self._softmax(own, (first, end), results + r * partials.nbytes)
                     for start in loop(first, end, PAGE_TOKENS):
                         more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
                         # The page's other positions may hold anything, NaN included.
                         live = maximum(begin - start, 0), minimum(end - start, PAGE_TOKENS)
-                        self._multiply(
-                            _Rows(scores + 4 * (start % SPAN), 4 * SPAN),
+                        self._page_matmul(
+                            Strided(scores + 4 * (start % SPAN), 4 * SPAN),
                             height,
                             partial(self.cache.value_rows, page_at(start) + values, *live),
                             size,
                             Address.of(select(more, page + values, page)),
-                            _Rows(results, partials.nbytes),
+                            Strided(results, partials.nbytes),
                             add=True,
                         )
                     with when(later):
@@ -229,20 +233,23 @@ class Attend:
                 column = (head * group + row % group) * (4 * size)
                 partials.finish(result, out + (task.row + row // group) * out_stride + column)
             with when(task.partial >= 0):
-                to = spare + ((task.partial * kv_heads + head) * group + row) * partials.nbytes
+                to = (
+                    split_partials
+                    + ((task.partial * kv_heads + head) * group + row) * partials.nbytes
+                )
                 to.store(result.load(F32 * (size + 2)))
 
-    def _multiply(
+    def _page_matmul(
         self,
-        left: "_Rows",
+        left: Strided,
         height: int,
         right: Callable[[list[Value], int], Iterator[Row]],
         width: int,
         following: Address,
-        out: "_Rows",
+        out: Strided,
         add: bool,
     ) -> None:
-        """out[height, width] = left @ one page of keys or values, while fetching `following`."""
+        """out[height, width] = left @ one page of keys or values, while prefetching `following`."""
         isa, vector = self.isa, F32 * math.gcd(width, self.isa.lanes)
         room = isa.registers * 3 // 4 // height
         whole = (KV_BLOCK if self.cache.blocks else width) // vector.lanes
@@ -261,28 +268,31 @@ class Attend:
                 for line in range(0, row_size, CACHE_LINE):
                     (following + fetched.value + line).prefetch()
                 fetched.value += row_size
-                rows = (left.start + r * left.stride for r in range(height))
+                rows = (left.row(r) for r in range(height))
                 add_outer(isa, tile, (row.load(F32, k, pinned=True) for row in rows), vectors)
             for to, totals in zip(places, tile, strict=True):
                 for v, sum in enumerate(totals):
                     to.store(sum.value, v)
 
-    def _soften(self, scores: Address, computed: tuple[Value, Value], partial: Address) -> None:
-        """Turn one row's scores into weights. Its partial has their largest, and gets their sum."""
-        largest, weights = partial.load(F32, self.cache.size), Variable(constant(_PAGE, 0))
+    def _softmax(self, scores: Address, computed: tuple[Value, Value], partial: Address) -> None:
+        """Replace one row's scores by exp(score - max), and put their sum in its partial."""
+        struct = self.partials.struct
+        largest, weights = struct.load(partial, "max"), Variable(constant(_PAGE, 0))
         for start in loop(*computed, PAGE_TOKENS):
             place = scores + 4 * (start % SPAN)
             weight = exp_unclamped(self.isa, place.load(_PAGE) - largest)
             place.store(weight)
             weights.value += weight
         self.partials.clear(partial)
-        self.partials.weigh(partial, largest, lane_sum(weights.value))
+        sum = lane_sum(weights.value)
+        struct.store(partial, "max", largest)
+        struct.store(partial, "sum", sum)
 
 
-def _largest_seen(
+def _mask_and_max(
     scores: Address, computed: tuple[Value, Value], seen: tuple[Value, Value]
 ) -> Value:
-    """Of one row's scores. Those that it does not see become so low that their weight is 0."""
+    """Mask the scores that one row does not see, and return the largest of the rest."""
     (first, stop), (begin, end) = computed, seen
     for edge in (first, minimum(begin, stop)), (maximum(end - end % PAGE_TOKENS, first), stop):
         for start in loop(*edge, PAGE_TOKENS):
@@ -290,10 +300,10 @@ def _largest_seen(
             positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
             inside = (positions >= begin.to(I32)) & (positions < end.to(I32))
             place.store(select(inside, place.load(_PAGE), 2 * _MASKED))
-    largests = Variable(constant(_PAGE, _MASKED))
+    maxima = Variable(constant(_PAGE, _MASKED))
     for start in loop(first, stop, PAGE_TOKENS):
-        largests.value = maximum(largests.value, (scores + 4 * (start % SPAN)).load(_PAGE))
-    return reduce_lanes(maximum, largests.value)
+        maxima.value = maximum(maxima.value, (scores + 4 * (start % SPAN)).load(_PAGE))
+    return reduce_lanes(maximum, maxima.value)
 
 
 @dataclass(frozen=True)
@@ -317,21 +327,13 @@ class MergeSpans:
         *,
         merges: In,
         heads: Value,
-        spare: In,
+        split_partials: In,
         out: Out,
         out_stride: Value,
     ) -> None:
-        merge, head, partials = (
-            merges.load_record(SpanMerge[Value], item // heads),
-            item % heads,
-            self.partials,
-        )
+        merge = merges.load_record(SpanMerge[Value], item // heads)
+        head, partials = item % heads, self.partials
         partials.clear(scratch)
         for task in loop(merge.first, merge.stop):
-            partials.merge(scratch, spare + (task * heads + head) * partials.nbytes)
+            partials.merge(scratch, split_partials + (task * heads + head) * partials.nbytes)
         partials.finish(scratch, out + merge.row * out_stride + head * (4 * partials.size))
-
-
-class _Rows(NamedTuple):
-    start: Address
-    stride: int

@@ -49,7 +49,7 @@ class HeadCache:
 
     @property
     def blocks(self) -> int:
-        """Scales for each key or value."""
+        """How many scales each key or value has."""
         return self.size // KV_BLOCK if self.kv_type == "q8_0" else 0
 
     @property
@@ -67,11 +67,11 @@ class HeadCache:
     def store_value(self, page: Address, slot: Value, x: Value) -> None:
         values = page + self.values_offset
         codes = values + slot * (self.size * self.element.size)
-        self._round(x, codes, values + self.scales_offset + slot * (2 * self.blocks))
+        self._encode(x, codes, values + self.scales_offset + slot * (2 * self.blocks))
 
     def store_key(self, page: Address, slot: Value, x: Value, scratch: Address) -> None:
         scales = scratch + x.type.size
-        self._round(x, scratch, scales)
+        self._encode(x, scratch, scales)
         for start in loop(0, self.size, 8):
             for dimension in (start + i for i in range(8)):
                 page.store(scratch.load(self.element, dimension), dimension * PAGE_TOKENS + slot)
@@ -114,7 +114,7 @@ class HeadCache:
             else:
                 yield stored if self.kv_type == "f32" else self.isa.from_half(stored)
 
-    def _round(self, x: Value, to: Address, scales: Address) -> None:
+    def _encode(self, x: Value, to: Address, scales: Address) -> None:
         if not self.blocks:
             to.store(x if self.kv_type == "f32" else self.isa.to_half(x))
         for block in range(self.blocks):
@@ -123,13 +123,13 @@ class HeadCache:
             scales.store(self.isa.to_half(scale), block)
 
 
-def norm_head(isa: Isa, x: Value, centered: bool | None, numbers: Address) -> Value:
-    """`numbers` holds epsilon, weights and biases. With `centered` None there is no norm."""
+def norm_head(isa: Isa, x: Value, centered: bool | None, parameters: Address) -> Value:
+    """`parameters` holds epsilon, weights and biases. With `centered` None there is no norm."""
     if centered is None:
         return x
     x = x - head_sum(x) / x.type.lanes if centered else x
-    weight, bias = ((numbers + 4).load(x.type, i) for i in range(2))
-    scale = rsqrt(head_sum(x * x) / x.type.lanes + numbers.load(F32))
+    weight, bias = ((parameters + 4).load(x.type, i) for i in range(2))
+    scale = rsqrt(head_sum(x * x) / x.type.lanes + parameters.load(F32))
     return isa.fma(x * scale, weight, bias)
 
 
@@ -141,14 +141,14 @@ def head_sum(x: Value) -> Value:
 
 @dataclass(frozen=True)
 class StoreHeads:
-    """Norm and turn queries and keys; put keys and values in the cache.
+    """Norm queries and keys and rotate them by RoPE, and put keys and values in the cache.
 
     An item is one KV head, with its queries, for a group of tokens. Queries go, scaled, to
     `out`: [KV heads][tokens][query heads of the group][head size].
     """
 
     cache: HeadCache
-    pairs: int  # that RoPE turns
+    pairs: int  # of dimensions that RoPE rotates
     centered: tuple[bool | None, ...]  # the norms of queries, keys and values; see `norm_head`
 
     @property
@@ -164,16 +164,16 @@ class StoreHeads:
         item: Value,
         scratch: Address,
         *,
-        tokens: In,  # how many
+        tokens: In,  # int32: how many
         positions: In,  # int32 [tokens]
         pages: In,  # int32 [tokens]: the page of each
         queries: In,
         query_stride: Value,
-        keys: In,  # null if another call stores them, and the values
+        keys: In,  # null if another call stores the keys and values
         values: In,
         kv_stride: Value,
-        group: Value,  # query heads for each KV head; 0 if another call turns them
-        numbers: In,  # float32: the scale, then each norm's
+        group: Value,  # query heads for each KV head; 0 if another call rotates them
+        parameters: In,  # float32: the queries' scale, then each norm's parameters
         query_scales: In,  # float32 [positions]; may be null
         rope: In,  # float32 [positions][2][pairs]
         cache: Out,  # this layer's share of page 0
@@ -185,24 +185,23 @@ class StoreHeads:
         head, first = item // groups, item % groups * STORE_GROUP
 
         def normed(which: int, x: Value) -> Value:
-            own = numbers + 4 * (1 + which * (1 + 2 * size))
+            own = parameters + 4 * (1 + which * (1 + 2 * size))
             return norm_head(self.isa, x, self.centered[which], own)
 
         for token in loop(first, minimum(first + STORE_GROUP, count)):
             position = positions.load_int(token)
-            turns = rope + position * (8 * self.pairs)
-            # Rows are too far apart for the CPU to see the next one coming.
+            cos_sin = rope + position * (8 * self.pairs)
+            # Rows are too far apart for the hardware prefetcher.
             for line in loop(0, group * vector.size, CACHE_LINE):
-                (
-                    queries + (token + 2) * query_stride + head * group * vector.size + line
-                ).prefetch()
+                ahead = queries + (token + 2) * query_stride + head * group * vector.size
+                (ahead + line).prefetch()
             for offset in range(0, vector.size, CACHE_LINE):
                 for rows in (keys, values):
                     (rows + (token + 2) * kv_stride + head * vector.size + offset).prefetch()
             for member in loop(0, group):
                 query = (queries + token * query_stride).load(vector, head * group + member)
                 to = out + ((head * count + token) * group + member) * vector.size
-                self._turn(normed(0, query) * numbers.load(F32), turns, to)
+                self._rotate(normed(0, query) * parameters.load(F32), cos_sin, to)
                 with when(query_scales.is_set):
                     to.store(to.load(vector) * query_scales.load(F32, position))
 
@@ -210,14 +209,14 @@ class StoreHeads:
                 page = cache + pages.load_int(token) * page_stride + head * self.cache.nbytes
                 slot, place = position % PAGE_TOKENS, token * kv_stride
                 self.cache.store_value(page, slot, normed(2, (values + place).load(vector, head)))
-                self._turn(normed(1, (keys + place).load(vector, head)), turns, scratch)
+                self._rotate(normed(1, (keys + place).load(vector, head)), cos_sin, scratch)
                 self.cache.store_key(page, slot, scratch.load(vector), scratch + vector.size)
 
-    def _turn(self, x: Value, turns: Address, to: Address) -> None:
+    def _rotate(self, x: Value, cos_sin: Address, to: Address) -> None:
         if 2 * self.pairs < x.type.lanes:
             to.store(x)
         if self.pairs:
             a, b = x.shuffle(range(self.pairs)), x.shuffle(range(self.pairs, 2 * self.pairs))
-            cos, sin = turns.load(a.type, 0), turns.load(a.type, 1)
+            cos, sin = cos_sin.load(a.type, 0), cos_sin.load(a.type, 1)
             to.store(a * cos - b * sin, 0)
             to.store(b * cos + a * sin, 1)

@@ -1,4 +1,4 @@
-"""Kernels that do nothing useful, as fast as this machine can: what real ones are held against."""
+"""Kernels that measure this machine's roofline: its memory bandwidth and its multiply-adds."""
 
 from dataclasses import dataclass
 
@@ -29,7 +29,7 @@ class ReadMemory:
 
 @dataclass(frozen=True)
 class MultiplyAdd:
-    """Products of bytes, or of floats, in registers."""
+    """Multiply-adds of bytes, or of floats, in registers."""
 
     isa: Isa
     floats: bool
@@ -47,7 +47,7 @@ class MultiplyAdd:
         x = Variable(zeros.load(vector, pinned=True))
         for _ in loop(0, _ROUNDS):
             for sum in sums:
-                x.value = y = isa.pin(x.value)  # or one product would serve all chains
+                x.value = y = isa.pin(x.value)  # without this, all chains would share a multiply
                 sum.value = isa.fma(y, y, sum.value) if self.floats else isa.dot(sum.value, y, y)
         for index, sum in enumerate(sums):
             scratch.store(sum.value, index)

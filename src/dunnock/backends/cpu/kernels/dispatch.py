@@ -1,10 +1,10 @@
 """The two loops that threads run: the caller's, which replays a plan, and the workers'.
 
-They meet on a board. For each stage of the plan the caller gives every thread a contiguous range
-of items, so each streams its own part of the weights. A thread that runs out takes items from the
-others' ranges. The caller waits for the items to be done, never for a thread to show up, so one
-that is asleep only costs its share of the speed. One that is displaced in the middle of an item
-would stop everyone, so workers often offer their core to other programs between two items.
+They share an array of int64, the board. For each stage of the plan, the caller gives every thread
+a contiguous range of items, so that each streams its own part of the weights. A thread that runs
+out steals items from the others. The caller waits for the items to be done, never for a thread, so
+a thread that is asleep only costs its share of the speed. A thread that is preempted in the middle
+of an item would stop them all, so workers often yield their core between two items.
 
 The stage on the board changes only once all its items are done. Whoever has claimed an item can
 therefore read it safely, and no other agreement is needed.
@@ -33,19 +33,19 @@ from dunnock.backends.cpu.jit.trace import (
     while_loop,
 )
 
-STAGE_CALLS = 4  # at most
+STAGE_CALLS = 4  # the most kernel calls in one stage
 
-# A turn of a waiting loop takes 15 to 40 ns.
-_WORKER_TURNS = 30_000  # covers the Python between two steps
-_CALLER_TURNS = 10_000
+# One spin of a waiting loop takes 15 to 40 ns.
+_WORKER_SPINS = 30_000  # covers the Python between two steps
+_CALLER_SPINS = 10_000
 
 
-class Call(NamedTuple, Generic[Number]):
-    """One kernel in a plan, with `ceil(things / per_item) * times` items. Stored as int64."""
+class KernelCall(NamedTuple, Generic[Number]):
+    """A `Launch` as the threads read it. Stored as int64."""
 
     function: Number
     arguments: Number
-    things: Number  # the address of an int32
+    count_address: Number
     per_item: Number
     times: Number
 
@@ -61,18 +61,18 @@ class Board(IntEnum):
     DONE = 16
     WAIT = 32  # PyThread_acquire_lock_timed, which is portable and needs no GIL
     WAKE = 33  # PyThread_release_lock
-    OFFER = 34  # `machine.offer_core`
-    OFFER_TICKS = 35  # between two offers by one worker
+    YIELD = 34  # `machine.yield_function`
+    YIELD_TICKS = 35  # between two yields by one worker
     NAP = 36  # `machine.NAP_MICROSECONDS`
-    SEATS = 48
+    THREAD_SLOTS = 48
 
 
-class Seat(IntEnum):
+class ThreadSlot(IntEnum):
     """Places in one thread's part of the board."""
 
     RANGE = 0  # the next item in the low half, and the end in the high half
     ASLEEP = 16
-    LOCK = 17  # held; releasing it wakes the thread
+    LOCK = 17  # always held, so that releasing it wakes the thread
     SIZE = 32
 
 
@@ -97,14 +97,11 @@ class Replay:
             with when(ticks.is_set):
                 ticks.store(_now(), stage)
             first, items = stages.load_int(stage), Variable(0)
-            board.store(calls + first * (8 * len(Call._fields)), Board.CALLS)
+            board.store(calls + first * (8 * len(KernelCall._fields)), Board.CALLS)
             for index in loop(0, stages.load_int(stage + 1) - first):
-                at = calls + (first + index) * (8 * len(Call._fields))
-                count, per_item, times = (
-                    at.load_address(2).load_int(),
-                    at.load(I64, 3),
-                    at.load(I64, 4),
-                )
+                at = calls + (first + index) * (8 * len(KernelCall._fields))
+                count = at.load_address(2).load_int()
+                per_item, times = at.load(I64, 3), at.load(I64, 4)
                 items.value += (count + per_item - 1) // per_item * times
                 board.store(items.value, index + Board.ENDS)
             with when(items.value == 1):
@@ -120,51 +117,47 @@ class Replay:
         board.store(threads, Board.THREADS)
         for thread in loop(0, threads):
             start, end = items * thread // threads, items * (thread + 1) // threads
-            _seat(board, thread).release(end << 32 | start)
-            asleep = _seat(board, thread) + 8 * Seat.ASLEEP
+            _slot(board, thread).release(end << 32 | start)
+            asleep = _slot(board, thread) + 8 * ThreadSlot.ASLEEP
             with when(asleep.acquire() > 0), when(asleep.atomic("xchg", 0) > 0):
-                call(
-                    board.load_address(Board.WAKE),
-                    None,
-                    _seat(board, thread).load_address(Seat.LOCK),
-                )
-        _drain(board, constant(I64, 0))
-        turns = Variable(0)
+                call(board.load_address(Board.WAKE), None, _lock(board, thread))
+        _claim_items(board, constant(I64, 0))
+        spins = Variable(0)
         with while_loop(lambda: done.acquire() < target):
             self.isa.pause()
-            turns.value += 1
-            with when(turns.value > _CALLER_TURNS):  # leave the core to whoever is behind
+            spins.value += 1
+            with when(spins.value > _CALLER_SPINS):  # a late worker may need this core
                 nap = board.load(I64, Board.NAP)
                 with when(nap > 0):
                     _wait(board, constant(I64, 0), nap)
                 with when(nap == 0):
-                    call(board.load_address(Board.OFFER), I32)
+                    call(board.load_address(Board.YIELD), I32)
 
 
 @dataclass(frozen=True)
-class Work:
-    """Serve the board for ever, as thread `item`."""
+class WorkerLoop:
+    """Serve the board forever, as thread `item`."""
 
     isa: Isa
 
     def run(self, item: Value, board: Address) -> None:
-        seat, turns, offered = _seat(board, item), Variable(_WORKER_TURNS), Variable(0)
+        slot, spins, last_yield = _slot(board, item), Variable(_WORKER_SPINS), Variable(0)
         with while_loop(lambda: item > 0):
             self.isa.pause()
-            turns.value += 1
-            with when(_has_items(seat.acquire())):
-                _drain(board, item, offered)
-                turns.value = constant(I64, 0)
-            with when(turns.value > _WORKER_TURNS):
+            spins.value += 1
+            with when(_has_items(slot.acquire())):
+                _claim_items(board, item, last_yield)
+                spins.value = 0
+            with when(spins.value > _WORKER_SPINS):
                 # A stage that starts just now misses this thread, and the next one wakes it.
-                (seat + 8 * Seat.ASLEEP).release(1)
+                (slot + 8 * ThreadSlot.ASLEEP).release(1)
                 _wait(board, item, constant(I64, -1))
-                turns.value = constant(I64, 0)
+                spins.value = 0
 
 
 @dataclass(frozen=True)
 class ReadClock:
-    """Store the count of ticks at `scratch`. An x86 ticks in gigahertz, an Apple chip at 24 MHz."""
+    """Store the cycle counter at `scratch`. It runs at gigahertz on x86, and 24 MHz on a Mac."""
 
     isa: Isa
 
@@ -176,8 +169,12 @@ def _now() -> Value:
     return intrinsic("readcyclecounter", I64)
 
 
-def _seat(board: Address, thread: Value) -> Address:
-    return board + 8 * (thread * Seat.SIZE + Board.SEATS)
+def _slot(board: Address, thread: Value) -> Address:
+    return board + 8 * (thread * ThreadSlot.SIZE + Board.THREAD_SLOTS)
+
+
+def _lock(board: Address, thread: Value) -> Address:
+    return _slot(board, thread).load_address(ThreadSlot.LOCK)
 
 
 def _has_items(range: Value) -> Value:
@@ -185,26 +182,26 @@ def _has_items(range: Value) -> Value:
 
 
 def _wait(board: Address, thread: Value, microseconds: Value) -> None:
-    lock = _seat(board, thread).load_address(Seat.LOCK)
+    lock = _lock(board, thread)
     call(board.load_address(Board.WAIT), I32, lock, microseconds, constant(I32, 0))
 
 
-def _drain(board: Address, thread: Value, offered: Variable | None = None) -> None:
-    """Run items until none is left. A worker gives the time when it last `offered` its core."""
+def _claim_items(board: Address, thread: Value, last_yield: Variable | None = None) -> None:
+    """Run items until none is left. Only a worker yields, and so has a `last_yield`."""
     threads, done = (board + 8 * Board.THREADS).acquire(), board + 8 * Board.DONE
-    for turn in loop(0, threads):
-        seat, finished = _seat(board, (thread + turn) % threads), Variable(0)
-        with while_loop(lambda seat=seat: _has_items(seat.acquire())):  # type: ignore[misc]
-            claim = seat.atomic("add", 1)
+    for offset in loop(0, threads):
+        slot, finished = _slot(board, (thread + offset) % threads), Variable(0)
+        with while_loop(lambda slot=slot: _has_items(slot.acquire())):  # type: ignore[misc]
+            claim = slot.atomic("add", 1)
             with when(_has_items(claim)):
                 _run(board, claim & 0xFFFFFFFF, thread)
                 finished.value += 1
-            if offered is not None:
+            if last_yield is not None:
                 # The division is unsigned, so a clock that went back counts as late too.
-                with when((_now() - offered.value) // board.load(I64, Board.OFFER_TICKS) > 0):
+                with when((_now() - last_yield.value) // board.load(I64, Board.YIELD_TICKS) > 0):
                     done.atomic("add", finished.value)
-                    call(board.load_address(Board.OFFER), I32)
-                    finished.value, offered.value = constant(I64, 0), _now()
+                    call(board.load_address(Board.YIELD), I32)
+                    finished.value, last_yield.value = 0, _now()
         with when(finished.value > 0):
             done.atomic("add", finished.value)
 
@@ -214,6 +211,6 @@ def _run(board: Address, item: Value, thread: Value) -> None:
     with while_loop(lambda: board.load(I64, index.value + Board.ENDS) <= item):
         index.value += 1
     start = select(index.value > 0, board.load(I64, index.value + (Board.ENDS - 1)), 0)
-    at = board.load_address(Board.CALLS) + index.value * (8 * len(Call._fields))
+    at = board.load_address(Board.CALLS) + index.value * (8 * len(KernelCall._fields))
     scratch = board.load_address(Board.SCRATCH) + thread * board.load(I64, Board.SCRATCH_STRIDE)
     call(at.load_address(0), None, at.load_address(1), item - start, scratch)

@@ -5,8 +5,8 @@ the file's blocks follow each other, each with its fields in the file's order, b
 field's first unit (1, 2 or 4 bytes) for every row of the panel, then its second, and so on. So a
 packed matrix has exactly the file's size, and a lane decodes its row as the file format says.
 
-A block's units are then dealt out in turn to a few planes, which lie one after the other. Reading a
-panel is thus that many streams, line by line in turn, which gets up to 30% more from memory.
+A block's units are then spread round-robin over a few planes, which lie one after the other. So a
+panel is read as that many streams at once, which gets up to 30% more bandwidth from memory.
 
 Kernels see each layout as slices of 32 columns.
 """
@@ -36,36 +36,36 @@ def _half(name: str) -> Field:
     return Field(name, 2, unit=2)
 
 
-class Planes:
+class PanelPlanes:
     """Where the units of a panel's block are. Offsets and sizes are in bytes."""
 
     def __init__(self, fields: tuple[Field, ...], rows: int, count: int) -> None:
         self.rows = rows
         self.sizes = [0] * count  # of a block's share of each plane
         self.places: dict[Field, list[tuple[int, int]]] = {}  # each unit's plane and offset
-        turns = cycle(range(count))
+        planes = cycle(range(count))
         for field in fields:
             self.places[field] = []
-            for plane in islice(turns, field.size // field.unit):
+            for plane in islice(planes, field.size // field.unit):
                 self.places[field].append((plane, self.sizes[plane]))
                 self.sizes[plane] += field.unit * rows
 
     def starts(self, matrix: Address, blocks: Value) -> list[Address]:
-        """Of each plane, in a matrix of this many blocks."""
+        """Where each plane starts, in a matrix of this many blocks."""
         return [matrix + blocks * before for before in accumulate([0, *self.sizes[:-1]])]
 
     def step(self, block: list[Address], blocks: Value) -> list[Address]:
         return [share + blocks * size for share, size in zip(block, self.sizes, strict=True)]
 
 
-class Layout(ABC):
-    """One slice of one vector of rows."""
+class BlockLayout(ABC):
+    """A storage type. An instance decodes one slice of one vector of rows."""
 
     fields: ClassVar[tuple[Field, ...]]
     columns: ClassVar[int] = SLICE  # in a block
 
     def __init__(
-        self, isa: Isa, planes: Planes, block: list[Address], row: Value | int, slice: int
+        self, isa: Isa, planes: PanelPlanes, block: list[Address], row: Value | int, slice: int
     ) -> None:
         """The vector starts at `row` of its panel."""
         self.isa, self.slice = isa, slice
@@ -102,14 +102,14 @@ class Layout(ABC):
             to.store(self.column(index), index)
 
 
-class Float32(Layout):
+class Float32(BlockLayout):
     fields = (Field("values", 128),)
 
     def column(self, index: int) -> Value:
         return self.word("values", index).view(F32)
 
 
-class BFloat16(Layout):
+class BFloat16(BlockLayout):
     fields = (Field("pairs", 64),)
 
     def column(self, index: int) -> Value:
@@ -117,14 +117,14 @@ class BFloat16(Layout):
         return (pair & 0xFFFF0000 if index % 2 else pair << 16).view(F32)
 
 
-class Float16(Layout):
+class Float16(BlockLayout):
     fields = (Field("values", 64, unit=2),)
 
     def column(self, index: int) -> Value:
         return self.isa.from_half(self.word("values", index))
 
 
-class Int16(Layout):
+class Int16(BlockLayout):
     """Not a file's type: float32 weights, rounded at load to a scale and 16-bit codes.
 
     Inputs are rounded alike. A block's codes, as a vector, are at most `length` long before they
@@ -145,7 +145,7 @@ class Int16(Layout):
         return (pair if index % 2 else pair << 16).shift_signed(16).to(F32) * scale
 
 
-class Quantized(Layout):
+class Quantized(BlockLayout):
     """weight = scale * (code - zero) - minimum, with a scale and minimum for each group.
 
     A group's scale is the block's `d`, times a small whole `factor` if the type has one.
@@ -374,7 +374,7 @@ class TQ2_0(Quantized):
 
 
 _QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
-LAYOUTS: dict[str, type[Layout]] = {
+LAYOUTS: dict[str, type[BlockLayout]] = {
     "F32": Float32,
     "F16": Float16,
     "BF16": BFloat16,

@@ -20,7 +20,7 @@ _ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low 
 _LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
 _EXP_FLOOR = -60.0  # below it the result is 0, so no later product becomes a slow subnormal
 _EXP_CEILING = 88.0
-# Fitted to exp over half of log(2) on either side of 0, for the least largest relative error.
+# Fitted to exp over half of log(2) on either side of 0, for the least maximum relative error.
 _EXP_TERMS = [0.00829023501, 0.041898404, 0.166676401, 0.49999146, 0.999999705, 1.0]
 
 
@@ -60,7 +60,7 @@ def round_to_int(x: Value) -> Value:
 
 
 def quantize(x: Value, limit: int) -> tuple[Value, Value]:
-    """Codes within `limit`, and their scale. A value that is not finite spoils the scale."""
+    """Codes within `limit`, and their scale. If a value is not finite, neither is the scale."""
     largest = reduce_lanes(maximum, absolute(x).view(I32)).view(F32)
     return round_to_int(x * (limit / maximum(largest, 1e-30))), largest * (1 / limit)
 
@@ -91,7 +91,7 @@ def exp(isa: Isa, x: Value) -> Value:
 
 
 def exp_unclamped(isa: Isa, x: Value) -> Value:
-    """`exp` where it cannot overflow."""
+    """`exp` of values that are too small to overflow."""
     shifted = isa.fma(x, 1 / math.log(2), _ROUNDER + 127)
     power = shifted - (_ROUNDER + 127)
     rest = isa.fma(power, _LN2_HIGH - math.log(2), isa.fma(power, -_LN2_HIGH, x))

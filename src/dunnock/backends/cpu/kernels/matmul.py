@@ -6,14 +6,21 @@ from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.structs import Strided
 from dunnock.backends.cpu.jit.trace import F32, Address, In, Out, Type, Value, Variable, loop, when
 from dunnock.backends.cpu.kernels import microkernels
-from dunnock.backends.cpu.kernels.layouts import Q1_0, SLICE, BFloat16, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import (
+    Q1_0,
+    SLICE,
+    BFloat16,
+    BlockLayout,
+    Int16,
+    Quantized,
+)
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.matmul_driver import MatmulDriver
 from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors
 from dunnock.backends.cpu.kernels.microkernels_lut import DotLookupTable
 
 
-def microkernel_for(isa: Isa, layout: type[Layout], exact: bool) -> microkernels.MicroKernel:
+def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microkernels.MicroKernel:
     """The fastest micro-kernel for a layout; with `exact`, the one that does not round inputs."""
     if layout is Int16:
         return microkernels.DotInt16(isa)

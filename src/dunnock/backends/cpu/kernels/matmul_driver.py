@@ -25,7 +25,7 @@ from dunnock.backends.cpu.jit.trace import (
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.layouts import Layout, Planes
+from dunnock.backends.cpu.kernels.layouts import BlockLayout, PanelPlanes
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.microkernels import BlockOperands, MicroKernel, Slices, Tile
 from dunnock.checks import ceil_div
@@ -53,7 +53,7 @@ class MatmulDriver:
     """
 
     micro: MicroKernel
-    layout: type[Layout]
+    layout: type[BlockLayout]
 
     @property
     def isa(self) -> Isa:
@@ -64,8 +64,8 @@ class MatmulDriver:
         return self.micro.vectors * self.micro.lanes
 
     @cached_property
-    def planes(self) -> Planes:
-        return Planes(self.layout.fields, self.panel_rows, self.isa.streams)
+    def planes(self) -> PanelPlanes:
+        return PanelPlanes(self.layout.fields, self.panel_rows, self.isa.streams)
 
     @cached_property
     def scratch_size(self) -> int:
@@ -226,7 +226,7 @@ class MatmulDriver:
     def _decode(self, block: list[Address], slice: int) -> list[Operands]:
         return [self.micro.decode(self._stored(block, v, slice)) for v in range(self.micro.vectors)]
 
-    def _stored(self, block: list[Address], vector: int, slice: int) -> Layout:
+    def _stored(self, block: list[Address], vector: int, slice: int) -> BlockLayout:
         isa = replace(self.isa, lanes=self.micro.lanes)
         return self.layout(isa, self.planes, block, vector * isa.lanes, slice)
 

@@ -26,7 +26,7 @@ from dunnock.backends.cpu.jit.trace import (
     constant,
     select,
 )
-from dunnock.backends.cpu.kernels.layouts import SLICE, Int16, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import SLICE, BlockLayout, Int16, Quantized
 from dunnock.backends.cpu.kernels.math import (
     absolute,
     add_outer,
@@ -96,7 +96,7 @@ class MicroKernel(ABC):
         """Store `input_columns` floats, given 32 at a time."""
 
     @abstractmethod
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         """The operands of one slice of one vector of rows. Each is decoded when it is used."""
 
     @abstractmethod
@@ -147,7 +147,7 @@ class DotFloat32(MicroKernel):
     def store_input(self, to: Address, slices: list[Value]) -> None:
         to.store(slices[0])
 
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         return Operands(values=stored.column)
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
@@ -165,7 +165,7 @@ class _DotPairs(MicroKernel):
     def weights(self) -> Struct:
         return Struct(values=(I32 * self.lanes, _PAIRS))
 
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         return Operands(values=lambda pair: stored.word("pairs", stored.slice * _PAIRS + pair))
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
@@ -237,7 +237,7 @@ class DotWidenedInt8(MicroKernel):
         self.inputs.store(to, "values", codes.to(I16).shuffle(order))
         self.inputs.store(to, "scale", scale)
 
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         assert isinstance(stored, Quantized)
         quads = cache(lambda quad: stored.codes(quad).view(I16))
 

@@ -5,7 +5,7 @@ from functools import cached_property, partial
 
 from dunnock.backends.cpu.jit.structs import Operands, Struct
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constant
-from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, Layout, Quantized
+from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, BlockLayout, Quantized
 from dunnock.backends.cpu.kernels.math import add_outer, quantize, reduce_lanes
 from dunnock.backends.cpu.kernels.microkernels import BlockOperands, MicroKernel, Tile
 
@@ -60,7 +60,7 @@ class DotInt8(MicroKernel):
             if self.has_minimum:
                 self.inputs.store(to, "negated_sum", (0 - whole).to(F32) * scale, g)
 
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         assert isinstance(stored, Quantized)
 
         def codes(quad: int) -> Value:

@@ -19,7 +19,7 @@ from dunnock.backends.cpu.jit.trace import (
     constants,
     loop,
 )
-from dunnock.backends.cpu.kernels.layouts import ONES, Layout
+from dunnock.backends.cpu.kernels.layouts import ONES, BlockLayout
 from dunnock.backends.cpu.kernels.math import absolute, maximum, reduce_lanes, round_to_int
 from dunnock.backends.cpu.kernels.microkernels import MicroKernel, Tile
 
@@ -61,7 +61,7 @@ class DotLookupTable(MicroKernel):
                 sums = self.isa.fma(signs[bit], to.load(F32, 4 * table + bit), sums)
             self.inputs.store(to, "tables", (round_to_int(sums * inverse) + 128).to(I8), table)
 
-    def decode(self, stored: Layout) -> Operands:
+    def decode(self, stored: BlockLayout) -> Operands:
         return Operands(
             values=lambda i: stored.word("qs", i // 2).view(I32) >> i % 2 * 4 & 15 * ONES,
             scale=lambda _: stored.block_scale(),

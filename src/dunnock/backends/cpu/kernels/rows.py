@@ -19,7 +19,7 @@ from dunnock.backends.cpu.jit.trace import (
     select,
     when,
 )
-from dunnock.backends.cpu.kernels.layouts import SLICE, Layout, Planes
+from dunnock.backends.cpu.kernels.layouts import SLICE, BlockLayout, PanelPlanes
 from dunnock.backends.cpu.kernels.math import activate, lane_sum, minimum, rsqrt
 from dunnock.backends.cpu.kernels.microkernels import MicroKernel
 from dunnock.models.ops import Activation
@@ -34,7 +34,7 @@ _SLICE = F32 * SLICE
 
 @dataclass(frozen=True)
 class MapRows:
-    """A function of each row, stored as `micro` wants its inputs, with zeros past the end."""
+    """A function of each row, stored as the inputs of a micro-kernel, with zeros past the end."""
 
     micro: MicroKernel
     function: Function
@@ -51,14 +51,14 @@ class MapRows:
         item: Value,
         scratch: Address,
         *,
-        tokens: In,  # how many
+        tokens: In,  # int32: how many
         sources: In,  # int32 [tokens]: the row of `x` that each one reads; may be null
         x: In,
         offset: Value,  # bytes to skip in each row of `x`
         other: In,
-        stride: Value,  # of both
+        stride: Value,  # of `x` and `other`
         width: Value,
-        numbers: In,  # a factor; or epsilon, then slices of weights and biases in turn
+        parameters: In,  # a factor; or epsilon, then weights and biases, interleaved by slice
         out: Out,
         out_stride: Value,
     ) -> None:
@@ -82,16 +82,16 @@ class MapRows:
                 case "copy":
                     return own
                 case "scale":
-                    return lambda column: own(column) * numbers.load(F32)
+                    return lambda column: own(column) * parameters.load(F32)
                 case "add":
                     return lambda column: own(column) + others(column)
                 case "rms_norm" | "layer_norm":
-                    centre = mean(own) if name == "layer_norm" else 0.0
-                    variance = mean(lambda column: (own(column) - centre) * (own(column) - centre))
-                    scale = rsqrt(variance + numbers.load(F32))
+                    center = mean(own) if name == "layer_norm" else 0.0
+                    variance = mean(lambda column: (own(column) - center) * (own(column) - center))
+                    scale = rsqrt(variance + parameters.load(F32))
                     return lambda column: self.isa.fma(
-                        (own(column) - centre) * scale,
-                        *((numbers + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
+                        (own(column) - center) * scale,
+                        *((parameters + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
                     )
                 case _ if self.gated:
                     return lambda column: activate(self.isa, own(column), name) * others(column)
@@ -106,7 +106,7 @@ class MapRows:
             rows = x + offset + source.value * stride, other + source.value * stride
             slices, step = function(*rows), self.micro.input_columns
             for start in loop(0, width, step):
-                # A long step's rows have left the cache, and the CPU alone fetches them too late.
+                # A long step's rows have left the cache, and the hardware prefetcher is too late.
                 for row in rows[: 1 + (self.gated or self.function == "add")]:
                     for line in range(0, 4 * step, CACHE_LINE):
                         (row + (stride + 4 * start + line)).prefetch()
@@ -116,10 +116,10 @@ class MapRows:
 
 
 @dataclass(frozen=True)
-class LookUp:
+class Embed:
     """An item is a token: decode the row of a packed matrix that it names."""
 
-    layout: type[Layout]
+    layout: type[BlockLayout]
     panel_rows: int
     planes: int
 
@@ -139,7 +139,7 @@ class LookUp:
         out_stride: Value,
     ) -> None:
         rows, row = self.panel_rows, ids.load_int(item)
-        planes = Planes(self.layout.fields, rows, self.planes)
+        planes = PanelPlanes(self.layout.fields, rows, self.planes)
         for index in loop(0, blocks):
             block = planes.step(
                 planes.starts(weights, panels * blocks), row // rows * blocks + index

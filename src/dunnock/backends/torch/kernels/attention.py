@@ -1,4 +1,4 @@
-"""Attention over the cache, a tile of keys at a time, for prefill and decode alike.
+"""Flash attention over the cache, a tile of keys at a time, for prefill and decode alike.
 
 A tile's rows are pairs of a token and a query head, all of one KV head, so each key is read once
 for its whole group. A small decode step also splits the keys among programs, and merges them.
@@ -9,17 +9,19 @@ import triton
 import triton.language as tl
 
 from dunnock.backends.torch.inputs import Inputs
-from dunnock.backends.torch.kernels.heads import BLOCK, Places, cells
+from dunnock.backends.torch.kernels.heads import BLOCK, CellTable, cells
 from dunnock.backends.torch.memory import Cache
 from dunnock.models.ops import Heads
 
 _MOST_SPLITS = 16
 _TILE_BYTES = 16 << 10  # with this much, the shared memory of any card since Ampere is enough
-_FLOOR = tl.constexpr(-1e30)  # below any score; with -inf, a row that sees no key would be NaN
+_LOWEST_SCORE = tl.constexpr(
+    -1e30
+)  # below any score; with -inf, a row that sees no key would be NaN
 
 
 @triton.jit
-def _stored(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
+def _load_heads(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
     """[keys, TILE] from the cache's heads at `place`."""
     column = tl.arange(0, TILE)[None, :]
     x = tl.load(cache + place[:, None] * SIZE + column, column < SIZE, 0)
@@ -33,13 +35,13 @@ def _stored(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["stride"])
 def _attend(
-    queries, positions, offsets, bias, scale, target, log_totals,
+    queries, positions, offsets, bias, scale, target, log_sum_exps,
     cache, scales, table, stride, RING: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr, CAP: tl.constexpr,
     ROWS: tl.constexpr, KEYS: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
-    """`target` is [tokens, heads, SPLITS, SIZE], and `log_totals` is without the last axis."""
+    """`target` is [tokens, heads, SPLITS, SIZE], and `log_sum_exps` is without the last axis."""
     first_row, sequence = tl.program_id(0) * ROWS, tl.program_id(1)
     kv_head, split = tl.program_id(2) // SPLITS, tl.program_id(2) % SPLITS
     offset = tl.load(offsets + sequence)
@@ -63,13 +65,13 @@ def _attend(
         low += split * share
         high = tl.minimum(high, low + share)
 
-        best = tl.full((ROWS,), _FLOOR, tl.float32)
-        total, mixed = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+        row_max = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
+        row_sum, attended = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
         for first_key in range(low, high, KEYS):
             position = first_key + tl.arange(0, KEYS)
             # Past the end, read the last key again: the cells there may hold anything.
             cell = cells(sequence, tl.minimum(position, high - 1), table, stride, RING)
-            k = _stored(cache, scales, 2 * cell * KV + kv_head, SIZE, TILE).to(q.dtype)
+            k = _load_heads(cache, scales, 2 * cell * KV + kv_head, SIZE, TILE).to(q.dtype)
             scores = tl.dot(q, tl.trans(k), input_precision="ieee") * scale
             if CAP > 0:  # CAP * tanh(scores / CAP)
                 scores = CAP * (2 * tl.sigmoid(scores * (2 / CAP)) - 1)
@@ -77,35 +79,39 @@ def _attend(
             if bias is not None:
                 entry = REACH + tl.minimum(tl.maximum(distance, -REACH), REACH)
                 scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + entry)
-            seen = position[None, :] < high
+            visible = position[None, :] < high
             if CAUSAL:
-                seen = seen & (distance <= 0)
+                visible = visible & (distance <= 0)
             if WINDOW > 0:
-                seen = seen & (tl.abs(distance) < WINDOW)
-            scores = tl.where(seen, scores, float("-inf"))
-            higher = tl.maximum(best, tl.max(scores, 1))
-            kept, shares = tl.exp(best - higher), tl.exp(scores - higher[:, None])
-            v = _stored(cache, scales, (2 * cell + 1) * KV + kv_head, SIZE, TILE).to(q.dtype)
-            mixed = tl.dot(shares.to(q.dtype), v, mixed * kept[:, None], input_precision="ieee")
-            best, total = higher, total * kept + tl.sum(shares, 1)
+                visible = visible & (tl.abs(distance) < WINDOW)
+            scores = tl.where(visible, scores, float("-inf"))
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
+            v = _load_heads(cache, scales, (2 * cell + 1) * KV + kv_head, SIZE, TILE).to(q.dtype)
+            attended = tl.dot(
+                weights.to(q.dtype), v, attended * rescale[:, None], input_precision="ieee"
+            )
+            row_max, row_sum = new_max, row_sum * rescale + tl.sum(weights, 1)
 
-        live, total = row < count * GROUP, tl.where(total == 0, 1.0, total)
+        live, row_sum = row < count * GROUP, tl.where(row_sum == 0, 1.0, row_sum)
         part = place * SPLITS + split
-        mixed /= total[:, None]
-        tl.store(target + part[:, None] * SIZE + column, mixed, live[:, None] & (column < SIZE))
-        if log_totals is not None:
-            tl.store(log_totals + part, best + tl.log(total), live)
+        attended /= row_sum[:, None]
+        tl.store(target + part[:, None] * SIZE + column, attended, live[:, None] & (column < SIZE))
+        if log_sum_exps is not None:
+            tl.store(log_sum_exps + part, row_max + tl.log(row_sum), live)
 
 
 @triton.jit
-def _merge(parts, log_totals, target, SIZE: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr):
+def _merge(
+    parts, log_sum_exps, target, SIZE: tl.constexpr, TILE: tl.constexpr, SPLITS: tl.constexpr
+):
     head, column = tl.program_id(0).to(tl.int64), tl.arange(0, TILE)
     part = head * SPLITS + tl.arange(0, SPLITS)
-    logs = tl.load(log_totals + part)
-    shares = tl.exp(logs - tl.max(logs))
-    mixed = tl.load(parts + part[:, None] * SIZE + column[None, :], column[None, :] < SIZE, 0.0)
-    mixed = tl.sum(mixed * shares[:, None], 0) / tl.sum(shares)
-    tl.store(target + head * SIZE + column, mixed, column < SIZE)
+    logs = tl.load(log_sum_exps + part)
+    weights = tl.exp(logs - tl.max(logs))
+    attended = tl.load(parts + part[:, None] * SIZE + column[None, :], column[None, :] < SIZE, 0.0)
+    attended = tl.sum(attended * weights[:, None], 0) / tl.sum(weights)
+    tl.store(target + head * SIZE + column, attended, column < SIZE)
 
 
 def attend(
@@ -117,7 +123,7 @@ def attend(
     dtype: torch.dtype,
     processors: int,
 ) -> torch.Tensor:
-    """[tokens, count * size] in `dtype`. Products are taken in the type of `queries`."""
+    """[tokens, count * size] in `dtype`. The matmuls run in the type of `queries`."""
     sequences, group = len(inputs.slots), heads.count // heads.kv_count
     tile = max(16, triton.next_power_of_2(heads.size))
     fitting = max(16, min(64, _TILE_BYTES // (tile * queries.element_size())))
@@ -125,19 +131,19 @@ def attend(
     if inputs.longest == 1:
         idle = triton.cdiv(2 * processors, sequences * heads.kv_count)
         splits = min(triton.next_power_of_2(idle), _MOST_SPLITS)
-    parts = mixed = queries.new_empty(queries.shape, dtype=dtype)
-    log_totals = None
+    parts = attended = queries.new_empty(queries.shape, dtype=dtype)
+    log_sum_exps = None
     if splits > 1:
-        log_totals = queries.new_empty((len(queries) * heads.count, splits), dtype=torch.float32)
-        parts = log_totals.new_empty((*log_totals.shape, heads.size))
+        log_sum_exps = queries.new_empty((len(queries) * heads.count, splits), dtype=torch.float32)
+        parts = log_sum_exps.new_empty((*log_sum_exps.shape, heads.size))
     _attend[(triton.cdiv(inputs.longest * group, rows), sequences, heads.kv_count * splits)](
-        *(queries, inputs.positions, inputs.offsets, bias, float(heads.scale), parts, log_totals),
-        *(cache.values, cache.scales, *Places.of(cache, heads, inputs)),
+        *(queries, inputs.positions, inputs.offsets, bias, float(heads.scale), parts, log_sum_exps),
+        *(cache.values, cache.scales, *CellTable.of(cache, heads, inputs)),
         *(heads.kv_count, group, heads.size, heads.causal, min(heads.window or 0, 2**30)),
         *(0 if bias is None else bias.shape[1] // 2, heads.score_cap or 0.0),
         *(rows, fitting, tile, splits),
         num_stages=2 if tile * queries.element_size() <= 1024 else 1,
     )
-    if log_totals is not None:
-        _merge[(len(log_totals),)](parts, log_totals, mixed, heads.size, tile, splits)
-    return mixed
+    if log_sum_exps is not None:
+        _merge[(len(log_sum_exps),)](parts, log_sum_exps, attended, heads.size, tile, splits)
+    return attended

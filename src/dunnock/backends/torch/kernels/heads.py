@@ -1,4 +1,4 @@
-"""One launch norms and turns a step's queries and keys, and stores its keys and values."""
+"""One launch norms and rotates a step's queries and keys, and stores its keys and values."""
 
 from typing import NamedTuple
 
@@ -8,7 +8,7 @@ import triton.language as tl
 
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.memory import LARGEST_HALF, Q8_BLOCK, Cache
-from dunnock.backends.torch.weights import Weights
+from dunnock.backends.torch.weights import DeviceWeights
 from dunnock.core.executor import PAGE_TOKENS
 from dunnock.models.ops import Heads, Norm
 
@@ -16,7 +16,7 @@ PAGE, BLOCK, _LARGEST = map(tl.constexpr, (PAGE_TOKENS, Q8_BLOCK, LARGEST_HALF))
 _NO_RING = 2**31 - 1
 
 
-class Places(NamedTuple):
+class CellTable(NamedTuple):
     """How to find a sequence's cells: the arguments of `cells` that follow the position."""
 
     table: torch.Tensor
@@ -24,12 +24,12 @@ class Places(NamedTuple):
     ring: int
 
     @staticmethod
-    def of(cache: Cache, heads: Heads, inputs: Inputs) -> "Places":
+    def of(cache: Cache, heads: Heads, inputs: Inputs) -> "CellTable":
         if not heads.causal:  # a cell for each row of the step
-            return Places(inputs.offsets, 1, _NO_RING)
+            return CellTable(inputs.offsets, 1, _NO_RING)
         if cache.ring:
-            return Places(inputs.slots, cache.ring, cache.ring)
-        return Places(inputs.pages, len(inputs.slots), 0)
+            return CellTable(inputs.slots, cache.ring, cache.ring)
+        return CellTable(inputs.pages, len(inputs.slots), 0)
 
 
 @triton.jit
@@ -53,28 +53,28 @@ def _normed(x, column, live, factor, weight, bias):
 
 @triton.jit
 def _head_tile(
-    row, head, weight, bias, epsilon, turns, token,
+    row, head, weight, bias, epsilon, cos_sin, token,
     COUNT: tl.constexpr, SIZE: tl.constexpr, TILE: tl.constexpr, PAIRS: tl.constexpr,
     CENTERED: tl.constexpr,
 ):  # fmt: skip
-    """[heads, TILE] of one token, normed and turned, and 0 where there is no value."""
+    """[heads, TILE] of one token, normed and rotated, and 0 where there is no value."""
     column = tl.arange(0, TILE)[None, :]
-    inside, turning = column < SIZE, column < 2 * PAIRS
+    inside, rotating = column < SIZE, column < 2 * PAIRS
     live = (head < COUNT) & inside
     partner = tl.where(column < PAIRS, column + PAIRS, column - PAIRS)
     x = tl.load(row + head * SIZE + column, live, 0.0).to(tl.float32)
-    other = tl.load(row + head * SIZE + partner, live & turning, 0.0).to(tl.float32)
+    other = tl.load(row + head * SIZE + partner, live & rotating, 0.0).to(tl.float32)
     if weight is not None:
         if CENTERED:
             mean = tl.sum(x, 1, keep_dims=True) / SIZE
             x, other = tl.where(inside, x - mean, 0.0), other - mean
         factor = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / SIZE + epsilon)
         x = _normed(x, column, inside, factor, weight, bias)
-        other = _normed(other, partner, turning, factor, weight, bias)
+        other = _normed(other, partner, rotating, factor, weight, bias)
     if PAIRS > 0:
-        angle = turns + token * (2 * PAIRS) + column % PAIRS
-        sine = tl.load(angle + PAIRS, turning, 0.0)
-        x = x * tl.load(angle, turning, 1.0) + other * tl.where(column < PAIRS, -sine, sine)
+        angle = cos_sin + token * (2 * PAIRS) + column % PAIRS
+        sine = tl.load(angle + PAIRS, rotating, 0.0)
+        x = x * tl.load(angle, rotating, 1.0) + other * tl.where(column < PAIRS, -sine, sine)
     return tl.where(live, x, 0.0)
 
 
@@ -96,20 +96,20 @@ def _store(x, target, scales, place, live, SIZE: tl.constexpr, TILE: tl.constexp
 
 
 @triton.jit(do_not_specialize=["stride"])
-def _prepare(
+def _rotate_and_store(
     queries, query_stride, query_weight, query_bias, query_epsilon, QUERY_CENTERED: tl.constexpr,
     keys, key_stride, key_weight, key_bias, key_epsilon, KEY_CENTERED: tl.constexpr,
     values, value_stride, value_weight, value_bias, value_epsilon, VALUE_CENTERED: tl.constexpr,
-    turns, query_scales, positions, owners, ready, cache, scales, table, stride, RING: tl.constexpr,
-    COUNT: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
-    HEADS: tl.constexpr, TILE: tl.constexpr,
+    cos_sin, query_scales, positions, owners, ready, cache, scales, table, stride,
+    RING: tl.constexpr, COUNT: tl.constexpr, KV: tl.constexpr, SIZE: tl.constexpr,
+    PAIRS: tl.constexpr, HEADS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
     """HEADS query heads of one token, and the KV heads of the same numbers, if there are any."""
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * HEADS
     head, position = first + tl.arange(0, HEADS)[:, None], tl.load(positions + token)
     q = _head_tile(
-        queries + token * query_stride, head, query_weight, query_bias, query_epsilon, turns, token,
-        COUNT, SIZE, TILE, PAIRS, QUERY_CENTERED,
+        queries + token * query_stride, head, query_weight, query_bias, query_epsilon,
+        cos_sin, token, COUNT, SIZE, TILE, PAIRS, QUERY_CENTERED,
     )  # fmt: skip
     if query_scales is not None:
         q *= tl.load(query_scales + position)
@@ -118,7 +118,7 @@ def _prepare(
         if first < KV:
             cell = cells(tl.load(owners + token), position, table, stride, RING)
             k = _head_tile(
-                keys + token * key_stride, head, key_weight, key_bias, key_epsilon, turns, token,
+                keys + token * key_stride, head, key_weight, key_bias, key_epsilon, cos_sin, token,
                 KV, SIZE, TILE, PAIRS, KEY_CENTERED,
             )  # fmt: skip
             _store(k, cache, scales, 2 * cell * KV + head, head < KV, SIZE, TILE)
@@ -129,18 +129,18 @@ def _prepare(
             _store(v, cache, scales, (2 * cell + 1) * KV + head, head < KV, SIZE, TILE)
 
 
-def prepare(
+def rotate_and_store(
     sources: tuple[torch.Tensor, torch.Tensor | None, torch.Tensor | None],
     heads: Heads,
-    weights: Weights,
-    turns: torch.Tensor | None,
+    weights: DeviceWeights,
+    cos_sin: torch.Tensor | None,
     inputs: Inputs,
     cache: Cache,
     dtype: torch.dtype,
 ) -> torch.Tensor:
     """From queries, keys and values, the queries to attend with: [tokens, count * size]."""
 
-    def described(x: torch.Tensor | None, norm: Norm | None) -> tuple[object, ...]:
+    def norm_arguments(x: torch.Tensor | None, norm: Norm | None) -> tuple[object, ...]:
         if x is None or norm is None:
             return x, 0 if x is None else x.stride(0), None, None, 0.0, False
         vectors = weights.vector(norm.weight), weights.vector(norm.bias)
@@ -150,13 +150,13 @@ def prepare(
     ready = queries.new_empty(queries.shape, dtype=dtype)
     tile = triton.next_power_of_2(heads.size)
     at_once = min(triton.next_power_of_2(heads.count), max(1, 1024 // tile))
-    _prepare[(len(queries), triton.cdiv(heads.count, at_once))](
-        *described(queries, heads.query_norm),
-        *described(keys, heads.key_norm),
-        *described(values, heads.value_norm),
-        *(turns, weights.vector(heads.query_scales), inputs.positions, inputs.owners, ready),
-        *(cache.values, cache.scales, *Places.of(cache, heads, inputs)),
-        *(heads.count, heads.kv_count, heads.size, 0 if turns is None else turns.shape[2]),
+    _rotate_and_store[(len(queries), triton.cdiv(heads.count, at_once))](
+        *norm_arguments(queries, heads.query_norm),
+        *norm_arguments(keys, heads.key_norm),
+        *norm_arguments(values, heads.value_norm),
+        *(cos_sin, weights.vector(heads.query_scales), inputs.positions, inputs.owners, ready),
+        *(cache.values, cache.scales, *CellTable.of(cache, heads, inputs)),
+        *(heads.count, heads.kv_count, heads.size, 0 if cos_sin is None else cos_sin.shape[2]),
         *(at_once, tile),
     )
     return ready

@@ -1,11 +1,11 @@
-"""Products and look-ups, straight from the planes that `planes.py` describes."""
+"""Matmuls and embedding look-ups, straight from the planes that `planes.py` describes."""
 
 import torch
 import triton
 import triton.language as tl
 
 from dunnock.backends.torch.planes import FORMATS
-from dunnock.backends.torch.weights import Matrix
+from dunnock.backends.torch.weights import DeviceMatrix
 from dunnock.formats import quants
 
 _DEPTH = 128  # columns in a tile: a whole number of every format's groups
@@ -67,7 +67,7 @@ def _tile(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _multiply(
+def _matmul(
     source, stride, bias, residual, residual_stride, target, count, outputs,
     low, high, scales, group_scales, minima, group_minima, codebook,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
@@ -101,7 +101,7 @@ def _multiply(
 
 
 @triton.jit
-def _look_up(
+def _embed(
     index, target, low, high, scales, group_scales, minima, group_minima, codebook,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
     LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr,
@@ -116,7 +116,7 @@ def _look_up(
     tl.store(target + token * COLUMNS + column, weights.to(tl.float32), column < COLUMNS)
 
 
-def _described(matrix: Matrix, depth: int) -> tuple[object, ...]:
+def _matrix_arguments(matrix: DeviceMatrix, depth: int) -> tuple[object, ...]:
     """The kernels' arguments from `low` to `ZERO`."""
     layout = (0, 0, 0, 0, 0)
     if matrix.kind is not None:
@@ -125,26 +125,26 @@ def _described(matrix: Matrix, depth: int) -> tuple[object, ...]:
     return (*matrix.planes, matrix.codebook, matrix.columns, depth, *layout)
 
 
-def look_up(matrix: Matrix, index: torch.Tensor) -> torch.Tensor:
+def embed(matrix: DeviceMatrix, index: torch.Tensor) -> torch.Tensor:
     rows, depth = index.new_empty((len(index), matrix.columns), dtype=torch.float32), 4 * _DEPTH
     grid = (len(index), triton.cdiv(matrix.columns, depth))
-    _look_up[grid](index, rows, *_described(matrix, depth))
+    _embed[grid](index, rows, *_matrix_arguments(matrix, depth))
     return rows
 
 
-def multiply(
+def matmul(
     x: torch.Tensor,
-    matrix: Matrix,
+    matrix: DeviceMatrix,
     bias: torch.Tensor | None,
     residual: torch.Tensor | None,
     dtype: torch.dtype,
     processors: int,
 ) -> torch.Tensor:
-    """float32 sums of products in `dtype`."""
+    """The operands are in `dtype`, and the result is float32."""
     count, exact = len(x), dtype == torch.float32
     tokens, rows = (16, 32) if count <= 16 or exact else (64, 64)
     grid = (triton.cdiv(count, tokens), triton.cdiv(matrix.rows, rows))
-    # A few tokens make too few tiles to keep the memory busy, so their columns are shared out.
+    # A few tokens make too few tiles to keep the memory busy, so the columns are split (split-K).
     # The parts are added in order, since atomic sums would differ from run to run.
     steps, splits = triton.cdiv(matrix.columns, _DEPTH), 1
     if grid[0] == 1:
@@ -154,8 +154,8 @@ def multiply(
     parts = x.new_empty((splits, count, matrix.rows), dtype=torch.float32)
     if count:
         x, stride = x.to(dtype), 0 if residual is None else residual.stride(0)
-        _multiply[(*grid, splits)](
+        _matmul[(*grid, splits)](
             x, x.stride(0), bias, residual, stride, parts, count, matrix.rows,
-            *_described(matrix, _DEPTH), tokens, rows, span, TYPES[dtype], num_stages=3,
+            *_matrix_arguments(matrix, _DEPTH), tokens, rows, span, TYPES[dtype], num_stages=3,
         )  # fmt: skip
     return parts.sum(0) if splits > 1 else parts[0]

@@ -6,7 +6,7 @@ import triton.language as tl
 
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.kernels.rows import activated
-from dunnock.backends.torch.weights import Weights
+from dunnock.backends.torch.weights import DeviceWeights
 from dunnock.models.ops import Convolution, DeltaRule
 
 _COLUMNS = 128
@@ -14,7 +14,7 @@ _VALUES = 32
 
 
 @triton.jit
-def _part(positions, offsets, slots):
+def _segment(positions, offsets, slots):
     """This program's sequence: its first row, its number of rows, its slot and first position."""
     sequence = tl.program_id(0)
     start, stop = tl.load(offsets + sequence), tl.load(offsets + sequence + 1)
@@ -36,7 +36,7 @@ def _convolve(
     WIDTH: tl.constexpr, TAPS: tl.constexpr, ACTIVATION: tl.constexpr,
     COLUMNS: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
-    start, count, slot, first = _part(positions, offsets, slots)
+    start, count, slot, first = _segment(positions, offsets, slots)
     column, tap = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS), tl.arange(0, TILE)[:, None]
     live = (tap < TAPS) & (column[None, :] < WIDTH)
     rows = source + start * stride + column[None, :]
@@ -56,7 +56,11 @@ def _convolve(
 
 
 def convolve(
-    x: torch.Tensor, layer: Convolution, weights: Weights, states: torch.Tensor, inputs: Inputs
+    x: torch.Tensor,
+    layer: Convolution,
+    weights: DeviceWeights,
+    states: torch.Tensor,
+    inputs: Inputs,
 ) -> torch.Tensor:
     (taps, width), y = layer.weight.shape, x.new_empty(x.shape, dtype=torch.float32)
     _convolve[(len(inputs.slots), triton.cdiv(width, _COLUMNS))](
@@ -68,7 +72,7 @@ def convolve(
 
 
 @triton.jit
-def _unit(place, live):
+def _l2_normalized(place, live):
     x = tl.load(place, live, 0.0).to(tl.float32)
     return (x * tl.rsqrt(tl.sum(x * x) + 1e-6))[:, None]
 
@@ -81,7 +85,7 @@ def _delta(
     KEYS: tl.constexpr, VALUES: tl.constexpr, TILED: tl.constexpr,
 ):  # fmt: skip
     """VALUES columns of one head's state, which stay in registers."""
-    start, count, slot, first = _part(positions, offsets, slots)
+    start, count, slot, first = _segment(positions, offsets, slots)
     head = tl.program_id(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
     has_key, has_value = key < KEY_SIZE, value < VALUE_SIZE
@@ -93,7 +97,10 @@ def _delta(
     for token in range(count):
         row = start + token
         x = source + row * stride
-        q, k = _unit(x + query, has_key), _unit(x + KEY_COUNT * KEY_SIZE + query, has_key)
+        q, k = (
+            _l2_normalized(x + query, has_key),
+            _l2_normalized(x + KEY_COUNT * KEY_SIZE + query, has_key),
+        )
         v = tl.load(x + 2 * KEY_COUNT * KEY_SIZE + head * VALUE_SIZE + value, has_value, 0.0)
         decay = tl.load(decays + row * decay_stride + head).to(tl.float32) + shift
         strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head).to(tl.float32))
@@ -109,7 +116,7 @@ def _delta(
 def delta(
     sources: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
     rule: DeltaRule,
-    weights: Weights,
+    weights: DeviceWeights,
     states: torch.Tensor,
     inputs: Inputs,
 ) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The largest few of a row of logits."""
+"""The top k of each row of logits."""
 
 from dataclasses import dataclass
 
@@ -20,15 +20,15 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.math import absolute, lane_sum, maximum, minimum, reduce_lanes
 
-MOST_LARGEST = 64
-_COLUMNS = 2 * MOST_LARGEST
-_CANDIDATES = 4 * MOST_LARGEST  # about three times what a row without ties leaves
+MOST_TOP_K = 64
+_COLUMNS = 2 * MOST_TOP_K
+_CANDIDATES = 4 * MOST_TOP_K  # about three times what a row without ties leaves
 _LOWEST = -3.4028234663852886e38
 _INFINITY_BITS = 0x7F800000
 
 
 @dataclass(frozen=True)
-class Largest:
+class TopK:
     """An item is a row. Of two equal values, the one with the lower id counts as larger.
 
     Seen as a grid, a row has at least `top` values that reach the `top`-th largest of its columns'
@@ -47,7 +47,7 @@ class Largest:
         logits: In,
         stride: Value,
         width: Value,
-        top: In,  # at most MOST_LARGEST and `width`
+        top: In,  # at most MOST_TOP_K and `width`
         failed: Out,  # int32, set if a row is not finite or leaves too many candidates
         out: Out,  # float32 [rows][2][top]: ascending ids, then their logits
     ) -> None:
@@ -85,12 +85,12 @@ class Largest:
                 kept.value += 1
 
 
-def _places(start: Value) -> Value:
+def _indexes(start: Value) -> Value:
     return constants(I32, range(SLICE)) + start.to(I32)
 
 
 def _slice(values: Address, start: Value, count: Value) -> Value:
-    return select(_places(start) < count.to(I32), (values + 4 * start).load(F32 * SLICE), _LOWEST)
+    return select(_indexes(start) < count.to(I32), (values + 4 * start).load(F32 * SLICE), _LOWEST)
 
 
 def _rank(values: Address, count: Value, index: Value) -> Value:
@@ -98,6 +98,6 @@ def _rank(values: Address, count: Value, index: Value) -> Value:
     own, larger = values.load(F32, index), Variable(constant(I32 * SLICE, 0))
     for start in loop(0, count, SLICE):
         x = _slice(values, start, count)
-        ahead = (x > own) | (x == own) & (_places(start) < index.to(I32))
+        ahead = (x > own) | (x == own) & (_indexes(start) < index.to(I32))
         larger.value += ahead.to(I32, unsigned=True)
     return lane_sum(larger.value).to(count.type)
