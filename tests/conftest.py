@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from dunnock.engine.policy import Policy
-from dunnock.text.chat import sandbox
+from dunnock.text.jinja import sandbox
 from tests import templates
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"

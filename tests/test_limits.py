@@ -22,9 +22,9 @@ from dunnock.sampling.grammars import grammar_of
 from dunnock.server import connection, models
 from dunnock.server.config import model_entries
 from dunnock.server.settings import ServerSettings
-from dunnock.text.chat import budget
 from dunnock.text.chat.prompting import next_turn
-from dunnock.text.chat.sandbox import Template
+from dunnock.text.jinja import budget
+from dunnock.text.jinja.sandbox import Template
 from tests import gguf_files
 from tests.contexts import load, tiny_folder
 from tests.server.serving import HELLO, JSON, TEXT, Served, serving

@@ -2,10 +2,22 @@
 
 import reprlib
 from collections.abc import Callable, Collection
+from functools import partial
 
 import numpy as np
 
+from dunnock.errors import InvalidRequest
+
 Refusal = Callable[[str], Exception]
+
+
+def bad_param(name: str) -> Refusal:
+    """Makes the errors that blame the request's parameter `name`."""
+    return partial(InvalidRequest, param=name)
+
+
+def must_be(name: str, wanted: str, value: object) -> InvalidRequest:
+    return InvalidRequest(f"{name} must be {wanted}, not {shown(value)}", param=name)
 
 
 def whole(name: str, value: object, low: int, high: int | None, refusal: Refusal) -> int:

@@ -8,7 +8,7 @@ from dunnock.core.sequences import Chunk
 from dunnock.engine.pooling import Pooling
 from dunnock.engine.request import Request
 from dunnock.llm.sizing import build_context
-from dunnock.pooling.methods import Rows
+from dunnock.pooling.methods import TokenRows
 from tests.contexts import (
     BACKENDS,
     assert_same,
@@ -24,7 +24,7 @@ def model(request):
 
 
 def hidden_job(model, tokens):
-    rows = Rows(range(len(tokens)))
+    rows = TokenRows(range(len(tokens)))
     return Pooling(model, Request(tokens=tokens, priority=Priority.NORMAL, gatherer=rows))
 
 

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.text.chat.turns import CHATML
+from dunnock.text.tokenizer.turns import CHATML
 from tests.templates import PUBLISHED
 from tests.text.vocabularies import (
     MARKERS,

@@ -4,8 +4,8 @@ import jinja2
 import pytest
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.text.chat import budget
-from dunnock.text.chat.sandbox import Template
+from dunnock.text.jinja import budget
+from dunnock.text.jinja.sandbox import Template
 
 BIG = "{% set s = 'x' * 100000 %}"
 

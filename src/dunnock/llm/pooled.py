@@ -17,7 +17,7 @@ from dunnock.errors import (
 )
 from dunnock.formats.tensor import Floats
 from dunnock.pooling.task import Part
-from dunnock.pooling.work import Item, Work
+from dunnock.pooling.work import Item, PoolingWork
 from dunnock.stopping import WAKE_SECONDS, heed_stop
 
 T = TypeVar("T")
@@ -140,7 +140,11 @@ class PooledTexts:
 
 
 async def pool(
-    engine: Engine, work: Work[T], priority: object, compute: Compute, most_values: int | None
+    engine: Engine,
+    work: PoolingWork[T],
+    priority: object,
+    compute: Compute,
+    most_values: int | None,
 ) -> tuple[T, int]:
     """The result, and the tokens read.
 

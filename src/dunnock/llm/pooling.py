@@ -10,7 +10,7 @@ from dunnock.llm.base import BaseLLM
 from dunnock.llm.pooled import PooledTexts, pool
 from dunnock.pooling import work
 from dunnock.pooling.pooler import Options
-from dunnock.pooling.work import Classification, Ranked, Text, Texts, Work
+from dunnock.pooling.work import Classification, PoolingWork, Ranked, Text, Texts
 from dunnock.progress import track
 
 T = TypeVar("T")
@@ -66,7 +66,7 @@ class PoolingCalls(BaseLLM):
         """An array for each text. `task` is by default the model's first that takes one text."""
         return self._pool(work.encode, texts, task, **options)
 
-    def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
+    def _pool(self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any) -> T:
         priority = options.pop("priority", Priority.NORMAL)
         planned = plan(self.pooler, *arguments, **options)
         texts, total = PooledTexts(self.engine, planned.items, priority), len(planned.items)
@@ -113,7 +113,9 @@ class AsyncPoolingCalls(BaseLLM):
     ) -> list[Floats]:
         return await self._pool(work.encode, texts, task, **options)
 
-    async def _pool(self, plan: Callable[..., Work[T]], *arguments: object, **options: Any) -> T:
+    async def _pool(
+        self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any
+    ) -> T:
         priority = options.pop("priority", Priority.NORMAL)
         planned = plan(self.pooler, *arguments, **options)
         return (await pool(self.engine, planned, priority, asyncio.to_thread, None))[0]

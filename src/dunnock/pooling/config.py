@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields
 from functools import partial
 from numbers import Real
 
-from dunnock.checks import one_of, shown, whole
+from dunnock.checks import bad_param, must_be, one_of, shown, whole
 from dunnock.errors import InvalidRequest
 
 SEQ_POOLING_TYPES = ("CLS", "LAST", "MEAN", "MAX", "WEIGHTED_MEAN")
@@ -23,7 +23,7 @@ class PoolerConfig:
 
     seq_pooling_type: str | None = None  # CLS, LAST, MEAN, MAX or WEIGHTED_MEAN
     tok_pooling_type: str | None = None  # ALL or STEP
-    pooling_type: str | None = None  # moves to whichever of the two it names
+    pooling_type: str | None = None  # sets whichever of those two takes its value
     use_activation: bool | None = None  # normalize vectors; turn logits into probabilities
     normalize: bool | None = field(default=None, compare=False)  # three older names for it
     softmax: bool | None = field(default=None, compare=False)
@@ -78,10 +78,10 @@ class PoolerConfig:
 
 
 def read_config(given: object) -> PoolerConfig:
-    """A config from itself, its fields by name, or those as JSON text. None is the empty one."""
+    """`given` is a config, a mapping of its fields, that mapping as JSON text, or None."""
     if given is None or isinstance(given, PoolerConfig):
         return given or PoolerConfig()
-    refusal = partial(InvalidRequest, param="pooler_config")
+    refusal = bad_param("pooler_config")
     if isinstance(given, str):
         try:
             given = json.loads(given)
@@ -97,7 +97,7 @@ def read_config(given: object) -> PoolerConfig:
 
 
 def agreed(values: Mapping[str, object]) -> object:
-    """The value that several names for one setting have, or None."""
+    """The value of a setting that has several names, or None. Raises if they disagree."""
     given = {name: value for name, value in values.items() if value is not None}
     if len(set(given.values())) > 1:
         listed = " and ".join(f"{name}={value}" for name, value in given.items())
@@ -107,24 +107,23 @@ def agreed(values: Mapping[str, object]) -> object:
 
 def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
-        raise InvalidRequest(f"{name} must be true or false, not {shown(value)}", param=name)
+        raise must_be(name, "true or false", value)
     return value
 
 
 def count(name: str, value: object, low: int = 1, high: int = _LARGEST) -> int:
-    return whole(name, value, low, high, partial(InvalidRequest, param=name))
+    return whole(name, value, low, high, bad_param(name))
 
 
 def _choice(choices: Sequence[str], name: str, value: object) -> str:
     value = value.upper() if isinstance(value, str) else value
-    one_of(name, value, choices, partial(InvalidRequest, param=name))
+    one_of(name, value, choices, bad_param(name))
     return str(value)
 
 
 def _number(low: float, name: str, value: object) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value < low or not value <= 1e30:
-        why = f"{name} must be a number from {low:g} to 1e+30, not {shown(value)}"
-        raise InvalidRequest(why, param=name)
+        raise must_be(name, f"a number from {low:g} to 1e+30", value)
     return float(value)
 
 

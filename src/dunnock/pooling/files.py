@@ -26,7 +26,7 @@ _QWEN3_INSTRUCTION = "Given a web search query, retrieve relevant passages that 
 
 
 def read_recipe(checkpoint: Checkpoint, tokenizer: Tokenizer, network: Recipe) -> Recipe:
-    """`network` has only what a backend knows. This reads no tensor of the checkpoint's."""
+    """Adds the checkpoint's settings to `network`, which has only what the backend knows."""
     if isinstance(checkpoint, GgufCheckpoint):
         return _from_gguf(checkpoint, tokenizer, network)
     return _from_folder(checkpoint, tokenizer, network)

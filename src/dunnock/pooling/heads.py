@@ -60,7 +60,7 @@ def apply(layers: Sequence[Layer], x: Floats) -> Floats:
     for layer in layers:
         match layer:
             case Dense(weight, bias, activation):
-                x = _ACTIVATIONS[activation](_biased(products(x, weight), bias))
+                x = _ACTIVATIONS[activation](_biased(dot_products(x, weight), bias))
             case Norm(weight, epsilon, bias, centered):
                 x = x - x.mean(axis=-1, keepdims=True) if centered else x
                 spread = np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + epsilon)
@@ -76,7 +76,7 @@ def _biased(x: Floats, bias: Floats | None) -> Floats:
     return x if bias is None else x + bias
 
 
-def products(x: Floats, rows: Floats) -> Floats:
+def dot_products(x: Floats, rows: Floats) -> Floats:
     """`x @ rows.T`"""
     return np.asarray(np.einsum("...j,ij->...i", x, rows, optimize=False))
 

@@ -20,7 +20,7 @@ class Pair(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """One sequence."""
+    """One sequence for the model: a whole input, or a chunk of an over-long one."""
 
     tokens: list[int]
     types: list[int] | None = None  # None is all zeros
@@ -28,15 +28,15 @@ class Piece(NamedTuple):
 
 
 class Lengths(NamedTuple):
-    """In tokens, special ones included."""
+    """Limits on an input's tokens, special ones included."""
 
     piece: int  # the most in one sequence
     accepted: int  # the most in one input; if that is more, it is split
     kept: int | None  # longer inputs are cut to this
 
 
-class Inputs:
-    """Frames the texts of one call. A text is a string or a list of token ids."""
+class InputEncoder:
+    """Tokenizes, truncates and splits the texts of one call. A text is a string or token ids."""
 
     def __init__(
         self,
@@ -78,7 +78,7 @@ class Inputs:
             body = body[len(before) :]  # a rendered conversation spells out its own BOS
         if not self._prompt:
             return self._fit(before, body, after)
-        lead = _shared(body, self._prompt_ids)
+        lead = _shared_length(body, self._prompt_ids)
         # sentence-transformers counts the prompt's tokens alone, whatever they merge with.
         start = 0 if self._recipe.include_prompt else len(before) + len(self._prompt_ids)
         return self._fit(before + body[:lead], body[lead:], after, start)
@@ -107,10 +107,10 @@ class Inputs:
         return token_ids(item, len(self._tokenizer), InvalidRequest)
 
     def _given(self, tokens: list[int]) -> list[Piece]:
-        """Ids are read as they are. Special tokens that they have around them survive a cut."""
+        """Ids are used as given, and truncation keeps the special tokens around them."""
         before, after = self._frame.parts
-        start = _shared(tokens, before)
-        stop = len(tokens) - _shared(tokens[start:][::-1], after[::-1])
+        start = _shared_length(tokens, before)
+        stop = len(tokens) - _shared_length(tokens[start:][::-1], after[::-1])
         return self._fit(tokens[:start], tokens[start:stop], tokens[stop:])
 
     def _templated(self, template: str, turns: dict[str, str]) -> list[Piece]:
@@ -120,10 +120,12 @@ class Inputs:
         tokens = encode(turns)
         if len(tokens) <= min(self._lengths.piece, self._lengths.kept or len(tokens)):
             return [Piece(tokens)]
-        # Only the last text is cut. What stays the same when it is replaced surrounds it.
+        # Only the last text is truncated. Replacing it shows which tokens are the template's.
         blanks = [encode(turns | {next(reversed(turns)): blank}) for blank in ("a", "0")]
-        start = min(_shared(tokens, blank) for blank in blanks)
-        stop = len(tokens) - min(_shared(tokens[start:][::-1], blank[::-1]) for blank in blanks)
+        start = min(_shared_length(tokens, blank) for blank in blanks)
+        stop = len(tokens) - min(
+            _shared_length(tokens[start:][::-1], blank[::-1]) for blank in blanks
+        )
         return self._fit(tokens[:start], tokens[start:stop], tokens[stop:])
 
     def _pair(self, pair: Pair) -> Piece:
@@ -194,7 +196,6 @@ def _string(text: object) -> str:
     return text
 
 
-def _shared(first: Sequence[int], second: Sequence[int]) -> int:
-    """The length of the start that both have."""
+def _shared_length(first: Sequence[int], second: Sequence[int]) -> int:
     differing = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differing, min(len(first), len(second)))

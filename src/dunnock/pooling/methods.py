@@ -1,4 +1,4 @@
-"""Which of a text's rows are wanted, and what is kept of them as they arrive."""
+"""Pooling methods, which reduce a text's rows as its chunks are computed."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,12 +7,12 @@ import numpy as np
 
 from dunnock.formats.tensor import Floats
 
-# Beside `SEQ_POOLING_TYPES`. Only a model's files ask for it.
+# Only a model's files can ask for this method, so it is not in `SEQ_POOLING_TYPES`.
 MEAN_SQRT = "MEAN_SQRT"
 
 
 class Gatherer(Protocol):
-    """Its result has the same bits however the rows are divided among calls of `add`."""
+    """Collects a sequence's rows. How they are split among calls of `add` changes no bit."""
 
     positions: Sequence[int]  # ascending
 
@@ -20,10 +20,10 @@ class Gatherer(Protocol):
         """Take the rows of the next positions. They are valid only during the call."""
 
     def result(self) -> Floats:
-        """Once every position has its row. Not called if there are no positions."""
+        """Called once every position has its row, and never if there are no positions."""
 
 
-class Rows:
+class TokenRows:
     """Keeps each row, or its `columns`: [positions, columns]."""
 
     def __init__(self, positions: Sequence[int], columns: Sequence[int] | None = None) -> None:
@@ -39,7 +39,7 @@ class Rows:
 
 
 class Pool:
-    """Makes one vector of the positions from `start` to `stop`, with each method's side by side."""
+    """Pools the positions from `start` to `stop` by each method, and concatenates the vectors."""
 
     def __init__(self, methods: Sequence[str], start: int, stop: int) -> None:
         self.positions: Sequence[int] = range(start, stop)

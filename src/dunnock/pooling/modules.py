@@ -16,7 +16,7 @@ from dunnock.pooling.recipe import Recipe
 
 MAX_MODULES = 64
 _KINDS = ("Transformer", "Pooling", "Dense", "LayerNorm", "Normalize", "Dropout", "LogitScore")
-# By its current name: the method, and its older flag. Flags join their vectors in this order.
+# Each pooling mode, with our name for it and its flag in older files. Vectors join in this order.
 _METHODS = {
     "cls": ("CLS", "cls_token"),
     "max": ("MAX", "max_tokens"),
@@ -76,7 +76,7 @@ def read_modules(checkpoint: FolderCheckpoint, text: str, recipe: Recipe) -> Rec
             recipe = replace(recipe, verdict=tuple(settings.count(key, least=0) for key in keys))
         else:
             recipe = _with_layer(checkpoint, kind, folder, settings, recipe)
-    # Normalizing last is the activation, which a caller can turn off.
+    # A final Normalize module counts as the activation, which a caller can turn off.
     if recipe.layers[-1:] == ("normalize",):
         return replace(recipe, layers=recipe.layers[:-1], normalizes=True)
     if not recipe.methods and recipe.token_layers[-1:] == ("normalize",):

@@ -1,4 +1,4 @@
-"""Settles a call's options against the user's config and the model's recipe."""
+"""Combines a call's options, the user's config and the model's recipe into a `Task`."""
 
 import logging
 import sys
@@ -9,12 +9,12 @@ from typing import TypedDict, Unpack
 
 import numpy as np
 
-from dunnock.checks import one_of, shown
+from dunnock.checks import bad_param, must_be, one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.models.classifier import Dense
 from dunnock.pooling.config import PoolerConfig, count, flag
 from dunnock.pooling.heads import Calibration, Layer, output_width
-from dunnock.pooling.inputs import Inputs, Lengths
+from dunnock.pooling.inputs import InputEncoder, Lengths
 from dunnock.pooling.methods import MEAN_SQRT
 from dunnock.pooling.recipe import TASKS, Recipe
 from dunnock.pooling.task import Task
@@ -24,7 +24,7 @@ from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
 _log = logging.getLogger(__name__)
 _TOKEN_TASKS = ("token_embed", "token_classify")
 _VECTOR_TASKS = ("embed", "token_embed")
-# The tasks that a field of the config changes, where that is not all of them.
+# The fields of the config that affect only some tasks, with those tasks.
 _USES = {
     "seq_pooling_type": ("embed", "classify"),
     "dimensions": _VECTOR_TASKS,
@@ -39,13 +39,13 @@ class Options(TypedDict, total=False):
 
     truncate_prompt_tokens: int | None  # cut longer inputs to this; -1 is the model's limit
     prompt_name: str | None  # one of the model's prompts, to put before each text or query
-    prompt: str | None  # or the caller's own
+    prompt: str | None  # the caller's own prompt, in place of a named one
     dimensions: int | None
     use_activation: bool | None
 
 
 class Pooler:
-    """Immutable. `config` is the given one, with the model's defaults filled in."""
+    """Makes one model's tasks. `config` is the given one, with the model's defaults filled in."""
 
     def __init__(
         self,
@@ -58,7 +58,7 @@ class Pooler:
         max_length: int,
     ) -> None:
         self.recipe, self.given, self.name = recipe, given, name
-        self._inputs = partial(Inputs, recipe, tokenizer, chat)
+        self._inputs = partial(InputEncoder, recipe, tokenizer, chat)
         self._max_length = max_length
         head = recipe.classifier
         usual = head.pooling if head else "LAST" if recipe.causal else "MEAN"
@@ -82,10 +82,10 @@ class Pooler:
         self._check(network_tokens(tokenizer))
 
     def task(self, name: str, **options: Unpack[Options]) -> Task:
-        """`score` here is a cross-encoder's, and its texts are `Pair`s."""
+        """The task `score` is for a cross-encoder, and takes `Pair`s in place of texts."""
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        one_of("task", name, TASKS, partial(InvalidRequest, param="task"))
+        one_of("task", name, TASKS, bad_param("task"))
         self.recipe.require(name, self.name)
         lengths = self._lengths(name, options.get("truncate_prompt_tokens"))
         inputs = self._inputs(lengths, self._prompt(options))
@@ -138,9 +138,7 @@ class Pooler:
         prompts = self.recipe.prompts
         if name is None:
             if prompt is not None and not isinstance(prompt, str):
-                raise InvalidRequest(
-                    f"prompt must be a string, not {shown(prompt)}", param="prompt"
-                )
+                raise must_be("prompt", "a string", prompt)
             return prompt
         if prompt is not None:
             raise InvalidRequest("give prompt or prompt_name, not both", param="prompt")
@@ -150,7 +148,9 @@ class Pooler:
             raise InvalidRequest(why, param="prompt_name")
         return prompts[name]
 
-    def _vectors(self, name: str, inputs: Inputs, activates: bool, dimensions: int | None) -> Task:
+    def _vectors(
+        self, name: str, inputs: InputEncoder, activates: bool, dimensions: int | None
+    ) -> Task:
         recipe, config = self.recipe, self.config
         methods, width, layers = self._methods, recipe.width * len(self._methods), recipe.layers
         if name == "token_embed":
@@ -182,7 +182,7 @@ class Pooler:
             raise InvalidRequest(why, param="dimensions")
         return size
 
-    def _logits(self, name: str, inputs: Inputs, activates: bool) -> Task:
+    def _logits(self, name: str, inputs: InputEncoder, activates: bool) -> Task:
         recipe, config, head = self.recipe, self.config, self.recipe.classifier
         per_token = name == "token_classify"
         methods = () if per_token else self._methods

@@ -13,7 +13,10 @@ TASKS = ("embed", "token_embed", "classify", "score", "token_classify")
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Recipe:
-    """A backend gives the first group of fields, and `read_recipe` adds what the files say."""
+    """A model's own pooling settings, which the user's `PoolerConfig` can override.
+
+    A backend gives the first group of fields, and `read_recipe` adds what the files say.
+    """
 
     width: int  # of a hidden state
     causal: bool  # a token sees only those before it, so a text can be computed in chunks
@@ -23,8 +26,8 @@ class Recipe:
     layers: tuple[Layer, ...] = ()  # turn a pooled hidden state into an embedding
 
     token_layers: tuple[Layer, ...] = ()  # turn a hidden state into a token's vector
-    methods: tuple[str, ...] = ()  # of pooling, side by side; none if the files name none
-    include_prompt: bool = True  # in pooling
+    methods: tuple[str, ...] = ()  # pooling methods, whose vectors are concatenated
+    include_prompt: bool = True  # whether the prompt's tokens are pooled too
     normalizes: bool = True
     dimensions: int | None = None
     matryoshka: tuple[int, ...] | None = None  # sizes it was trained for; empty for any
@@ -41,7 +44,7 @@ class Recipe:
 
     @property
     def tasks(self) -> tuple[str, ...]:
-        """The main task first."""
+        """The tasks that the model supports, with its main one first."""
         generate = (GENERATE,) if self.generates else ()
         if self.verdict:
             return ("score", "token_classify", *generate)

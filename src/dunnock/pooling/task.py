@@ -1,4 +1,4 @@
-"""One call's way from a text to its result."""
+"""How one pooling call turns an input into sequences, and their rows into its result."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,29 +9,29 @@ import numpy as np
 from dunnock.errors import InferenceError
 from dunnock.formats.tensor import Floats
 from dunnock.pooling import heads
-from dunnock.pooling.inputs import Inputs, Piece
-from dunnock.pooling.methods import Gatherer, Pool, Rows
+from dunnock.pooling.inputs import InputEncoder, Piece
+from dunnock.pooling.methods import Gatherer, Pool, TokenRows
 
-Part = tuple[Piece, Gatherer]
+Part = tuple[Piece, Gatherer]  # a sequence to compute, and what collects its output rows
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Task:
-    """Made by `Pooler.task`. One thread uses it at a time."""
+    """A call's resolved settings, made by `Pooler.task`. One thread uses it at a time."""
 
-    inputs: Inputs
-    methods: Sequence[str]  # of pooling; none keeps a row for each token
+    inputs: InputEncoder
+    methods: Sequence[str]  # pooling methods; with none, each token keeps its row
     step_tag_id: int | None = None  # without `methods`: keep this token's rows alone
     logit_ids: Sequence[int] | None = None  # gather these logits in place of hidden states
     padding: int | None = None  # LAST pools the last token that is not this one
-    width: int  # of what is gathered
-    layers: Sequence[heads.Layer]
-    columns: slice | list[int]  # of what `layers` give
-    last_layers: Sequence[heads.Layer]
+    width: int  # of a gathered row or pooled vector
+    layers: Sequence[heads.Layer]  # applied to each piece
+    columns: slice | list[int]  # which of their outputs to keep
+    last_layers: Sequence[heads.Layer]  # applied to those, once the pieces are averaged
 
     @cached_property
     def size(self) -> int:
-        """The last axis of a result."""
+        """The length of a result's last axis."""
         return len(np.empty(heads.output_width(self.layers, self.width))[self.columns])
 
     def parts(self, item: object) -> list[Part]:
@@ -39,7 +39,7 @@ class Task:
         return [(piece, self._gatherer(piece)) for piece in self.inputs.pieces(item)]
 
     def result(self, parts: Sequence[Part]) -> Floats:
-        """Once every gatherer has its rows. A text with no tokens pools to zeros."""
+        """Call this once every gatherer has its rows. A text with no tokens pools to zeros."""
         with np.errstate(all="ignore"):
             each = [heads.apply(self.layers, self._gathered(gatherer)) for _, gatherer in parts]
             values = each[0]
@@ -62,7 +62,7 @@ class Task:
             positions = positions[-1:]
         elif self.step_tag_id is not None:
             positions = [at for at, token in enumerate(piece.tokens) if token == self.step_tag_id]
-        return Rows(positions, self.logit_ids)
+        return TokenRows(positions, self.logit_ids)
 
     def _gathered(self, gatherer: Gatherer) -> Floats:
         if not gatherer.positions:

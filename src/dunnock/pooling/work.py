@@ -1,4 +1,4 @@
-"""What each pooling call computes, and what it makes of the results."""
+"""Plans each pooling call: which inputs to compute, and how to combine their results."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -7,11 +7,11 @@ from typing import Generic, NamedTuple, TypeVar, Unpack
 
 import numpy as np
 
-from dunnock.checks import one_of, shown
+from dunnock.checks import bad_param, one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.pooling.config import count
-from dunnock.pooling.heads import products
+from dunnock.pooling.heads import dot_products
 from dunnock.pooling.inputs import Pair
 from dunnock.pooling.pooler import Options, Pooler
 from dunnock.pooling.recipe import GENERATE
@@ -39,15 +39,17 @@ class Ranked:
 
 
 class Item(NamedTuple):
+    """One input of a call. An error names it by its `kind` and `number`, as in "query 3"."""
+
     task: Task
-    text: object
-    kind: str = "text"  # a message calls it this, and gives the next
+    text: object  # a string, token ids or a `Pair`
+    kind: str = "text"
     number: int = 0
 
 
 @dataclass(frozen=True)
-class Work(Generic[T]):
-    """`conclude` takes a result for each item, in order."""
+class PoolingWork(Generic[T]):
+    """The plan for a pooling call: `conclude` turns the items' results, in order, into its own."""
 
     items: Sequence[Item]
     conclude: Callable[[list[Floats]], T]
@@ -55,11 +57,11 @@ class Work(Generic[T]):
 
 def encode(
     pooler: Pooler, texts: Texts, task: str | None, **options: Unpack[Options]
-) -> Work[list[Floats]]:
+) -> PoolingWork[list[Floats]]:
     task = usual_task(pooler) if task is None else task
     if task == "score":
         raise InvalidRequest("the task score takes pairs, and has a call of its own", param="task")
-    return Work(_items(pooler.task(task, **options), texts), list)
+    return PoolingWork(_items(pooler.task(task, **options), texts), list)
 
 
 def usual_task(pooler: Pooler) -> str:
@@ -67,25 +69,25 @@ def usual_task(pooler: Pooler) -> str:
     return next(task for task in pooler.recipe.tasks if task not in (GENERATE, "score"))
 
 
-def embed(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> Work[Floats]:
+def embed(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> PoolingWork[Floats]:
     task = pooler.task("embed", **options)
     shape = -1, task.size
-    return Work(_items(task, texts), lambda rows: np.array(rows, np.float32).reshape(shape))
+    return PoolingWork(_items(task, texts), lambda rows: np.array(rows, np.float32).reshape(shape))
 
 
 def classify(
     pooler: Pooler, texts: Texts, **options: Unpack[Options]
-) -> Work[list[Classification]]:
+) -> PoolingWork[list[Classification]]:
     task = pooler.task("classify", **options)
     assert pooler.recipe.classifier is not None
     labels = pooler.recipe.classifier.labels
-    return Work(
+    return PoolingWork(
         _items(task, texts),
         lambda rows: [Classification(labels[row.argmax()], row, labels) for row in rows],
     )
 
 
-def reward(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> Work[list[Floats]]:
+def reward(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> PoolingWork[list[Floats]]:
     tasks = pooler.recipe.tasks
     by_step = pooler.config.tok_pooling_type == "STEP" and "token_classify" in tasks
     name = "classify" if "classify" in tasks and not by_step else "token_classify"
@@ -93,31 +95,31 @@ def reward(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> Work[lis
     if task.size == 1 and options.get("use_activation") is pooler.given.use_activation is None:
         options["use_activation"] = False
         task = pooler.task(name, **options)
-    return Work(_items(task, texts), list)
+    return PoolingWork(_items(task, texts), list)
 
 
 def score(
     pooler: Pooler, queries: Texts, texts: Texts, similarity: str | None, **options: Unpack[Options]
-) -> Work[Floats]:
+) -> PoolingWork[Floats]:
     pooler.recipe.require("score", pooler.name)
     queries, texts = listed(queries), listed(texts)
     if len(queries) not in (1, len(texts)):
         why = f"give one query, or one for each of the {len(texts)} texts, not {len(queries)}"
         raise InvalidRequest(why)
     if similarity is not None:
-        one_of("similarity", similarity, SIMILARITIES, partial(InvalidRequest, param="similarity"))
+        one_of("similarity", similarity, SIMILARITIES, bad_param("similarity"))
     elif pooler.recipe.scores_pairs:
         task = pooler.task("score", **options)
         pairs = (Pair(queries[index % len(queries)], text) for index, text in enumerate(texts))
         items = [Item(task, pair, "pair", index) for index, pair in enumerate(pairs)]
-        return Work(items, lambda rows: np.array(rows, np.float32).reshape(-1))
+        return PoolingWork(items, lambda rows: np.array(rows, np.float32).reshape(-1))
     name = compared_task(pooler, similarity)
-    if options.get("use_activation") is None:  # a cosine, even of vectors that are not normalized
+    if options.get("use_activation") is None:  # normalize, so that a dot product is a cosine
         options["use_activation"] = True
     items = _items(pooler.task(name, **options), queries, "query")
     options["prompt"] = options["prompt_name"] = None
     items += _items(pooler.task(name, **options), texts)
-    return Work(items, partial(_similarities, len(queries)))
+    return PoolingWork(items, partial(_similarities, len(queries)))
 
 
 def compared_task(pooler: Pooler, similarity: str | None) -> str:
@@ -135,7 +137,7 @@ def rerank(
     top_n: int | None,
     similarity: str | None,
     **options: Unpack[Options],
-) -> Work[list[Ranked]]:
+) -> PoolingWork[list[Ranked]]:
     top_n = None if top_n is None else count("top_n", top_n)
     texts = listed(documents)
     scoring = score(pooler, [query], texts, similarity, **options)
@@ -145,11 +147,11 @@ def rerank(
         order = np.argsort(-scores, kind="stable")[:top_n].tolist()
         return [Ranked(index, float(scores[index]), texts[index]) for index in order]
 
-    return Work(scoring.items, conclude)
+    return PoolingWork(scoring.items, conclude)
 
 
 def listed(texts: object) -> list[Text]:
-    """One text, which may be a list of token ids, or any number of them."""
+    """`texts` as a list of texts. A string or a list of token ids counts as one text."""
     if isinstance(texts, str):
         return [texts]
     if not isinstance(texts, Iterable) or isinstance(texts, bytes | bytearray | dict | set):
@@ -172,4 +174,4 @@ def _max_sim(query: Floats, text: Floats) -> float:
     if not len(text):
         return 0.0
     blocks = (query[start : start + 256] for start in range(0, len(query), 256))  # bounds memory
-    return sum(float(products(block, text).max(axis=1).sum()) for block in blocks)
+    return sum(float(dot_products(block, text).max(axis=1).sum()) for block in blocks)

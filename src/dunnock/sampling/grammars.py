@@ -31,11 +31,11 @@ _CAUSES = {
 
 class Grammar(NamedTuple):
     text: str  # as llguidance takes it
-    param: str  # to blame if it does not compile
+    param: str  # the request's parameter to name if it does not compile
 
 
 def grammar_of(params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer) -> Grammar | None:
-    """None if the answer is free."""
+    """The grammar for an answer, or None if nothing constrains it."""
     guards_calls = reply.must_call or any(tool.strict for tool in reply.tools.values())
     if params.constraint is None and not guards_calls:
         return None
@@ -79,7 +79,7 @@ def _start(rules: Rules, reply: ReplyFormat, *, has_constraint: bool) -> str:
         return f"{thought} ({answer})"
     is_token = rules.text(thinking.opener) != quoted(thinking.opener)
     if not (has_constraint or reply.must_call or is_token):
-        return answer  # its free text takes in a think block
+        return answer  # its free text already allows a think block
     return f"({rules.text(thinking.opener)} {thought})? ({answer})"
 
 

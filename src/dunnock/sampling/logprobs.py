@@ -18,7 +18,7 @@ class Logprob:
 
 
 def logprob_of(logits: Floats, token: int, top: int) -> Logprob:
-    """The entry for `token` under logits [vocabulary], with its `top` likeliest rivals."""
+    """The entry for `token` under logits [vocabulary], with its `top` likeliest alternatives."""
     best = logits.max()
     require_finite(best)
     require_finite(logits.min())
@@ -29,5 +29,5 @@ def logprob_of(logits: Floats, token: int, top: int) -> Logprob:
     def logprob(index: int) -> float:
         return float(logits[index]) - float(best) - log_total
 
-    rivals = [(rival, logprob(rival)) for rival in top_k(logits, top).tolist()] if top else []
-    return Logprob(int(token), logprob(token), tuple(sorted(rivals, key=lambda pair: -pair[1])))
+    others = [(other, logprob(other)) for other in top_k(logits, top).tolist()] if top else []
+    return Logprob(int(token), logprob(token), tuple(sorted(others, key=lambda pair: -pair[1])))

@@ -6,13 +6,12 @@ import math
 import secrets
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
-from functools import partial
 from numbers import Real
 from typing import Any, get_origin
 
 import numpy as np
 
-from dunnock.checks import shown, valid_unicode, whole
+from dunnock.checks import bad_param, must_be, valid_unicode, whole
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 
@@ -43,7 +42,7 @@ _NUMBERS: dict[str, Any] = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-# The settings that a model may bring, each with its value where the model does not.
+# The settings that a model's files may set, each with the value that applies if they do not.
 _FALLBACKS = {
     "temperature": 0.7,
     "top_k": 40,
@@ -128,7 +127,7 @@ class SamplingParams:
         )
         clean["logit_bias"] = _biases(self.logit_bias)
         if not isinstance(self.ignore_eos, bool | np.bool_ | None):
-            raise _invalid("ignore_eos", "true or false", self.ignore_eos)
+            raise must_be("ignore_eos", "true or false", self.ignore_eos)
         clean["ignore_eos"] = bool(self.ignore_eos)
         given = [name for name in CONSTRAINTS if getattr(self, name) is not None]
         if len(given) > 1:
@@ -137,9 +136,9 @@ class SamplingParams:
         for name, value in clean.items():
             object.__setattr__(self, name, value)
         if self.repetition_penalty == 0:
-            raise _invalid("repetition_penalty", "above 0 (1 turns it off)", 0)
+            raise must_be("repetition_penalty", "above 0 (1 turns it off)", 0)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise _invalid("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+            raise must_be("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
 
 
 def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
@@ -184,12 +183,8 @@ def resolve(params: SamplingParams, defaults: SamplingParams, vocabulary: int) -
     return replace(params, **values)
 
 
-def _invalid(name: str, wanted: str, value: object) -> InvalidRequest:
-    return InvalidRequest(f"{name} must be {wanted}, not {shown(value)}", param=name)
-
-
 def _integer(name: str, value: Any, low: int, high: int) -> int:
-    return whole(name, value, low, high, partial(InvalidRequest, param=name))
+    return whole(name, value, low, high, bad_param(name))
 
 
 def _number(name: str, value: Any, low: float, high: float) -> float:
@@ -198,7 +193,7 @@ def _number(name: str, value: Any, low: float, high: float) -> float:
     if isinstance(value, Real) and not isinstance(value, bool) and low <= value <= min(high, 1e300):  # type: ignore[operator]
         return float(value)
     limits = f"from {low} to {high}" if math.isfinite(high) else f"of {low} or more"
-    raise _invalid(name, f"a finite number {limits}", value)
+    raise must_be(name, f"a finite number {limits}", value)
 
 
 def _listed(value: Any) -> Any:
@@ -210,7 +205,7 @@ def _items(name: str, value: Any, limit: int) -> list[Any]:
         return []
     value = _listed(value)
     if not isinstance(value, Sequence | Set) or isinstance(value, str | bytes):
-        raise _invalid(name, "a list", value)
+        raise must_be(name, "a list", value)
     if len(value) > limit:
         raise InvalidRequest(f"{name} has {len(value)} entries; the limit is {limit}", param=name)
     return list(value)
@@ -220,8 +215,8 @@ def _stop_strings(value: Any) -> tuple[str, ...]:
     stops = _items("stop", [value] if isinstance(value, str) else value, MAX_STOPS)
     for stop in stops:
         if not isinstance(stop, str) or not 0 < len(stop) <= MAX_STOP_LENGTH:
-            raise _invalid("stop", f"strings of 1 to {MAX_STOP_LENGTH} characters", stop)
-        valid_unicode("stop", stop, partial(InvalidRequest, param="stop"))
+            raise must_be("stop", f"strings of 1 to {MAX_STOP_LENGTH} characters", stop)
+        valid_unicode("stop", stop, bad_param("stop"))
     return tuple(stops)
 
 
@@ -232,19 +227,19 @@ def _constraint(name: str, value: Any) -> Any:
         return _source(name, value)
     options = tuple(_source(name, option) for option in _items(name, value, MAX_OPTIONS))
     if not options:
-        raise _invalid(name, "a list of at least one string", value)
+        raise must_be(name, "a list of at least one string", value)
     _source(name, "".join(options))
     return options
 
 
 def _source(name: str, value: Any) -> str:
     if not isinstance(value, str):
-        raise _invalid(name, "strings" if name == "choices" else "a string", value)
+        raise must_be(name, "strings" if name == "choices" else "a string", value)
     if len(value) > MAX_CONSTRAINT_LENGTH:
         raise InvalidRequest(
             f"{name} has {len(value)} characters; the limit is {MAX_CONSTRAINT_LENGTH}", param=name
         )
-    return valid_unicode(name, value, partial(InvalidRequest, param=name))
+    return valid_unicode(name, value, bad_param(name))
 
 
 def is_type(schema: object) -> bool:
@@ -253,7 +248,7 @@ def is_type(schema: object) -> bool:
 
 
 def _schema(value: Any) -> dict[str, Any]:
-    """A copy, so that the caller's later changes do not reach a request."""
+    """A copy as plain data, so that the caller's later changes do not reach the request."""
     name = "json_schema"
     try:
         if is_type(value):
@@ -267,7 +262,7 @@ def _schema(value: Any) -> dict[str, Any]:
     except (TypeError, ValueError, RuntimeError) as error:
         raise InvalidRequest(f"{name} is not a JSON Schema: {error}", param=name) from None
     if schema is not True and not isinstance(schema, dict):
-        raise _invalid(name, "a JSON object", schema)
+        raise must_be(name, "a JSON object", schema)
     return {} if schema is True else schema
 
 
@@ -275,7 +270,7 @@ def _biases(value: Any) -> dict[int, float]:
     if value is None:
         return {}
     if not isinstance(value, Mapping):
-        raise _invalid("logit_bias", "a mapping from token ids to numbers", value)
+        raise must_be("logit_bias", "a mapping from token ids to numbers", value)
     biases: dict[int, float] = {}
     for key, bias in value.items():
         is_id = isinstance(key, str) and key.isdecimal() and len(key) <= 10  # JSON keys are strings

@@ -65,7 +65,7 @@ class Sampler:
             if allowed is None:
                 logits = self._adjusted(logits, self._position < self._first_end)
             else:
-                tokens, logits = self._narrowed(logits, allowed)
+                tokens, logits = self._masked(logits, allowed)
             if self._temperature > 0:
                 index = self._draw(logits)
             else:
@@ -83,13 +83,13 @@ class Sampler:
         """Whether `token` ends the answer."""
         return token in self._ends
 
-    def _narrowed(self, logits: Floats, allowed: Mask) -> tuple[Indices | None, Floats]:
+    def _masked(self, logits: Floats, allowed: Mask) -> tuple[Indices | None, Floats]:
         logits = self._adjusted(logits, too_short=False)
         unwanted = self._ignored | self._ends if self._position < self._first_end else self._ignored
         if unwanted:
             others = allowed.copy()
             others[[token for token in unwanted if token < len(others)]] = False
-            if others.any():  # a grammar that must end has the last word
+            if others.any():  # if the grammar allows only an end, that wins
                 allowed = others
         # A grammar mostly allows a few tokens or nearly all, so list the smaller side.
         if 2 * np.count_nonzero(allowed) < len(allowed):

@@ -4,7 +4,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dunnock.text.chat.messages import plain
+from dunnock.text.json_data import plain
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.arguments import referent
 
@@ -46,8 +46,8 @@ def for_llguidance(schema: Mapping[str, Any], param: str) -> Json:
     for node in nodes:
         if "anyOf" not in node and _is_tagged(node.get("oneOf", []), root):
             node["anyOf"] = node.pop("oneOf")  # llguidance does not look for tags behind $ref
-    # Left open, an object lets a small model invent properties without end. Closing one that
-    # another schema adds to, or is told apart from, would change what the whole accepts.
+    # A small model invents additional properties without end, so forbid them by default. That is
+    # not safe where schemas combine, as one may name the properties that another would forbid.
     if not any(map(_combines, nodes)):
         for node in nodes:
             named, required = node.get("properties"), node.get("required", [])

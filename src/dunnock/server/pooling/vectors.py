@@ -13,7 +13,7 @@ from dunnock.llm.pooled import pool
 from dunnock.pooling import work
 from dunnock.pooling.config import agreed
 from dunnock.pooling.pooler import Options
-from dunnock.pooling.work import Text, Work
+from dunnock.pooling.work import PoolingWork, Text
 from dunnock.server.body import Body
 from dunnock.server.encoding import Json, LongText
 from dunnock.server.models import ServedModel
@@ -142,7 +142,7 @@ async def listing(
     body: PoolingFields,
     exchange: Exchange,
     model: ServedModel,
-    planned: Work[Any],
+    planned: PoolingWork[Any],
     entry: Callable[[Any], Json],
 ) -> Json:
     """A reply whose `data` has an entry for each result."""
@@ -158,11 +158,11 @@ async def computed(
     body: PoolingFields,
     exchange: Exchange,
     model: ServedModel,
-    planned: Work[T],
+    planned: PoolingWork[T],
     describe: Callable[[T], list[Json]],
 ) -> tuple[list[Json], Json]:
     """The described result, and the `usage`."""
-    described = Work(planned.items, lambda results: describe(planned.conclude(results)))
+    described = PoolingWork(planned.items, lambda results: describe(planned.conclude(results)))
     priority = Priority.NORMAL if body.priority is None else body.priority
     try:
         entries, tokens = await pool(

@@ -1,4 +1,4 @@
-"""What a chat template's source tells of the way that its model reasons and calls tools."""
+"""Infers from a chat template's source how its model marks reasoning and tool calls."""
 
 import json
 import re
@@ -13,7 +13,7 @@ from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
 from dunnock.text.tools.lfm import LFM
 from dunnock.text.tools.qwen_xml import QWEN_XML
 
-# Each with words that only its templates hold. The first that matches wins.
+# Each format, with text that only its templates contain. The first that matches wins.
 _FORMATS = (
     ("<function=", QWEN_XML),
     ("<tool_call>", HERMES),
@@ -47,7 +47,7 @@ _INSTRUCTIONS = (
 class Dialect:
     thinking: Thinking | None
     calls: CallFormat
-    # What the template has a place for.
+    # Whether the template can render tool declarations, past calls and their results.
     takes_tools: bool
     takes_calls: bool
     takes_results: bool
@@ -66,10 +66,10 @@ def dialect_of(source: str) -> Dialect:
 
 
 def with_tools_as_text(given: Json, dialect: Dialect) -> Json:
-    """A template's variables, with all that it has no place for written into the messages."""
+    """A template's variables, with the tool data that it cannot render put in the messages."""
     messages: list[Json] = []
     follows_result = False
-    explains = bool(given["tools"]) and not dialect.takes_tools  # then all is in our own format
+    explains = bool(given["tools"]) and not dialect.takes_tools  # then we supply the format
     for message in map(dict, given["messages"]):
         if (explains or not dialect.takes_calls) and "tool_calls" in message:
             said = [str(message["content"]), _written(message.pop("tool_calls"), dialect.calls)]
@@ -85,7 +85,7 @@ def with_tools_as_text(given: Json, dialect: Dialect) -> Json:
         follows_result = is_result
     if not explains:
         return given | {"messages": messages}
-    # Not in a system message of their own: that would displace a default one, or be refused.
+    # A new system message would displace a default one or be refused, so join the first message.
     listed = (json.dumps(tool.get("function", tool), ensure_ascii=False) for tool in given["tools"])
     instructions, first = _INSTRUCTIONS.format(tools="\n".join(listed)), messages[0]
     parts = [str(first["content"]), instructions]

@@ -2,16 +2,13 @@
 
 import json
 import reprlib
-from collections.abc import Callable, Mapping
-from functools import partial
 from typing import Any
 
-from dunnock.checks import valid_unicode
 from dunnock.errors import InvalidRequest
+from dunnock.text.json_data import plain
 from dunnock.text.tokenizer.vocabulary import Json
 
 MAX_MESSAGES = 10_000
-MAX_NESTING = 64
 
 # A closed set, because some templates build a special token out of the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
@@ -20,7 +17,7 @@ _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 class Parts(list[Json]):
-    """Several text parts. A template that takes parts for some roles only can use it as text."""
+    """Text parts that also act as a string, for templates that take parts only in some roles."""
 
     def __str__(self) -> str:
         return "".join(part["text"] for part in self)
@@ -32,36 +29,8 @@ class Parts(list[Json]):
         return other + (str(self) if isinstance(other, str) else list(self))
 
 
-def plain(value: Any, param: str, depth: int = 0) -> Any:
-    """A copy of `value` made of JSON's types alone, so that a template reaches no other object."""
-    if depth > MAX_NESTING:
-        raise InvalidRequest(f"{param} is nested over {MAX_NESTING} deep", param=param)
-    if isinstance(value, str):
-        return valid_unicode(f"a string in {param}", value, partial(InvalidRequest, param=param))
-    if value is None or type(value) in (bool, int, float):
-        return value
-    if isinstance(value, list | tuple):
-        return [plain(item, param, depth + 1) for item in value]
-    if isinstance(value, Mapping) and all(isinstance(key, str | int) for key in value):
-        return {plain(key, param): plain(item, param, depth + 1) for key, item in value.items()}
-    raise InvalidRequest(
-        f"{param} must be JSON data, but has a {type(value).__name__}", param=param
-    )
-
-
-def map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    """A copy of plain data, with `change` applied to every string and key."""
-    if isinstance(value, str):
-        return change(value)
-    if isinstance(value, list):
-        return type(value)(map_strings(item, change) for item in value)
-    if isinstance(value, dict):
-        return {map_strings(key, change): map_strings(item, change) for key, item in value.items()}
-    return value
-
-
 def read_messages(messages: object, *, has_developer: bool, reads_parts: bool) -> list[Json]:
-    """The checked conversation, for a template that does or does not know those two things."""
+    """The checked conversation, adapted if the template lacks the developer role or text parts."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list with at least one message")
     if len(messages) > MAX_MESSAGES:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from dunnock.errors import InvalidRequest
+from dunnock.checks import must_be
 from dunnock.text.chat.dialect import dialect_of
 from dunnock.text.chat.reply import ReplyFormat, Thinking
 from dunnock.text.chat.template import ChatTemplate, Messages
@@ -24,8 +24,7 @@ def next_turn(
     is_constrained: bool = False,
 ) -> tuple[list[int], ReplyFormat]:
     if not isinstance(parallel_tool_calls, bool | None):
-        param = "parallel_tool_calls"
-        raise InvalidRequest(f"{param} must be true or false", param=param)
+        raise must_be("parallel_tool_calls", "true or false", parallel_tool_calls)
     offered = read_tools(tools)
     choice = read_choice(tool_choice, offered)
     if choice == "none":
@@ -46,7 +45,7 @@ def next_turn(
         if tail.endswith(thinking.closer):
             thinking = None
         elif is_off and (starts_thinking or lacks_switch):
-            # This is what a template with a switch of its own writes.
+            # The template cannot turn thinking off, so add the empty block that others write.
             tokens += _empty_block(tokenizer, thinking, starts_thinking)
             thinking, starts_thinking = None, False
 
@@ -56,7 +55,7 @@ def next_turn(
         markers += [calls.opener, calls.closer, *calls.markers, *calls.stop]
     special = [name for marker in markers for name in tokenizer._marker_pattern.findall(marker)]
     must_call = choice not in ("auto", "none")
-    # A grammar ends the turn itself, and a string within it may quote these.
+    # A grammar ends the turn itself, and its text may contain these stop strings.
     stop = () if is_constrained or must_call else (*template.stop, *(calls.stop if calls else ()))
     return tokens, ReplyFormat(
         thinking=thinking,

@@ -11,7 +11,7 @@ from dunnock.text.tools.calls import CallFormat, Tool, ToolCall
 class Thinking(NamedTuple):
     opener: str
     closer: str
-    gap: str  # that the model leaves between the closer and its answer
+    gap: str  # what the model writes between the closer and its answer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +30,7 @@ class ReplyFormat:
 
 
 class ReplyReader:
-    """Where the text is split makes no difference. What fails to parse as a call stays text.
+    """Parses a streamed answer, however it is chunked. A call that fails to parse stays text.
 
     Space around reasoning and calls is dropped. The three lists only grow.
     """
@@ -40,9 +40,9 @@ class ReplyReader:
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
         self._reply = reply
-        self._rest = ""  # not yet understood
-        self._space = ""  # before a block; it is text if the block turns out to be
-        self._searched = 0  # within a block, where its end may yet start
+        self._rest = ""  # text that is not yet parsed
+        self._space = ""  # the space before a block, restored if that is not a call
+        self._searched = 0  # where to resume the search for a block's end
         self._state = self._answer
         if reply.thinking:
             self._state = self._thought if reply.starts_thinking else self._start
@@ -115,7 +115,7 @@ class ReplyReader:
         return self._state != self._answer
 
     def _plain(self, last: bool) -> bool:
-        self._say(len(self._rest))
+        self._emit(len(self._rest))
         return False
 
     def _prose(self, last: bool) -> bool:
@@ -124,10 +124,10 @@ class ReplyReader:
         if (start := self._rest.find(opener)) >= 0:
             self._open(start)
         elif last and not self.calls:
-            self._say(len(self._rest))
+            self._emit(len(self._rest))
         else:
             safe = len(self._rest) if last else _safe_length(self._rest, opener)
-            self._say(len(self._rest[:safe].rstrip()))
+            self._emit(len(self._rest[:safe].rstrip()))
         return start >= 0
 
     def _block(self, last: bool) -> bool:
@@ -142,14 +142,14 @@ class ReplyReader:
         self._searched = max(self._searched, len(self._rest) - len(boundary))
         if last and not self._take(len(self._rest), 0):
             self._rest, self._state = self._space + calls.opener + self._rest, self._plain
-            self._say(len(self._rest))
+            self._emit(len(self._rest))
         return False
 
     def _open(self, start: int) -> None:
         assert self._reply.calls
         after = self._rest[start + len(self._reply.calls.opener) :]
         self._rest = self._rest[:start]
-        self._say(len(self._rest.rstrip()))
+        self._emit(len(self._rest.rstrip()))
         self._space, self._rest, self._searched, self._state = self._rest, after, 0, self._block
 
     def _take(self, end: int, skip: int) -> bool:
@@ -164,7 +164,7 @@ class ReplyReader:
         except (ValueError, KeyError, RecursionError):
             return False
         for name, arguments in found[: 1 if reply.one_call else None]:
-            # An escape in the answer can make half of a surrogate pair, which must stay one.
+            # An escape in the answer can make half of a surrogate pair, so escape it again.
             arguments = arguments.encode(errors="backslashreplace").decode()
             label = reply.calls.new_id()
             self.calls.append(
@@ -174,7 +174,7 @@ class ReplyReader:
             self._rest, self._state = self._rest[end + skip :], self._prose
         return bool(found)
 
-    def _say(self, length: int) -> None:
+    def _emit(self, length: int) -> None:
         if length:
             self.text.append(self._rest[:length])
             self._rest = self._rest[length:]

@@ -1,4 +1,9 @@
-"""A conversation as the prompt that the model was trained on."""
+"""Renders a conversation as the prompt that the model was trained on.
+
+A message must not be able to forge a special token. So a *wedge*, a random string, is put inside
+each one that the caller's text spells out. The special tokens that are still whole after rendering
+are the template's own. The text between them is encoded as plain text, without its wedges.
+"""
 
 import json
 import re
@@ -11,13 +16,14 @@ from typing import TYPE_CHECKING, Any
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
-from dunnock.text.chat.messages import map_strings, plain, read_messages
-from dunnock.text.chat.turns import CHATML
+from dunnock.text.chat.messages import read_messages
+from dunnock.text.json_data import map_strings, plain
 from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.text.tokenizer.turns import CHATML
 from dunnock.text.tokenizer.vocabulary import Json
 
 if TYPE_CHECKING:
-    from dunnock.text.chat.sandbox import Template
+    from dunnock.text.jinja.sandbox import Template
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -39,15 +45,15 @@ class ChatTemplate:
         markers = tokenizer._markers
         self._longest = max(map(len, markers), default=0)
         self._markers = sorted(markers)
-        self._signs = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
+        self._initials = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
         unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
-        self._quotable = [piece for piece in unflagged if piece and piece in MARKERS]
+        self._tags = [piece for piece in unflagged if piece and piece in MARKERS]
         is_chatml = tokenizer._templates["default"] == CHATML
         self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
 
     def source(self, *, has_tools: bool) -> str:
         templates = self.tokenizer._templates
-        # In a format that we cannot read back, tools are written into the messages instead.
+        # If we cannot parse the calls of its format, tools go into the messages instead.
         is_usable = has_tools and dialect_of(templates.get("tool_use", "")).takes_tools
         return templates["tool_use" if is_usable else "default"]
 
@@ -59,7 +65,7 @@ class ChatTemplate:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
     ) -> str:
-        """The prompt as text, in which a message's words and the template's own look alike."""
+        """The prompt as text, in which a message can imitate the template's special tokens."""
         source, given = self._read(messages, tools, chat_template_kwargs)
         return self._render(source, given, add_generation_prompt)
 
@@ -75,10 +81,10 @@ class ChatTemplate:
         source, given = self._read(messages, tools, chat_template_kwargs)
         wedge = _new_wedge()
         given = map_strings(given, lambda text: self._wedged(text, wedge))
-        for message in given["messages"] if self._quotable else ():
+        for message in given["messages"] if self._tags else ():
             if message["role"] not in ("assistant", "system", "developer"):
                 message["content"] = map_strings(
-                    message["content"], lambda text: self._parted(text, wedge)
+                    message["content"], lambda text: self._split_tags(text, wedge)
                 )
         ids = self._tokens(source, given, add_generation_prompt, wedge)
         before = self.tokenizer._before
@@ -87,7 +93,7 @@ class ChatTemplate:
     def encode_turns(
         self, source: str, turns: Mapping[str, str], options: Mapping[str, Any]
     ) -> list[int]:
-        """The template `source` over a text for each role, which may be any. Texts stay text."""
+        """Render `source` with one message for each role in `turns`, and tokenize it."""
         wedge = _new_wedge()
         messages = [{"role": r, "content": self._wedged(text, wedge)} for r, text in turns.items()]
         given = {"tools": None, **options, "messages": messages}
@@ -97,9 +103,9 @@ class ChatTemplate:
         self, source: str, given: Json, add_generation_prompt: bool, wedge: str
     ) -> list[int]:
         text = self._render_wedged(source, given, add_generation_prompt, wedge)
-        # A template that deletes text can join a special token that no string spelled out. A wedge
-        # after every sign that starts one prevents that, but also hides tags such as </think>
-        # from the template, so it serves only where it changes the special tokens.
+        # By deleting text, a template can form a special token that no string spelled out. A wedge
+        # after every character that starts one prevents that, but also hides tags such as </think>
+        # from the template. So that rendering is used only if its special tokens differ.
         guarded = map_strings(given, lambda each: self._guarded(each, wedge))
         if guarded != given:
             safe = self._render_wedged(source, guarded, add_generation_prompt, wedge)
@@ -132,7 +138,7 @@ class ChatTemplate:
 
     def _render(self, source: str, given: Json, add_generation_prompt: bool) -> str:
         if source not in self._compiled:
-            from dunnock.text.chat.sandbox import Template  # Jinja is slow to import
+            from dunnock.text.jinja.sandbox import Template  # Jinja is slow to import
 
             try:
                 self._compiled[source] = Template(source)
@@ -152,9 +158,9 @@ class ChatTemplate:
         return text.replace(json.dumps(wedge)[1:-1], wedge)
 
     def _guarded(self, text: str, wedge: str) -> str:
-        for sign in self._signs:
-            # Two wedges in a row would part the text, so none is added beside another.
-            text = text.replace(sign + wedge, sign).replace(sign, sign + wedge)
+        for first in self._initials:
+            # Two wedges in a row would split the text, so none is added beside another.
+            text = text.replace(first + wedge, first).replace(first, first + wedge)
         return text
 
     def _wedged(self, text: str, wedge: str) -> str:
@@ -171,11 +177,11 @@ class ChatTemplate:
         edges = [0, *sorted(set(cuts)), len(text)]
         return wedge.join(text[start:stop] for start, stop in pairwise(edges))
 
-    def _parted(self, text: str, wedge: str) -> str:
-        """The library always makes a token of these, unless their halves are encoded apart."""
-        for marker in self._quotable:
+    def _split_tags(self, text: str, wedge: str) -> str:
+        """Mark tags such as <think> with a double wedge, so that their halves are encoded apart."""
+        for marker in self._tags:
             text = text.replace(marker, marker[0] + 2 * wedge + marker[1:])
-        is_begun = any(text.endswith(m[:n]) for m in self._quotable for n in range(1, len(m)))
+        is_begun = any(text.endswith(m[:n]) for m in self._tags for n in range(1, len(m)))
         return text + 2 * wedge if is_begun else text
 
     def _begins_marker(self, text: str) -> bool:
@@ -208,9 +214,7 @@ class ChatTemplate:
 
 
 def _new_wedge() -> str:
-    """It goes into each special token that the caller's strings spell out. It is random so that
-    no input holds it, and made of caseless letters so that filters leave it alone.
-    """
+    """Random, so that no input holds it, and caseless, so that Jinja's filters leave it alone."""
     return "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
 
 

@@ -14,8 +14,8 @@ _TO_BYTE = {code: byte for byte, code in FROM_BYTE.items()}
 _ATTACHED = (".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re")
 
 
-class Speller:
-    """Follows a tokenizer.json's decoder, one piece at a time."""
+class Detokenizer:
+    """Applies a tokenizer.json's decoder to one token at a time."""
 
     def __init__(self, decoder: Json | None) -> None:
         self.strips_space = False  # whether a text's first space was added by the tokenizer
@@ -46,7 +46,7 @@ class Speller:
                 case _:
                     raise UnsupportedModel(f"the tokenizer's decoder {step} is not supported")
 
-    def spell(self, piece: str, is_added: bool) -> bytes:
+    def to_bytes(self, piece: str, is_added: bool) -> bytes:
         """The bytes of one piece in the middle of a text."""
         if self._byte_pieces and (byte := BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])

@@ -37,7 +37,7 @@ class Encoder:
         self._built = self._builder.submit(_build, text)
 
     def wait(self) -> None:
-        """Until the tables are built and their thread has ended. Raises what was wrong."""
+        """Wait until the tables are built, and raise any error from building them."""
         self._builder.shutdown()
         self._built.result()
 

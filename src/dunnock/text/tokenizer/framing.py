@@ -1,4 +1,4 @@
-"""What surrounds a text or a pair of texts that a model reads without answering."""
+"""The special tokens and templates around the input of a pooling model."""
 
 import json
 import re
@@ -21,19 +21,19 @@ class Frame:
         return sum(map(len, self.parts))
 
     def tokens(self, texts: Sequence[list[int]]) -> list[int]:
-        return _woven(self.parts, texts)
+        return _interleaved(self.parts, texts)
 
     def types(self, texts: Sequence[list[int]]) -> list[int]:
         kinds = [[kind] * len(text) for kind, text in zip(self.text_types, texts, strict=True)]
-        return _woven(self.part_types, kinds)
+        return _interleaved(self.part_types, kinds)
 
 
-def _woven(parts: list[list[int]], texts: Sequence[list[int]]) -> list[int]:
-    woven = list(parts[0])
+def _interleaved(parts: list[list[int]], texts: Sequence[list[int]]) -> list[int]:
+    tokens = list(parts[0])
     for text, part in zip(texts, parts[1:], strict=True):
-        woven += text
-        woven += part
-    return woven
+        tokens += text
+        tokens += part
+    return tokens
 
 
 def read_frame(tokenizer: Tokenizer, texts: int) -> Frame:
@@ -55,7 +55,7 @@ def chat_source(tokenizer: Tokenizer, name: str) -> str | None:
 
 
 def pair_template(prompt: str, instruction: str) -> str:
-    """Jinja for a prompt with {query}, {document} and {instruction}, given its default."""
+    """Jinja for a prompt with {query}, {document} and {instruction}, which has a default."""
     places = {
         "query": "messages[-2].content",
         "document": "messages[-1].content",

@@ -28,12 +28,12 @@ class TextStream:
         self._shown = shown
         self._stops = tuple(stop)
         self._initials = {text[0] for text in stop}
-        self._owed = min_tokens  # how many more tokens must come before a stop string counts
+        self._until_stops = min_tokens  # how many more tokens must come before a stop string counts
         self._held = ""  # the end of the text, while it may yet become a stop string
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character, which the answer then completes.
         self._decoder.decode(b"".join(map(tokenizer.token_to_bytes, prompt[-3:])))
-        strips = tokenizer._speller.strips_space
+        strips = tokenizer._detokenizer.strips_space
         self._at_start = strips and not any(map(tokenizer.token_to_bytes, reversed(prompt)))
 
     def push(self, token: int) -> str:
@@ -43,7 +43,7 @@ class TextStream:
         data = self._tokenizer.token_to_bytes(token, token in self._shown)
         if self._at_start and data:
             data, self._at_start = data.removeprefix(b" "), False
-        self._owed -= 1
+        self._until_stops -= 1
         return self._release(self._decoder.decode(data))
 
     def flush(self) -> str:
@@ -58,7 +58,7 @@ class TextStream:
         if not self._stops:
             return new
         old, text = len(self._held), self._held + new
-        if self._owed < 0:
+        if self._until_stops < 0:
             found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:
                 self.stopped, self._held = True, ""

@@ -48,7 +48,7 @@ def repaired(
     *,
     newlines: bool,
 ) -> np.ndarray:
-    """`types`, where no marker is a normal token. As one, a prompt would spell it in letters.
+    """`types`, with no marker left as a normal token, which would be encoded as plain text.
 
     With `newlines`, runs of line feeds are kept whole too, as mmBERT's own tokenizer keeps them.
     """

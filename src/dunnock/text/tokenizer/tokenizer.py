@@ -17,11 +17,11 @@ from dunnock.errors import (
     UnknownTokenType,
 )
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
-from dunnock.text.chat.turns import CHATML, turn_ends
-from dunnock.text.tokenizer.detokenizer import Speller
+from dunnock.text.tokenizer.detokenizer import Detokenizer
 from dunnock.text.tokenizer.encoder import Encoder
 from dunnock.text.tokenizer.from_folder import read_folder_vocabulary
 from dunnock.text.tokenizer.from_gguf import read_gguf_vocabulary
+from dunnock.text.tokenizer.turns import CHATML, turn_ends
 from dunnock.text.tokenizer.vocabulary import Vocabulary, frame
 
 MAX_MARKER_LENGTH = 256
@@ -40,7 +40,7 @@ class Tokenizer:
         self._size = max(len(self._pieces), size or 0)
         self._rows = size or self._size  # Gemma 3 1B has an image token that its network lacks
         self._encoder = Encoder(spec, len(self._pieces))
-        self._speller = Speller(spec["decoder"])
+        self._detokenizer = Detokenizer(spec["decoder"])
         self._roles = dict(vocabulary.roles)
         self._templates = {"default": CHATML, **vocabulary.templates}
         if not all(isinstance(source, str) for source in self._templates.values()):
@@ -96,7 +96,7 @@ class Tokenizer:
     def decode(self, ids: Iterable[int], *, special: bool = False) -> str:
         """The text of `ids`, with special tokens only if `special`. Bad UTF-8 becomes U+FFFD."""
         data = b"".join([self.token_to_bytes(token, special) for token in ids])
-        return data.removeprefix(b" " * self._speller.strips_space).decode(errors="replace")
+        return data.removeprefix(b" " * self._detokenizer.strips_space).decode(errors="replace")
 
     def token_to_bytes(self, token: int, special: bool = False, lstrip: int = 0) -> bytes:
         """One token's bytes, less up to `lstrip` leading spaces. They may be part of a character.
@@ -111,16 +111,16 @@ class Tokenizer:
         piece = self._pieces[token] if token < len(self._pieces) else None
         if piece is None or (token in self._special and not special):
             return b""
-        data = self._speller.spell(piece, token in self._added)
+        data = self._detokenizer.to_bytes(piece, token in self._added)
         return data[:lstrip].lstrip(b" ") + data[lstrip:]
 
     @cached_property
     def _marker_pattern(self) -> re.Pattern[str]:
         """Matches a special token's text, the longest where several start together."""
-        return re.compile(f"({_any_of(sorted(self._markers), depth=12) or '(?!)'})")
+        return re.compile(f"({_trie_pattern(sorted(self._markers), depth=12) or '(?!)'})")
 
     def _as_text(self, ids: list[int]) -> list[int]:
-        """Spell out any special token that the model reached as an ordinary piece of its table."""
+        """Replace each special token that plain text was encoded to with its characters' tokens."""
         if self._control.isdisjoint(ids):
             return ids
         spelled: list[int] = []
@@ -133,12 +133,14 @@ class Tokenizer:
         return spelled
 
 
-def _any_of(words: list[str], depth: int) -> str:
-    """A pattern for the longest of sorted `words`: a trie, as `re` tries branches one by one."""
+def _trie_pattern(words: list[str], depth: int) -> str:
+    """Matches the longest of sorted `words`. It is a trie, since `re` tries branches in turn."""
     if depth == 0 or len(words) < 2:
         return "|".join(map(re.escape, reversed(words)))
     branches = [
-        f"{re.escape(first)}(?:{_any_of([word[1:] for word in group], depth - 1)})" if first else ""
+        f"{re.escape(first)}(?:{_trie_pattern([word[1:] for word in group], depth - 1)})"
+        if first
+        else ""
         for first, group in groupby(words, key=lambda word: word[:1])
     ]
     return "|".join(reversed(branches))
@@ -151,7 +153,7 @@ def encode_prompt(tokenizer: Tokenizer, text: str) -> list[int]:
 
 
 def encode_within(tokenizer: Tokenizer, text: str) -> list[int]:
-    """The ids of `text` where it goes on from other text, so with nothing added before it."""
+    """The ids of `text` as a continuation of other text, so with nothing added before it."""
     return tokenizer._encoder.encode_between(["", text])[1]
 
 
@@ -170,7 +172,7 @@ def read_tokenizer(
 ) -> Tokenizer:
     """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text.
 
-    Without `wait` it works, but is still being built: do other work, then call `finish_tokenizer`.
+    Without `wait`, it is built in the background: do other work, then call `finish_tokenizer`.
     """
     with reading_vocabulary(checkpoint) as vocabulary:
         return Tokenizer(vocabulary, size, wait=wait)

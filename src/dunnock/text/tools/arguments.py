@@ -15,7 +15,7 @@ _FLAT = {"type", "properties", "required", "additionalProperties", "$schema", *_
 
 class Argument(NamedTuple):
     name: str
-    schema: Json  # complete in itself
+    schema: Json  # with the definitions that it refers to
     is_required: bool
 
     @property
@@ -41,7 +41,7 @@ class Argument(NamedTuple):
 
 
 def arguments_of(schema: Json) -> list[Argument] | None:
-    """None if the schema says more than each argument's own schema does.
+    """The schema's arguments, or None if it cannot be split into a schema for each.
 
     Only JSON can be held to such a schema, so each format also takes a JSON object.
     """
@@ -67,7 +67,7 @@ def arguments_of(schema: Json) -> list[Argument] | None:
 def in_order(
     rules: Rules, arguments: list[Argument], written: Callable[[Argument], str], separator: str
 ) -> str:
-    """The required arguments and any of the others."""
+    """A rule for the required arguments and any of the optional ones, in their order."""
     first = later = ""  # what may follow, if no argument has been written yet and if one has
     for argument in reversed(arguments):
         one = rules.rule(written(argument))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from dunnock.errors import InvalidRequest
-from dunnock.text.chat.messages import plain
+from dunnock.text.json_data import plain
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.lark import Rules
 
@@ -40,14 +40,14 @@ class Tool:
 
 @dataclass(frozen=True, kw_only=True)
 class CallFormat:
-    """Calls stand in blocks: `opener`, a body, `closer`."""
+    """How a family of models writes calls. A block of them is `opener`, a body and `closer`."""
 
     opener: str  # if empty, a block is the whole answer
     closer: str  # if empty, a block runs to the next one or to the end
-    parse: Callable[[str, Mapping[str, Tool]], Parsed]  # a body; raises ValueError
+    parse: Callable[[str, Mapping[str, Tool]], Parsed]  # reads a body, or raises ValueError
     grammar: Callable[[Rules, str, Json], str]  # for one call, given its name and schema
     write: Callable[[str, Json], str]  # one call, for a template that cannot write past ones
-    between: str | None = ""  # two calls; None where a turn holds only one
+    between: str | None = ""  # separates two calls; None if a turn holds only one
     brackets: tuple[str, str] | None = None  # around a turn's calls, where one block holds all
     markers: tuple[str, ...] = ()  # within a body; they may be special tokens
     stop: tuple[str, ...] = ()  # what the model writes to hand over to the tools

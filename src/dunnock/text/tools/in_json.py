@@ -41,7 +41,7 @@ def _name_then_object(body: str, tools: Mapping[str, Tool]) -> Parsed:
 
 
 def _format(before: str, after: str, **fields: Any) -> CallFormat:
-    """A call is `before`, in which NAME stands for the function's, its arguments and `after`."""
+    """A call is `before`, its arguments and `after`. NAME stands for the function's name."""
 
     def grammar(rules: Rules, name: str, schema: Json) -> str:
         head, tail = rules.text(before.replace("NAME", name)), rules.text(after) if after else ""

@@ -11,7 +11,7 @@ _ANYTHING = "/(?s:.*)/"
 
 
 class Rules:
-    """A grammar in the making. Each method returns an expression for use in further rules."""
+    """Builds a grammar. Each method returns an expression for use in further rules."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.lines: list[str] = []

@@ -1,4 +1,4 @@
-"""What one run of a chat template may spend, and what a step will cost before it is taken.
+"""Limits on the time and memory of one render, and forecasts of what an operation will cost.
 
 A value's size is about the length of its text: a list that holds one string twice counts it twice.
 """
@@ -28,8 +28,8 @@ _WIDE_PERCENT = re.compile(r"[%)][-+ #_^.\d]*?(?:\*|\d{4})")
 _WIDE_BRACES = re.compile(r"\{|\d{4}")
 
 
-class Budget:
-    """Limits that grow with the size of `variables`, so a long conversation fits as a short one."""
+class RenderBudget:
+    """Limits that grow with the size of `variables`, so that a long conversation fits too."""
 
     def __init__(self, variables: Mapping[str, Any]) -> None:
         self._inputs: dict[int, int] = {}  # sizes by id(), for values that outlive the render
@@ -91,7 +91,7 @@ class Budget:
         return size
 
 
-def forecast_operator(budget: Budget, operator: str, left: Any, right: Any) -> None:
+def forecast_operator(budget: RenderBudget, operator: str, left: Any, right: Any) -> None:
     """Refuse `left operator right` if its result could be too large."""
     if operator == "*":
         for repeated, times in ((left, right), (right, left)):
@@ -105,7 +105,7 @@ def forecast_operator(budget: Budget, operator: str, left: Any, right: Any) -> N
 
 
 def forecast_call(
-    budget: Budget, name: str, subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+    budget: RenderBudget, name: str, subject: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> None:
     """Refuse a method, or a filter (`|name`), of `subject` if it could take too much."""
     budget.tick()
@@ -138,7 +138,9 @@ def forecast_call(
         _forecast_format(budget, str(pattern), values, braces=name == "format")
 
 
-def _forecast_format(budget: Budget, pattern: str, values: object, braces: bool = False) -> None:
+def _forecast_format(
+    budget: RenderBudget, pattern: str, values: object, braces: bool = False
+) -> None:
     fields = pattern.count("%") + pattern.count("{")
     budget.require(fields * (budget.size(values) + 1000) // 4 + len(pattern) * 64)
     if braces:

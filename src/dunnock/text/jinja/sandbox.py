@@ -1,7 +1,7 @@
 """Jinja as transformers sets it up, for templates that are not trusted.
 
 Jinja's sandbox keeps a template away from Python's objects and from files. On top of that, every
-step that can repeat or can make a larger value reports to the render's `Budget`.
+step that can repeat or can make a larger value reports to the render's `RenderBudget`.
 """
 
 import functools
@@ -22,7 +22,7 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.text.chat.budget import Budget, forecast_call, forecast_operator
+from dunnock.text.jinja.budget import RenderBudget, forecast_call, forecast_operator
 
 MAX_SOURCE_LENGTH = 100_000
 
@@ -30,7 +30,7 @@ MAX_SOURCE_LENGTH = 100_000
 _BARRED_FILTERS = ("pprint", "random", "striptags", "urlize", "wordwrap")
 _BARRED_METHODS = frozenset(("encode", "format_map", "to_bytes", "from_bytes", "translate"))
 
-_budget: ContextVar[Budget] = ContextVar("budget")
+_budget: ContextVar[RenderBudget] = ContextVar("budget")
 
 
 class Template:
@@ -52,7 +52,7 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         """The template's text. Whatever stops it is an `InvalidRequest` that gives the reason."""
-        budget = Budget(variables)
+        budget = RenderBudget(variables)
         previous = _budget.set(budget)
         try:
             text = self._template.render(variables)

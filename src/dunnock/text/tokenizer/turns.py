@@ -18,7 +18,7 @@ def turn_ends(source: str, markers: Collection[str], roles: Mapping[str, str]) -
     if known := [marker for marker in TURN_ENDS if marker in source]:
         return [marker for marker in known if marker in markers]
     # Only a template of an unknown kind costs the import of Jinja and a trial run.
-    from dunnock.text.chat.sandbox import Template
+    from dunnock.text.jinja.sandbox import Template
 
     answer = "dunnock"
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]

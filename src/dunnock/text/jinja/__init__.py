@@ -1,0 +1,1 @@
+"""Running a Jinja template that is not trusted."""
