@@ -15,7 +15,7 @@ Part = TypeVar("Part")
 Stateful = Heads | Convolution | DeltaRule
 
 
-class Body(Protocol):
+class Backbone(Protocol):
     """A dataclass of blocks."""
 
     def __call__(self, ops: Ops[T]) -> T:
@@ -27,7 +27,7 @@ class Network:
     """Every shape in it has been checked against every other: backends rely on that."""
 
     family: str
-    body: Body
+    body: Backbone
     head: Linear | None  # hidden states -> logits; None if the model does not generate
     width: int  # of a hidden state
     vocabulary: int  # token ids are below this

@@ -10,7 +10,7 @@ from functools import cache
 from typing import cast
 
 from dunnock.backends.cpu.recorder import LazyRows, Recorder
-from dunnock.models.network import Body
+from dunnock.models.network import Backbone
 from dunnock.models.ops import Ops
 
 _FOR_EVERY_TOKEN = ("embed", "convolve", "delta")
@@ -37,7 +37,7 @@ class _Tape:
         return record_call
 
 
-def record(body: Body, recorder: Recorder) -> LazyRows:
+def record(body: Backbone, recorder: Recorder) -> LazyRows:
     tape = _Tape()
     result = body(cast(Ops[_Operation], tape))
 
