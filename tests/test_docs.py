@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 
 from dunnock import ModelConfig
-from dunnock.engine import generation
+from dunnock.engine import request
 from dunnock.models.families import gemma3
 from tests.server.serving import serving
 
@@ -80,15 +80,16 @@ def test_every_example_is_python_that_is_run_or_says_why_not(page):
 @pytest.fixture(scope="module")
 def thrifty():
     """Each model loads once, and answers are short and seeded."""
-    resolve = generation.resolve
+    checked_params = request.checked_params
 
-    def shortened(params, *others):
+    def shortened(params):
+        params = checked_params(params)
         most = MOST_TOKENS if params.max_tokens is None else min(params.max_tokens, MOST_TOKENS)
-        return resolve(replace(params, max_tokens=most, seed=params.seed or 0), *others)
+        return replace(params, max_tokens=most, seed=params.seed or 0)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ModelConfig, "load", cache(ModelConfig.load))
-        patch.setattr(generation, "resolve", shortened)
+        patch.setattr(request, "checked_params", shortened)
         patch.setenv("no_proxy", "127.0.0.1")
         yield
 
