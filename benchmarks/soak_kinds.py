@@ -271,11 +271,11 @@ async def large_bodies(load: Load) -> None:
 
 @kind(finishes=True)
 async def prompt_logprobs(load: Load) -> None:
-    """Replies that list a million prompt tokens and rivals: 372 x 21 for each of 128 answers."""
+    """Replies that list a million prompt tokens and rivals: 385 x 21 for each of 123 answers."""
     echo = {"echo": True, "logprobs": 20}
     for form in ({"prompt_logprobs": 20}, echo, echo | {"stream": True}):
-        prompt = [load.rng.randrange(10, 300) for _ in range(372)]
-        await load.post(TEXT, {"prompt": prompt, "n": 128, "max_tokens": 0} | form)
+        prompt = [load.rng.randrange(10, 300) for _ in range(385)]
+        await load.post(TEXT, {"prompt": prompt, "n": 123, "max_tokens": 0} | form)
 
 
 @kind(finishes=True)
