@@ -185,6 +185,7 @@ TRIALS = {
     "Nesting in a field of the body": lambda rig, n: rig.post(
         TEXT, prompt="a", user=nested(n, value=[])[0]
     ),
+    "Arrays and objects in a body": lambda rig, n: rig.post(TEXT, user=[[]] * (n - 2)),
     "Prompts times `n`": lambda rig, n: rig.post(TEXT, prompt=["a"] * n),
     "Rivals a token over HTTP": lambda rig, n: rig.post(TEXT, prompt="a", logprobs=n),
     "Prompt tokens and their rivals that a text completion lists": lambda rig, n: rig.post(

@@ -6,14 +6,23 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import pytest
 
 from dunnock.backends.cpu.jit.isa import choose
-from tests.server.serving import PATIENCE, TEXT
+from tests.server.serving import PATIENCE, TEXT, until
 
 SERVE = [sys.executable, "-m", "dunnock", "serve"]
+HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
+UNSENT_BODY = (
+    b"POST /tokenize HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    b"Content-Length: 14\r\nExpect: 100-continue\r\n\r\n"
+)
 
 
 @pytest.mark.heavy
@@ -58,3 +67,79 @@ def test_a_port_in_use_is_one_message(folder):
     assert done.returncode == 1
     assert done.stderr.startswith(f"dunnock: error: cannot listen on 127.0.0.1 port {port}")
     assert done.stderr.count("\n") == 1
+
+
+@contextmanager
+def running(folder, prelude):
+    """A server that first runs the statements in `prelude`. Gives its process, address and log."""
+    program = f"{prelude}\nfrom dunnock.cli import main\nmain()"
+    flags = ["--port=0", "--backend=reference", "--drain-seconds=1"]
+    with tempfile.TemporaryDirectory() as logs, (log := Path(logs, "log")).open("w") as file:
+        command = [sys.executable, "-c", program, "serve", folder, *flags]
+        with subprocess.Popen(command, stderr=file) as process:
+            try:
+                until(lambda: " at http" in log.read_text())
+                yield process, ("127.0.0.1", int(re.search(r":(\d+)\n", log.read_text())[1])), log
+            finally:
+                process.kill()
+
+
+def limiting(soft, hard):
+    return f"import resource; resource.setrlimit(resource.RLIMIT_NOFILE, ({soft}, {hard}))"
+
+
+def status_of(connection):
+    return connection.recv(1000)[9:12]
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on sockets")
+@pytest.mark.parametrize("loop", ["pass", "import sys; sys.modules['uvloop'] = None"])
+@pytest.mark.parametrize("held_by", ["requests", "silence", "keep-alive"])
+def test_health_answers_however_the_descriptors_are_held(folder, held_by, loop):
+    first = {"requests": UNSENT_BODY, "silence": b"", "keep-alive": HEALTH}[held_by]
+    with (
+        running(folder, f"{limiting(128, 128)}; {loop}") as (process, address, log),
+        ExitStack() as stack,
+    ):
+        clients = []
+        for request in [first] * 150 + [HEALTH]:
+            clients.append(stack.enter_context(socket.create_connection(address, PATIENCE)))
+            clients[-1].sendall(request)
+        assert status_of(clients.pop()) == b"200"
+        if held_by == "silence":
+            assert status_of(clients[0]) == b"429"
+        elif held_by == "keep-alive":
+            assert set(map(status_of, clients)) == {b"200"}
+        else:
+            most = int(re.search(r"only (\d+) requests", log.read_text())[1])
+            assert Counter(map(status_of, clients)) == {b"100": most, b"429": 150 - most}
+        stack.close()
+        process.terminate()
+        assert process.wait(PATIENCE) == 0
+        assert "Traceback" not in log.read_text()
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no limit on sockets")
+def test_the_soft_limit_on_descriptors_is_raised(folder):
+    with running(folder, limiting(128, 256)) as (_, address, _), ExitStack() as stack:
+        for _ in range(150):
+            client = stack.enter_context(socket.create_connection(address, PATIENCE))
+            client.sendall(UNSENT_BODY)
+            assert status_of(client) == b"100"
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no SIGTERM")
+def test_work_that_cannot_be_stopped_does_not_delay_the_exit(folder):
+    prelude = (
+        "import sys, time; from dunnock.server.openai import tokens\n"
+        "tokens.encode_prompt = lambda *_: print('held', file=sys.stderr) or time.sleep(1e6)"
+    )
+    with running(folder, prelude) as (process, address, log):
+        with socket.create_connection(address, PATIENCE) as client:
+            client.sendall(UNSENT_BODY + b'{"prompt":"a"}')
+            until(lambda: "held" in log.read_text())
+        process.terminate()
+        assert process.wait(PATIENCE) == 0

@@ -5,6 +5,8 @@ import openai
 import pytest
 
 from dunnock.errors import InvalidRequest
+from dunnock.server.body import Body
+from dunnock.server.route import ApiDialect, Route, Stream
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import ServerSettings
 from tests.server.serving import CHAT, HELLO, JSON, TEXT, error_of, serving, until
@@ -37,6 +39,28 @@ def test_the_key_guards_everything_but_health(guarded):
     assert guarded.client.models.list().data[0].id == "tiny"
     with pytest.raises(openai.AuthenticationError):
         guarded.client.with_options(api_key="wrong").models.list()
+
+
+def test_a_route_is_framed_and_refused_in_its_own_dialect(folder, monkeypatch):
+    async def lines():
+        yield "first\n"
+        raise InvalidRequest("too late")
+
+    async def handle(body, exchange):
+        """Stream a line."""
+        return Stream(lines(), lambda: None)
+
+    dialect = ApiDialect(lambda e: {"why": e.code}, {}, "application/x-ndjson", lambda e: f"{e}\n")
+    routes = (*ROUTES, Route(dialect, "POST", "/lines", Body, handle))
+    monkeypatch.setattr("dunnock.server.app.ROUTES", routes)
+    with serving(folder, api_key=KEY) as served:
+        assert served.http.post("/lines", json={}).json() == {"why": "invalid_api_key"}
+        served.http.headers.update(BEARER)
+        assert served.http.get("/lines").json() == {"why": "method_not_allowed"}
+        assert served.http.post("/lines", json=[]).json() == {"why": "invalid_request"}
+        reply = served.http.post("/lines", json={})
+        assert reply.headers["content-type"].startswith("application/x-ndjson")
+        assert reply.text == "first\ntoo late\n"
 
 
 def test_a_browser_opens_the_page_with_the_key_as_its_password(guarded):

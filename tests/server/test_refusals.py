@@ -10,6 +10,7 @@ from tests.server.serving import CHAT, HELLO, JSON, TEXT, error_of
 GOOD = {
     CHAT: {"messages": HELLO, "max_tokens": 1},
     TEXT: {"prompt": "Hello", "max_tokens": 1},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 1},
     "/tokenize": {"prompt": "Hello"},
     "/detokenize": {"tokens": [5]},
 }
@@ -52,6 +53,7 @@ BAD = [
     *[("/detokenize", "tokens", v) for v in ([-1], [320], "a", None)],
     *[("/tokenize", "prompt", v) for v in (None, 5, "\ud800")],
     ("/tokenize", "chat_template_kwargs", {"a": 1}),
+    ("/v1/responses", "metadata", {"a": "b", "c": 1}),
 ]
 
 
@@ -140,6 +142,6 @@ VALUES = st.recursive(
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_server_error(served, route, data):
     names = {*route.schema.model_fields, *route.schema.neutral}
-    names -= {"max_tokens", "max_completion_tokens"}  # long answers only take time
+    names -= {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # they only take time
     change = data.draw(st.dictionaries(st.sampled_from(sorted(names)), VALUES, max_size=2))
     assert post(served, route.path, GOOD[route.path] | change).status_code in (200, 400)

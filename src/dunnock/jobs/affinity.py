@@ -3,13 +3,15 @@
 import hashlib
 import json
 
-_CHARACTERS = 256  # about 64 tokens; less is not worth finding in a cache
+from dunnock.server.body import parse_json
+
+_CHARACTERS = 256  # about 64 tokens: a shorter prefix is not worth finding in a cache
 
 
 def prefix_key(body: bytes) -> str | None:
-    """The same for requests that start alike, and for every turn of a conversation."""
+    """A key shared by requests that start alike, and by every turn of a conversation."""
     try:
-        fields = json.loads(body)
+        fields = parse_json(body)
         if not isinstance(fields, dict):
             return None
         starts = (fields.get(name) for name in ("messages", "prompt", "instructions", "input"))
@@ -18,7 +20,8 @@ def prefix_key(body: bytes) -> str | None:
             start = start[0]
         if isinstance(start, dict):
             start = start.get("content")
+        start = start[:_CHARACTERS] if isinstance(start, list | str) else start
         text = json.dumps(start, ensure_ascii=False)[:_CHARACTERS]
     except (ValueError, RecursionError):
-        return None  # the replica says what is wrong
+        return None  # the replica will report the error
     return hashlib.sha256(text.encode(errors="replace")).hexdigest() if start else None

@@ -4,25 +4,14 @@ import time
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
 from dunnock.engine.status import BatchRequest, RequestState, history
+from dunnock.server.encoding import Json
 
 SECONDS = 60
 MOST_REQUESTS = 100  # unfinished ones, and as many again that have ended
 _MOST_CHANGES = 16  # of one request, which may be preempted again and again
-
-
-@dataclass(frozen=True, slots=True)
-class _Trace:
-    id: int
-    changes: list[tuple[RequestState, float]]
-    prompt_tokens: int
-    cached_tokens: int
-    generated_tokens: int
-    finish_reason: Ending | None
 
 
 @dataclass(slots=True)
@@ -36,7 +25,7 @@ class Activity:
     """The engine's thread calls `observe`. Any thread may read."""
 
     def __init__(self) -> None:
-        self._ended: deque[_Trace] = deque(maxlen=MOST_REQUESTS)
+        self._ended: deque[Json] = deque(maxlen=MOST_REQUESTS)
         self._seconds: deque[_Second] = deque(maxlen=SECONDS)
 
     def observe(self, report: StepReport) -> None:
@@ -49,28 +38,19 @@ class Activity:
         if report.finished:
             self._ended.extend(map(_trace, report.finished[-MOST_REQUESTS:]))
 
-    def requests(self, unfinished: Sequence[BatchRequest], now: float) -> list[dict[str, Any]]:
-        """In order of arrival. Of a long queue, those that run and those that came first."""
+    def requests(self, unfinished: Sequence[BatchRequest], now: float) -> list[Json]:
+        """Recent requests in order of arrival. If there are too many, running ones come first."""
         live = sorted(unfinished, key=lambda request: request.state is RequestState.WAITING)
-        ended = [each for each in self._ended.copy() if each.changes[-1][1] > now - SECONDS]
-        traces = {each.id: each for each in (*map(_trace, live[:MOST_REQUESTS]), *ended)}
-        return [
-            {
-                "id": trace.id,
-                "states": [
-                    {"state": state.value, "seconds_ago": _ago(now, at)}
-                    for state, at in trace.changes
-                ],
-                "prompt_tokens": trace.prompt_tokens,
-                "cached_tokens": trace.cached_tokens,
-                "generated_tokens": trace.generated_tokens,
-                "finish_reason": trace.finish_reason,
-            }
-            for _, trace in sorted(traces.items())
-        ]
+        ended = [each for each in self._ended.copy() if each["states"][-1][1] > now - SECONDS]
+        traces = {each["id"]: each for each in (*map(_trace, live[:MOST_REQUESTS]), *ended)}
 
-    def seconds(self, now: float) -> list[dict[str, Any]]:
-        """Each second in which a step ended, by its start. The last may be under way."""
+        def states(trace: Json) -> list[Json]:
+            return [{"state": s.value, "seconds_ago": _ago(now, at)} for s, at in trace["states"]]
+
+        return [trace | {"states": states(trace)} for _, trace in sorted(traces.items())]
+
+    def seconds(self, now: float) -> list[Json]:
+        """The counts for each second in which a step ended. The last second may be under way."""
         return [
             {
                 "seconds_ago": _ago(now, second.start),
@@ -82,16 +62,16 @@ class Activity:
         ]
 
 
-def _trace(request: BatchRequest) -> _Trace:
+def _trace(request: BatchRequest) -> Json:
     first, *changes = history(request)
-    return _Trace(
-        request.id,
-        [first, *changes[-_MOST_CHANGES:]],
-        len(request.prompt_tokens),
-        request.cached_tokens,
-        len(request.generated_tokens),
-        request.finish_reason,
-    )
+    return {
+        "id": request.id,
+        "states": [first, *changes[-_MOST_CHANGES:]],
+        "prompt_tokens": len(request.prompt_tokens),
+        "cached_tokens": request.cached_tokens,
+        "generated_tokens": len(request.generated_tokens),
+        "finish_reason": request.finish_reason,
+    }
 
 
 def _ago(now: float, then: float) -> float:

@@ -13,8 +13,9 @@ from dunnock.checks import shown
 from dunnock.server import guards, openapi
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import CONTENT_TYPE, Metrics
-from dunnock.server.route import Respond
-from dunnock.server.routes import ROUTES, dialect_of
+from dunnock.server.openai.dialect import OPENAI
+from dunnock.server.route import ApiDialect, Respond
+from dunnock.server.routes import ROUTES
 from dunnock.server.settings import ServerSettings
 from dunnock.server.transport import RECORD, RouteApp, send_error
 
@@ -50,6 +51,12 @@ def build_app(
         )
     if on_loopback or settings.allowed_hosts:
         app = guards.checking_host(app, (*settings.allowed_hosts, settings.host))
+    dialects = [(routing.compile_path(route.path)[0], route.dialect) for route in ROUTES]
+
+    def dialect_of(path: str) -> ApiDialect:
+        """Even a guard refuses a request in its route's dialect. Other paths get OpenAI's."""
+        return next((dialect for pattern, dialect in dialects if pattern.match(path)), OPENAI)
+
     return guards.logged(app, metrics, dialect_of)
 
 

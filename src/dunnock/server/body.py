@@ -1,19 +1,30 @@
 """From a request's bytes to its checked fields."""
 
 import json
+import json.scanner
 import math
 from collections import Counter
+from collections.abc import Callable
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from dunnock.checks import shown
+from dunnock.checks import shown, valid_unicode
 from dunnock.errors import InvalidRequest
+from dunnock.stopping import heed_stop
 
 MAX_NESTING = 64
+MAX_CONTAINERS = 500_000  # the garbage collector walks all of them while it holds the GIL
+_MOST_FOR_C_PARSER = 100_000  # brackets and quotes, which it gets through in about 20 ms
 
 
-def _describe_idle_fields(schema: dict[str, Any], fields: Any) -> None:
+def optional(description: str, **limits: Any) -> Any:
+    """A field that is None by default."""
+    return Field(None, description=description, **limits)
+
+
+def _describe_unused_fields(schema: dict[str, Any], fields: Any) -> None:
     for name in sorted(fields.inert):
         schema["properties"][name] = {"description": "Accepted, and changes nothing."}
     for name, values in fields.neutral.items():
@@ -22,10 +33,10 @@ def _describe_idle_fields(schema: dict[str, Any], fields: Any) -> None:
 
 
 class Fields(BaseModel):
-    """A JSON object. No text is read as a number, and no field is passed over in silence."""
+    """A JSON object. No string is read as a number, and no field is silently ignored."""
 
     model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, json_schema_extra=_describe_idle_fields
+        strict=True, extra="forbid", frozen=True, json_schema_extra=_describe_unused_fields
     )
 
     # Fields that change no result, whatever they hold.
@@ -53,24 +64,56 @@ class Fields(BaseModel):
 
 
 class Body(Fields):
-    model: str | None = Field(None, description="Any name will do when one model is loaded.")
+    model: str | None = optional("Any name will do when one model is loaded.")
 
 
 class _Unsupported(Exception):
-    """Not a ValueError, so that it passes through pydantic as it is."""
+    """This is not a ValueError, so that pydantic lets it through unchanged."""
+
+
+class _PythonParser(json.JSONDecoder):
+    """The standard library's parser in Python, which gives up the GIL as the one in C does not."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._containers = 0
+        for name in ("parse_array", "parse_object"):
+            setattr(self, name, partial(self._counted, getattr(self, name)))
+        self.scan_once = json.scanner.py_make_scanner(self)  # type: ignore[attr-defined]
+
+    def _counted(self, parse: Callable[..., object], *arguments: object) -> object:
+        heed_stop()
+        self._containers += 1
+        if self._containers > MAX_CONTAINERS:
+            raise InvalidRequest(f"the body has over {MAX_CONTAINERS} arrays and objects")
+        return parse(*arguments)
 
 
 R = TypeVar("R", bound=Fields)
 
 
-def read_body(schema: type[R], body: bytes) -> R:
-    """Raises `InvalidRequest`, with the field at fault as its `param`."""
+def parse_json(body: bytes) -> object:
+    is_heavy = sum(map(body.count, b'[{"')) > _MOST_FOR_C_PARSER
     try:
-        data = json.loads(body, object_pairs_hook=_without_repeats)
+        return json.loads(
+            body,
+            cls=_PythonParser if is_heavy else None,
+            object_pairs_hook=_without_repeats,
+            # Each call into Python lets the C parser hand the GIL to a thread that waits for it.
+            parse_int=lambda text: int(text),
+            parse_float=lambda text: float(text),
+        )
     except RecursionError:
         raise InvalidRequest(f"the body is nested over {MAX_NESTING} deep") from None
+    except InvalidRequest:
+        raise
     except ValueError as error:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
+
+
+def read_body(schema: type[R], body: bytes) -> R:
+    """Raises `InvalidRequest`, with the field at fault as its `param`."""
+    data = parse_json(body)
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
     _check_values(list(data), None)
@@ -100,7 +143,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 def _check_values(level: list[Any], param: str | None) -> None:
     """Refuse what Python's parser lets through, one level of nesting at a time."""
-    where = param or "the body"
+    where, refusal = param or "the body", partial(InvalidRequest, param=param)
     for _ in range(MAX_NESTING):
         below: list[Any] = []
         for value in level:
@@ -110,16 +153,12 @@ def _check_values(level: list[Any], param: str | None) -> None:
             elif kind is dict:
                 below += (*value, *value.values())
             elif kind is float and not math.isfinite(value):
-                raise InvalidRequest(f"{where} has a number that is not finite", param=param)
-            elif kind is str and not value.isascii():
-                try:
-                    value.encode()
-                except UnicodeEncodeError:
-                    why = f"{where} has a lone surrogate, which is not valid Unicode"
-                    raise InvalidRequest(why, param=param) from None
+                raise refusal(f"{where} has a number that is not finite")
+            elif kind is str:
+                valid_unicode(where, value, refusal)
         if not (level := below):
             return
-    raise InvalidRequest(f"{where} is nested over {MAX_NESTING} deep", param=param)
+    raise refusal(f"{where} is nested over {MAX_NESTING} deep")
 
 
 def _first_fault(error: ValidationError) -> InvalidRequest:

@@ -25,7 +25,7 @@ _KINDS: tuple[tuple[type[Exception], int, str], ...] = (
 
 @dataclass(eq=False)
 class ApiError(errors.DunnockError):
-    """An error as a client is told it."""
+    """An error in the form that is reported to a client."""
 
     status: int
     code: str
@@ -38,7 +38,7 @@ class ApiError(errors.DunnockError):
 
 
 def api_error(error: Exception, request_id: str) -> ApiError:
-    """What to tell the client of `error`. One that nobody raised on purpose is logged."""
+    """What to tell the client about `error`. An unexpected error is also logged."""
     if isinstance(error, ApiError):
         return error
     for kind, status, code in _KINDS:

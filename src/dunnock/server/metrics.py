@@ -100,7 +100,7 @@ class Metrics(Collector):
         first, gap, latency = (each.labels(model.name).observe for each in self._histograms)
 
         def observe(report: StepReport) -> None:
-            model.activity.observe(report)  # an engine takes one hook
+            model.activity.observe(report)  # an engine has only one hook, so this passes it on
             for seconds in report.first_token_waits:
                 first(seconds)
             for seconds in report.token_gaps:

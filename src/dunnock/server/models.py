@@ -12,7 +12,7 @@ from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.llm.base import new_pooler
 from dunnock.pooling.config import PoolerConfig, flag
-from dunnock.pooling.recipe import GENERATE as GENERATE
+from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
@@ -28,7 +28,7 @@ class ModelEntry:
     name: str
     source: str
     options: Mapping[str, Any] = field(default_factory=dict)
-    shared_pooler_config: PoolerConfig | None = None  # the server's, for its pooling models
+    shared_pooler_config: PoolerConfig | None = None  # from --pooler-config, for the pooling models
     shared: frozenset[str] = frozenset()  # the options that were given for several models at once
 
 
@@ -77,7 +77,7 @@ class Models:
         return model
 
     async def warm_up(self) -> None:
-        """Do all that is done on first use, so that no request waits for a compiler."""
+        """Use each model once, so that no request has to wait for kernels to compile."""
         for model in self:
             if GENERATE in model.tasks:
                 with suppress(DunnockError):  # only chat needs the template, and says what is wrong

@@ -1,4 +1,4 @@
-"""How the server meets the network."""
+"""The server's address, guards and limits."""
 
 import ipaddress
 from collections.abc import Sequence
@@ -17,9 +17,9 @@ class ServerSettings:
     allowed_hosts: Sequence[str] = ()  # names for the Host header, beside those of loopback
     cors_origins: Sequence[str] = ()
     max_body_bytes: int = 4 * 2**20
-    max_open_requests: int = 4096  # with a body, from its first byte to the reply's last
+    max_open_requests: int = 4096  # POST requests, from their first byte to the reply's last
     head_seconds: float = 30  # for all of a request's headers to come
-    stall_seconds: float = 30  # that a client may send or read nothing in mid-request
+    stall_seconds: float = 30  # the longest pause in sending a body or reading a reply
     drain_seconds: int = 30
 
     def __post_init__(self) -> None:
@@ -51,7 +51,7 @@ def is_loopback(name: str) -> bool:
 
 
 def _origin(given: str) -> str:
-    """As a browser sends it."""
+    """The origin in the form that a browser sends."""
     origin = given.lower().removesuffix("/")
     scheme, _, authority = origin.partition("://")
     if origin != "*" and not (scheme and host_name(authority) and not {*"/*"} & {*authority}):

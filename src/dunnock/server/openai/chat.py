@@ -9,8 +9,9 @@ from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.pooling.recipe import GENERATE
+from dunnock.server.body import optional
 from dunnock.server.encoding import Json, to_json
-from dunnock.server.models import GENERATE
 from dunnock.server.openai import generating, shaping
 from dunnock.server.openai.dialect import OPENAI, envelope
 from dunnock.server.openai.generating import GenerationRequest, TopCount
@@ -30,21 +31,13 @@ _MESSAGE = {
 Messages = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]]]
 
 
-class ChatRequest(GenerationRequest):
+class ChatRequest(shaping.TurnFields, GenerationRequest):
     messages: Messages = Field(description="Each has a `role`, and `content` as text or parts.")
-    max_completion_tokens: int | None = Field(None, ge=0, description="Wins over `max_tokens`.")
-    logprobs: bool | None = Field(None, description="Score each token of the answer.")
-    top_logprobs: TopCount | None = Field(None, description="Rivals a token. Needs `logprobs`.")
-    tools: shaping.Tools = Field(None, description="Functions that the model may call.")
-    tool_choice: shaping.ToolChoice = Field(
-        None, description="`auto`, `none`, `required` or a function."
-    )
-    parallel_tool_calls: bool | None = Field(None, description="If false, one call at most.")
-    reasoning_effort: shaping.Effort | None = Field(
-        None, description="`none` turns reasoning off, and any other turns it on."
-    )
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Variables for the model's own chat template."
+    max_completion_tokens: int | None = optional("Wins over `max_tokens`.", ge=0)
+    logprobs: bool | None = optional("Score each token of the answer.")
+    top_logprobs: TopCount | None = optional("Rivals a token. Needs `logprobs`.")
+    reasoning_effort: shaping.Effort | None = optional(
+        "`none` turns reasoning off, and any other turns it on."
     )
 
     grammar_fields = (*GenerationRequest.grammar_fields, "tools")
@@ -102,12 +95,7 @@ def _prepare(body: ChatRequest, llm: AsyncLLM) -> Request:
         params,
         body.priority or 0,
         keep=body.kept_tokens(params, llm),
-        tools=body.tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=shaping.with_effort(
-            body.chat_template_kwargs, body.reasoning_effort, llm, "reasoning_effort"
-        ),
+        **body.turn_options(llm, body.reasoning_effort, "reasoning_effort"),
     )
 
 

@@ -14,10 +14,11 @@ from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.logprobs import Logprob
 from dunnock.sampling.params import SamplingParams
+from dunnock.server.body import optional
 from dunnock.server.encoding import Json, to_json
-from dunnock.server.models import GENERATE
 from dunnock.server.openai import generating
 from dunnock.server.openai.dialect import OPENAI, envelope
 from dunnock.server.openai.generating import GenerationRequest, TopCount
@@ -37,9 +38,9 @@ class CompletionRequest(GenerationRequest):
     max_tokens: int | None = Field(
         _DEFAULT_MAX_TOKENS, description="The longest answer. With null, it runs to its end."
     )
-    echo: bool | None = Field(None, description="Put the prompt before each answer.")
-    logprobs: TopCount | None = Field(None, description="Score tokens, with this many rivals each.")
-    best_of: int | None = Field(None, description="Only 1 or `n`.")
+    echo: bool | None = optional("Put the prompt before each answer.")
+    logprobs: TopCount | None = optional("Score tokens, with this many rivals each.")
+    best_of: int | None = optional("Only 1 or `n`.")
 
     neutral: ClassVar = GenerationRequest.neutral | {
         "add_special_tokens": (True,),
@@ -113,7 +114,7 @@ def _prompt(
     tokens = truncated(whole, body.kept_tokens(params, llm), llm.tokenizer)
     if isinstance(given, str) and tokens is whole:
         return _Prompt(tokens, given)
-    fits = len(tokens) <= llm.max_model_len  # or else the engine is about to refuse it
+    fits = len(tokens) <= llm.max_model_len  # a longer prompt is about to be refused
     is_needed = fits and (body.echo or body.logprobs is not None)
     return _Prompt(tokens, _text_of(llm.tokenizer, tokens) if is_needed else "")
 
@@ -127,7 +128,7 @@ def _text_of(tokenizer: Tokenizer, tokens: list[int]) -> str:
 
 
 async def _with_prompt_scores(answers: ResultStream, n: int) -> AsyncIterator[Delta]:
-    """Only a prompt's first choice scores it, so the others wait for that one to begin."""
+    """Only a prompt's first choice has its logprobs, so the others wait until that one begins."""
     scores: dict[int, list[Logprob | None]] = {}
     held: dict[int, list[Delta]] = {}
     async for delta in answers:

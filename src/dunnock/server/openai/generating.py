@@ -18,7 +18,7 @@ from dunnock.sampling.params import (
     MAX_STOPS,
     SamplingParams,
 )
-from dunnock.server.body import Body, Fields
+from dunnock.server.body import Body, Fields, optional
 from dunnock.server.encoding import Json, encode, to_json
 from dunnock.server.errors import SHUTTING_DOWN
 from dunnock.server.openai.dialect import DONE, event
@@ -38,48 +38,47 @@ class StreamOptions(Fields):
     neutral: ClassVar = {"continuous_usage_stats": (False,)}
 
 
-class GenerationRequest(Body):
+class SamplingFields(Body):
     # `SamplingParams` checks the fields that share its names, so each rule is written once.
-    max_tokens: int | None = Field(None, description="The longest answer.")
-    min_tokens: int | None = Field(None, description="The shortest answer.")
-    temperature: float | None = Field(None, description="0 always takes the likeliest token.")
-    top_k: int | None = Field(None, description="0 or -1 keeps every token.")
-    top_p: float | None = Field(None, description="From 0 to 1.")
-    min_p: float | None = Field(None, description="From 0 to 1.")
-    seed: int | None = Field(None, description="Makes sampling repeatable.")
-    n: int | None = Field(None, description=f"Answers for each prompt, up to {MAX_CHOICES}.")
-    stop: SkipValidation[str | list[str] | None] = Field(None, description=f"Up to {MAX_STOPS}.")
-    stop_token_ids: SkipValidation[list[int] | None] = Field(
-        None, description=f"Up to {MAX_STOP_TOKENS}."
+    temperature: float | None = optional("0 always takes the likeliest token.")
+    top_k: int | None = optional("0 or -1 keeps every token.")
+    top_p: float | None = optional("From 0 to 1.")
+    min_p: float | None = optional("From 0 to 1.")
+    seed: int | None = optional("Makes sampling repeatable.")
+    priority: int | None = optional("From -2 to 1. Lower goes first.")
+    stream: bool | None = optional("Reply with server-sent events.")
+
+
+class GenerationRequest(SamplingFields):
+    max_tokens: int | None = optional("The longest answer.")
+    min_tokens: int | None = optional("The shortest answer.")
+    n: int | None = optional(f"Answers for each prompt, up to {MAX_CHOICES}.")
+    stop: SkipValidation[str | list[str] | None] = optional(f"Up to {MAX_STOPS}.")
+    stop_token_ids: SkipValidation[list[int] | None] = optional(f"Up to {MAX_STOP_TOKENS}.")
+    ignore_eos: bool | None = optional("Go on past the model's end tokens.")
+    repetition_penalty: float | None = optional("Above 0; 1 turns it off.")
+    presence_penalty: float | None = optional("From -2 to 2.")
+    frequency_penalty: float | None = optional("From -2 to 2.")
+    logit_bias: SkipValidation[dict[str, float] | None] = optional(
+        "Token ids, each with a number from -100 to 100."
     )
-    ignore_eos: bool | None = Field(None, description="Go on past the model's end tokens.")
-    repetition_penalty: float | None = Field(None, description="Above 0; 1 turns it off.")
-    presence_penalty: float | None = Field(None, description="From -2 to 2.")
-    frequency_penalty: float | None = Field(None, description="From -2 to 2.")
-    logit_bias: SkipValidation[dict[str, float] | None] = Field(
-        None, description="Token ids, each with a number from -100 to 100."
+    prompt_logprobs: TopCount | None = optional(
+        "Score the prompt, with this many rivals a token. Not for streams."
     )
-    prompt_logprobs: TopCount | None = Field(
-        None, description="Score the prompt, with this many rivals a token. Not for streams."
+    response_format: dict[str, Any] | None = optional(
+        "Its `type` is `text`, `json_object` or `json_schema`."
     )
-    response_format: dict[str, Any] | None = Field(
-        None, description="Its `type` is `text`, `json_object` or `json_schema`."
+    json_schema: SkipValidation[dict[str, Any] | str | None] = optional(
+        "The answer is JSON that fits this schema."
     )
-    json_schema: SkipValidation[dict[str, Any] | str | None] = Field(
-        None, description="The answer is JSON that fits this schema."
+    regex: str | None = optional("The whole answer matches this.")
+    choices: SkipValidation[list[str] | None] = optional("The answer is one of these.")
+    grammar: str | None = optional("The answer follows this Lark or GBNF grammar.")
+    truncate_prompt_tokens: int | None = optional(
+        "Keep this many of the prompt's last tokens; -1 keeps what fits.", ge=-1
     )
-    regex: str | None = Field(None, description="The whole answer matches this.")
-    choices: SkipValidation[list[str] | None] = Field(
-        None, description="The answer is one of these."
-    )
-    grammar: str | None = Field(None, description="The answer follows this Lark or GBNF grammar.")
-    truncate_prompt_tokens: int | None = Field(
-        None, ge=-1, description="Keep this many of the prompt's last tokens; -1 keeps what fits."
-    )
-    priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
-    stream: bool | None = Field(None, description="Reply with server-sent events.")
-    stream_options: StreamOptions | None = Field(
-        None, description="`include_usage` ends a stream with the totals."
+    stream_options: StreamOptions | None = optional(
+        "`include_usage` ends a stream with the totals."
     )
 
     grammar_fields: ClassVar[tuple[str, ...]] = (*CONSTRAINTS, "response_format")
@@ -103,7 +102,7 @@ class GenerationRequest(Body):
 
     @property
     def own_names(self) -> dict[str, str]:
-        """For `naming`."""
+        """For `naming`: the engine's name for a value, and this request's field."""
         return {"json_schema": "response_format"} if self.json_schema is None else {}
 
     def kept_tokens(self, params: SamplingParams, llm: AsyncLLM) -> int | None:
@@ -119,7 +118,7 @@ class GenerationRequest(Body):
 
 @contextmanager
 def naming(names: Mapping[str, str]) -> Iterator[None]:
-    """Blame the request's field, where the engine knows a value by another name."""
+    """Make an error name the request's field, where the engine has another name for it."""
     try:
         yield
     except InvalidRequest as error:
@@ -128,7 +127,7 @@ def naming(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def check_echo_size(tokens: int, top: int | None, param: str) -> None:
-    """Repeating a prompt costs little work, so nothing else bounds such a reply."""
+    """Listing a prompt costs the engine little, so no other limit bounds such a reply."""
     if (size := tokens * (1 + (top or 0))) > MAX_ECHOED:
         why = f"the reply would list {size} prompt tokens and rivals; the limit is {MAX_ECHOED}"
         raise InvalidRequest(why, param=param)
@@ -173,7 +172,7 @@ async def chunks(
 
 
 def finished(completion: Completion) -> Completion:
-    # A client that cancels is no longer listening, so this was the server's doing.
+    # A client that cancels no longer reads, so only a shutdown can have cancelled this.
     if completion.finish_reason == "cancelled":
         raise SchedulerError(SHUTTING_DOWN)
     return completion

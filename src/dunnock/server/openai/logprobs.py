@@ -9,7 +9,7 @@ from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 
 def token_text(tokenizer: Tokenizer, token: int) -> str:
-    """A token's name. Part of a character is spelled in bytes, so that no two look alike."""
+    """A token's text. Part of a character is given as bytes, so that no two look alike."""
     data = tokenizer.token_to_bytes(token, special=True)
     try:
         return data.decode()
@@ -95,7 +95,7 @@ class TextLogprobs:
         }
 
     def _rivals(self, entry: Logprob) -> dict[str, float]:
-        """The likeliest tokens and the chosen one. Where two share a name, the likelier stands."""
+        """The likeliest tokens and the chosen one. Of two with one name, the likelier wins."""
         rivals: dict[str, float] = {}
         for token, logprob in (*entry.top[: self._top], (entry.token_id, entry.logprob)):
             rivals.setdefault(token_text(self._tokenizer, token), logprob)

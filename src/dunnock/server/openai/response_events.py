@@ -18,13 +18,13 @@ _ITEMS: dict[str, Json] = {
 _PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
 
 
-class Events:
+class ResponseEvents:
     def __init__(self, head: Json, request_id: str) -> None:
         self._head = head
         self._request_id = request_id
         self._output: list[Json] = []  # the items that are done
-        self._item: Json = {}  # the one after them, as it began
-        self._kind: str | None = None  # of its text, while there is such an item
+        self._item: Json = {}  # the item under way, as it was at its start
+        self._kind: str | None = None  # the kind of its text; None if no text is under way
         self._pieces: list[str] = []
         self._tokens = self._reasoning_tokens = 0
 

@@ -2,23 +2,23 @@
 
 import time
 from contextlib import aclosing
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
-from pydantic import Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation
 
 from dunnock.checks import shown
 from dunnock.engine.request import Request, chat_request
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
-from dunnock.server.body import Body, Fields
+from dunnock.server.body import Fields, optional
 from dunnock.server.encoding import Json
-from dunnock.server.models import GENERATE
 from dunnock.server.openai import shaping
 from dunnock.server.openai.dialect import OPENAI
-from dunnock.server.openai.generating import naming
-from dunnock.server.openai.response_events import Events
+from dunnock.server.openai.generating import SamplingFields, naming
+from dunnock.server.openai.response_events import ResponseEvents
 from dunnock.server.route import Exchange, Route, Stream
 from dunnock.text.tools.calls import read_tools
 
@@ -30,42 +30,36 @@ _NAMES = {
 }
 
 
-class Text(Fields):
+def _first_bad_entry(given: object) -> object:
+    """pydantic would make an error for each of a body's many entries, while it holds the GIL."""
+    entries = given.items() if isinstance(given, dict) else ()
+    return next(({key: value} for key, value in entries if type(value) is not str), given)
+
+
+class TextOptions(Fields):
     format: dict[str, Any] | None = None
 
     neutral: ClassVar = {"verbosity": ("medium",)}
 
 
-class Reasoning(Fields):
+class ReasoningOptions(Fields):
     effort: shaping.Effort | None = None
 
     neutral: ClassVar = {"summary": ("auto",), "context": ("auto",)}
 
 
-class ResponseRequest(Body):
+class ResponseRequest(shaping.TurnFields, SamplingFields):
     input: SkipValidation[str | list[dict[str, Any]]] = Field(
         description="Text, or the whole conversation: messages, reasoning, calls and their output."
     )
-    instructions: str | None = Field(None, description="A system message to start with.")
-    max_output_tokens: int | None = Field(None, ge=1, description="The longest answer.")
-    temperature: float | None = Field(None, le=2, description="0 always takes the likeliest token.")
-    top_p: float | None = Field(None, description="From 0 to 1.")
-    top_k: int | None = Field(None, description="0 or -1 keeps every token.")
-    min_p: float | None = Field(None, description="From 0 to 1.")
-    seed: int | None = Field(None, description="Makes sampling repeatable.")
-    text: Text | None = Field(None, description="`format` may ask for JSON, or give a schema.")
-    tools: shaping.Tools = Field(None, description="Functions that the model may call.")
-    tool_choice: shaping.ToolChoice = Field(
-        None, description="`auto`, `none`, `required` or a function."
+    instructions: str | None = optional("A system message to start with.")
+    max_output_tokens: int | None = optional("The longest answer.", ge=1)
+    temperature: float | None = optional("0 always takes the likeliest token.", le=2)
+    text: TextOptions | None = optional("`format` may ask for JSON, or give a schema.")
+    reasoning: ReasoningOptions | None = optional("An `effort` of `none` turns it off.")
+    metadata: Annotated[dict[str, str], BeforeValidator(_first_bad_entry)] | None = optional(
+        "Comes back in the reply."
     )
-    parallel_tool_calls: bool | None = Field(None, description="If false, one call at most.")
-    reasoning: Reasoning | None = Field(None, description="An `effort` of `none` turns it off.")
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="Variables for the model's own chat template."
-    )
-    metadata: dict[str, str] | None = Field(None, description="Comes back in the reply.")
-    priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
-    stream: bool | None = Field(None, description="Reply with server-sent events.")
 
     grammar_fields = ("text", "tools")
     inert = frozenset(
@@ -89,7 +83,7 @@ async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
         prepared, settings = await exchange.compute(_prepare, body, model.llm)
     answers = ResultStream(model.llm.engine, [prepared])
     head = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
-    events = Events(head | {"model": model.name} | settings, exchange.id)
+    events = ResponseEvents(head | {"model": model.name} | settings, exchange.id)
     if body.stream:
         return Stream(events.stream(answers), answers.cancel)
     with answers:
@@ -113,12 +107,7 @@ def _prepare(body: ResponseRequest, llm: AsyncLLM) -> tuple[Request, Json]:
         _messages(body),
         params,
         body.priority or 0,
-        tools=body.tools,
-        tool_choice=body.tool_choice,
-        parallel_tool_calls=body.parallel_tool_calls,
-        chat_template_kwargs=shaping.with_effort(
-            body.chat_template_kwargs, effort, llm, "reasoning"
-        ),
+        **body.turn_options(llm, effort, "reasoning"),
     )
     unset = {"type": "function", "parameters": None, "strict": False}
     settings = {
@@ -148,7 +137,7 @@ def _messages(body: ResponseRequest) -> list[Json]:
     messages: list[Json] = []
 
     def answer(*later: str) -> Json:
-        """One turn is several items. This is the message that the next of them belongs to."""
+        """The assistant message for the next item. A new one starts if it has any of `later`."""
         last = messages[-1] if messages else {}
         if last.get("role") != "assistant" or any(key in last for key in later):
             messages.append({"role": "assistant"})

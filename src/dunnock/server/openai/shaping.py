@@ -1,4 +1,4 @@
-"""The fields that shape an answer, which chat, completions and responses spell alike."""
+"""The fields for tools, reasoning and structured output, which several routes share."""
 
 from typing import Annotated, Any, Literal
 
@@ -7,6 +7,7 @@ from pydantic import SkipValidation, WithJsonSchema
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.server.body import Fields, optional
 from dunnock.server.encoding import Json
 from dunnock.text.chat.dialect import dialect_of
 
@@ -17,7 +18,6 @@ _TOOL = {
 }
 # `read_tools` and `read_choice` check them.
 Tools = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]] | None]
-ToolChoice = SkipValidation[str | dict[str, Any] | None]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _FORMAT_KEYS = {"type", "name", "description", "schema", "strict"}
@@ -47,15 +47,24 @@ def schema_of(form: Json | None, param: str) -> Json | None:
     return schema
 
 
-def with_effort(
-    options: Json | None, effort: Effort | None, llm: AsyncLLM, param: str
-) -> Json | None:
-    """The template's variables. These models have one switch, so any effort but none is on."""
-    if effort is None:
-        return options
-    thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
-    if thinks and dialect_of(source).thinking is None:
-        raise InvalidRequest(f"this model does not reason, so {param} must be none", param=param)
-    if (options or {}).get("enable_thinking", thinks) != thinks:
-        raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)
-    return {**(options or {}), "enable_thinking": thinks}
+class TurnFields(Fields):
+    tools: Tools = optional("Functions that the model may call.")
+    tool_choice: SkipValidation[str | Json | None] = optional(
+        "`auto`, `none`, `required` or a function."
+    )
+    parallel_tool_calls: bool | None = optional("If false, one call at most.")
+    chat_template_kwargs: Json | None = optional("Variables for the model's own chat template.")
+
+    def turn_options(self, llm: AsyncLLM, effort: Effort | None, param: str) -> Json:
+        """For `chat_request`. Templates have one switch, so any effort but `none` turns it on."""
+        options = {name: getattr(self, name) for name in TurnFields.model_fields}
+        if effort is None:
+            return options
+        thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
+        if thinks and dialect_of(source).thinking is None:
+            why = f"this model does not reason, so {param} must be none"
+            raise InvalidRequest(why, param=param)
+        variables = self.chat_template_kwargs or {}
+        if variables.get("enable_thinking", thinks) != thinks:
+            raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)
+        return options | {"chat_template_kwargs": variables | {"enable_thinking": thinks}}

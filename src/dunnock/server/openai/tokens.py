@@ -7,9 +7,9 @@ from pydantic import Field, SkipValidation
 from dunnock.checks import token_ids
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.server.body import Body, Fields
+from dunnock.pooling.recipe import GENERATE
+from dunnock.server.body import Body, Fields, optional
 from dunnock.server.encoding import Json, LongText
-from dunnock.server.models import GENERATE
 from dunnock.server.openai.chat import Messages
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.openai.logprobs import token_text
@@ -22,19 +22,19 @@ _FOR_MESSAGES = ("chat_template_kwargs", "add_generation_prompt", "tools")
 
 
 class TokenizeRequest(Body):
-    prompt: str | None = Field(None, description="Give this or `messages`.")
-    messages: Messages | None = Field(None, description="A conversation, for the chat template.")
-    add_special_tokens: bool | None = Field(
-        None, description="For `prompt`: add what the model expects around it. True by default."
+    prompt: str | None = optional("Give this or `messages`.")
+    messages: Messages | None = optional("A conversation, for the chat template.")
+    add_special_tokens: bool | None = optional(
+        "For `prompt`: add what the model expects around it. True by default."
     )
-    add_generation_prompt: bool | None = Field(
-        None, description="For `messages`: open the assistant's turn. True by default."
+    add_generation_prompt: bool | None = optional(
+        "For `messages`: open the assistant's turn. True by default."
     )
-    chat_template_kwargs: dict[str, Any] | None = Field(
-        None, description="For `messages`: variables for the chat template."
+    chat_template_kwargs: dict[str, Any] | None = optional(
+        "For `messages`: variables for the chat template."
     )
-    tools: Tools = Field(None, description="For `messages`: functions that the model may call.")
-    return_token_strs: bool | None = Field(None, description="Also give each token's text.")
+    tools: Tools = optional("For `messages`: functions that the model may call.")
+    return_token_strs: bool | None = optional("Also give each token's text.")
 
     neutral: ClassVar = {"continue_final_message": (False,)}
 

@@ -7,6 +7,7 @@ from pydantic import Field, SkipValidation
 from dunnock.errors import InvalidRequest
 from dunnock.pooling import work
 from dunnock.pooling.pooler import Options
+from dunnock.server.body import optional
 from dunnock.server.encoding import Json
 from dunnock.server.models import ServedModel
 from dunnock.server.openai.dialect import OPENAI
@@ -22,10 +23,10 @@ from dunnock.server.route import Exchange, Route
 
 
 class ComparingFields(PoolingFields):
-    similarity: Literal["cosine", "maxsim"] | None = Field(
-        None, description="For an embedding model. `maxsim` compares the vectors of tokens."
+    similarity: Literal["cosine", "maxsim"] | None = optional(
+        "For an embedding model. `maxsim` compares the vectors of tokens."
     )
-    dimensions: int | None = Field(None, description="Compare only the vectors' first values.")
+    dimensions: int | None = optional("Compare only the vectors' first values.")
 
     def comparing(self, model: ServedModel) -> Options:
         return self.options(model, work.compared_task(model.llm.pooler, self.similarity))
@@ -41,8 +42,8 @@ class RerankRequest(ComparingFields):
     documents: SkipValidation[list[str | dict[str, str]]] = Field(
         description=f"Up to {MAX_TEXTS} strings, or objects with a `text`."
     )
-    top_n: int | None = Field(None, ge=0, description="Give only the best. 0 gives all.")
-    return_documents: bool | None = Field(None, description="True by default.")
+    top_n: int | None = optional("Give only the best. 0 gives all.", ge=0)
+    return_documents: bool | None = optional("True by default.")
 
     neutral: ClassVar = PoolingFields.neutral | {"rank_fields": (["text"],)}
 
@@ -64,22 +65,18 @@ async def rerank(body: RerankRequest, exchange: Exchange) -> Json:
     model = exchange.models.choose(body.model, "score", pooling=True)
     documents: Any = body.documents
     if isinstance(documents, list):
+        listed(documents, "documents", may_be_blank=True)  # first, as it bounds their number
         documents = [each.get("text") if isinstance(each, dict) else each for each in documents]
     if not isinstance(documents, list) or not all(isinstance(text, str) for text in documents):
         why = "documents must be a list of strings, or of objects with a string as `text`"
         raise InvalidRequest(why, param="documents")
-    texts = listed(documents, "documents", may_be_blank=True)
-    arguments = (body.query, texts, body.top_n or None, body.similarity)
+    arguments = (body.query, documents, body.top_n or None, body.similarity)
     planned = work.rerank(model.llm.pooler, *arguments, **body.comparing(model))
-
-    def describe(ranking: list[work.Ranked]) -> list[Json]:
-        results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranking]
-        if body.return_documents is not False:
-            for result in results:
-                result["document"] = {"text": texts[result["index"]]}
-        return results
-
-    results, usage = await computed(body, exchange, model, planned, describe)
+    ranking, usage = await computed(body, exchange, model, planned)
+    results: list[Json] = [{"index": r.index, "relevance_score": r.score} for r in ranking]
+    if body.return_documents is not False:
+        for result in results:
+            result["document"] = {"text": documents[result["index"]]}
     return {"id": f"rerank-{exchange.id}", "model": model.name, "results": results, "usage": usage}
 
 

@@ -6,7 +6,6 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, SkipValidation
 
-from dunnock.engine.request import Priority
 from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.llm.pooled import pool
@@ -14,7 +13,7 @@ from dunnock.pooling import work
 from dunnock.pooling.config import agreed
 from dunnock.pooling.pooler import Options
 from dunnock.pooling.work import PoolingWork, Text
-from dunnock.server.body import Body
+from dunnock.server.body import Body, optional
 from dunnock.server.encoding import Json, LongText
 from dunnock.server.models import ServedModel
 from dunnock.server.openai.dialect import OPENAI, envelope
@@ -28,20 +27,18 @@ MAX_REPLY_VALUES = 1 << 23
 
 
 class PoolingFields(Body):
-    truncate_prompt_tokens: int | None = Field(
-        None, description="Cut longer inputs to this many tokens; -1 is the model's limit."
+    truncate_prompt_tokens: int | None = optional(
+        "Cut longer inputs to this many tokens; -1 is the model's limit."
     )
-    prompt_name: str | None = Field(
-        None, description="One of the model's prompts, to put before each text or the query."
+    prompt_name: str | None = optional(
+        "One of the model's prompts, to put before each text or the query."
     )
-    prompt: str | None = Field(None, description="Or a prompt of your own.")
-    use_activation: bool | None = Field(
-        None, description="Normalize vectors, or turn logits into probabilities."
-    )
-    normalize: bool | None = Field(None, description="An older name for `use_activation`.")
-    softmax: bool | None = Field(None, description="An older name for `use_activation`.")
-    activation: bool | None = Field(None, description="An older name for `use_activation`.")
-    priority: int | None = Field(None, description="From -2 to 1. Lower goes first.")
+    prompt: str | None = optional("Or a prompt of your own.")
+    use_activation: bool | None = optional("Normalize vectors, or turn logits into probabilities.")
+    normalize: bool | None = optional("An older name for `use_activation`.")
+    softmax: bool | None = optional("An older name for `use_activation`.")
+    activation: bool | None = optional("An older name for `use_activation`.")
+    priority: int | None = optional("From -2 to 1. Lower goes first.")
 
     inert = frozenset({"user"})
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {"add_special_tokens": (True,)}
@@ -68,9 +65,9 @@ class ClassifyRequest(PoolingFields):
 
 
 class EmbeddingRequest(ClassifyRequest):
-    dimensions: int | None = Field(None, description="Keep a vector's first values.")
-    encoding_format: Literal["float", "base64"] | None = Field(
-        None, description="`base64` is little-endian float32, row after row."
+    dimensions: int | None = optional("Keep a vector's first values.")
+    encoding_format: Literal["float", "base64"] | None = optional(
+        "`base64` is little-endian float32, row after row."
     )
 
     def encoded(self, values: Floats) -> object:
@@ -80,8 +77,8 @@ class EmbeddingRequest(ClassifyRequest):
 
 
 class PoolingRequest(EmbeddingRequest):
-    task: Literal["embed", "token_embed", "classify", "token_classify"] | None = Field(
-        None, description="By default, the model's first of these."
+    task: Literal["embed", "token_embed", "classify", "token_classify"] | None = optional(
+        "By default, the model's first of these."
     )
 
 
@@ -116,11 +113,7 @@ async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
     planned = work.classify(model.llm.pooler, texts, **body.options(model, "classify"))
 
     def entry(found: work.Classification) -> Json:
-        return {
-            "label": found.label,
-            "probs": found.probs,
-            "num_classes": len(found.probs),
-        }
+        return {"label": found.label, "probs": found.probs, "num_classes": len(found.probs)}
 
     return await listing(body, exchange, model, planned, entry)
 
@@ -146,33 +139,23 @@ async def listing(
     entry: Callable[[Any], Json],
 ) -> Json:
     """A reply whose `data` has an entry for each result."""
-
-    def data(results: Any) -> list[Json]:
-        return [{"index": index, **entry(result)} for index, result in enumerate(results)]
-
-    entries, usage = await computed(body, exchange, model, planned, data)
+    results, usage = await computed(body, exchange, model, planned)
+    entries = ({"index": index, **entry(result)} for index, result in enumerate(results))
     return envelope(f"pool-{exchange.id}", "list", model.name) | {"data": entries, "usage": usage}
 
 
 async def computed(
-    body: PoolingFields,
-    exchange: Exchange,
-    model: ServedModel,
-    planned: PoolingWork[T],
-    describe: Callable[[T], list[Json]],
-) -> tuple[list[Json], Json]:
-    """The described result, and the `usage`."""
-    described = PoolingWork(planned.items, lambda results: describe(planned.conclude(results)))
-    priority = Priority.NORMAL if body.priority is None else body.priority
+    body: PoolingFields, exchange: Exchange, model: ServedModel, planned: PoolingWork[T]
+) -> tuple[T, Json]:
+    """The result, and the `usage`."""
+    engine, priority = model.llm.engine, body.priority or 0
     try:
-        entries, tokens = await pool(
-            model.llm.engine, described, priority, exchange.compute, MAX_REPLY_VALUES
-        )
+        result, tokens = await pool(engine, planned, priority, exchange.compute, MAX_REPLY_VALUES)
     except InvalidRequest as error:
         if error.param is None and isinstance(body, ClassifyRequest):
             error.param = "input"
         raise
-    return entries, {"prompt_tokens": tokens, "total_tokens": tokens}
+    return result, {"prompt_tokens": tokens, "total_tokens": tokens}
 
 
 ROUTES = (
