@@ -72,7 +72,7 @@ def cut_short(monkeypatch, rows, *arguments):
 def test_a_stopped_embed_leaves_its_rows_and_resumes(source, tmp_path, vectors, name, suffix):
     (out := tmp_path / f"out{suffix}").write_text("old")
     arguments = "embed", source, "-o", out, *EXACT
-    with paused(("dunnock.jobs.vectors.Draft", "_advance", 12), *arguments) as process:
+    with paused(("dunnock.jobs.vectors.VectorDraft", "_advance", 12), *arguments) as process:
         assert "another process is writing" in dunnock(*arguments).err
         process.send_signal(getattr(signal, name))
         assert "Traceback" not in process.communicate(timeout=PATIENCE)[1]

@@ -1,4 +1,4 @@
-"""The `dunnock` command: its streams, and how it ends."""
+"""The `dunnock` command: its standard streams, errors and exit codes."""
 
 import errno
 import io
@@ -21,7 +21,9 @@ def main() -> None:
     # Windows gives a pipe or a file a code page that lacks most scripts.
     is_legacy = sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ
     for stream, errors in ((sys.stdout, "replace"), (sys.stderr, "backslashreplace")):
-        if isinstance(stream, io.TextIOWrapper):  # a model may say what the locale cannot
+        if isinstance(
+            stream, io.TextIOWrapper
+        ):  # a model may write characters that the locale lacks
             stream.reconfigure(encoding="utf-8" if is_legacy else None, errors=errors)
     notices = logging.StreamHandler()
     notices.setFormatter(logging.Formatter("dunnock: %(message)s"))

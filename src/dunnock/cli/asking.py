@@ -3,27 +3,18 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-from typer import Option
-
-from dunnock.cli.options import Flags
+from dunnock.cli.options import Flags, flag
 from dunnock.errors import InvalidRequest
 
 
 @dataclass(frozen=True)
 class ConstraintFlags(Flags):
-    json_schema: Annotated[
-        str | None, Option(metavar="JSON|FILE", help="The answer is JSON that fits this schema.")
-    ] = None
-    regex: Annotated[str | None, Option(help="The whole answer matches this.")] = None
-    choices: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="The answer is one of these. Repeatable.")
-    ] = None
-    grammar: Annotated[
-        str | None,
-        Option(metavar="TEXT|FILE", help="The answer follows this Lark or GBNF grammar."),
-    ] = None
+    json_schema: str | None = flag("The answer is JSON that fits this schema.", metavar="JSON|FILE")
+    regex: str | None = flag("The whole answer matches this.")
+    choices: list[str] | None = flag("The answer is one of these. Repeatable.", metavar="TEXT")
+    grammar: str | None = flag("The answer follows this Lark or GBNF grammar.", metavar="TEXT|FILE")
 
     def settings(self) -> dict[str, Any]:
         """For `SamplingParams`."""
@@ -37,15 +28,9 @@ class ConstraintFlags(Flags):
 
 @dataclass(frozen=True)
 class TurnFlags(Flags):
-    tools: Annotated[
-        str | None, Option(metavar="JSON|FILE", help="A list of functions, as OpenAI takes them.")
-    ] = None
-    tool_choice: Annotated[
-        str | None, Option(help="auto (the default), none, required or a function's name.")
-    ] = None
-    think: Annotated[
-        bool | None, Option("--think/--no-think", help="Switch a model's reasoning on or off.")
-    ] = None
+    tools: str | None = flag("A list of functions, as OpenAI takes them.", metavar="JSON|FILE")
+    tool_choice: str | None = flag("auto (the default), none, required or a function's name.")
+    think: bool | None = flag("Switch a model's reasoning on or off.", "--think/--no-think")
 
     def settings(self) -> dict[str, Any]:
         """For `LLM.chat`."""
@@ -57,21 +42,21 @@ class TurnFlags(Flags):
         return values
 
 
-def _json(flag: str, given: str) -> Any:
-    text = given if given.lstrip().startswith(("{", "[")) else _read(flag, given)
+def _json(name: str, given: str) -> Any:
+    text = given if given.lstrip().startswith(("{", "[")) else _read(name, given)
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise InvalidRequest(f"{flag} is not valid JSON: {error}") from None
+        raise InvalidRequest(f"{name} is not valid JSON: {error}") from None
     if not isinstance(value, dict | list):
-        raise InvalidRequest(f"{flag} must be a JSON object or list")
+        raise InvalidRequest(f"{name} must be a JSON object or list")
     return value
 
 
-def _read(flag: str, path: str) -> str:
+def _read(name: str, path: str) -> str:
     try:
         return Path(path).read_text(encoding="utf-8-sig")
     except UnicodeDecodeError:
-        raise InvalidRequest(f"the file for {flag} is not UTF-8 text") from None
+        raise InvalidRequest(f"the file for {name} is not UTF-8 text") from None
     except OSError as error:
-        raise InvalidRequest(f"{flag} cannot read {path:.200}: {error.strerror}") from None
+        raise InvalidRequest(f"{name} cannot read {path:.200}: {error.strerror}") from None

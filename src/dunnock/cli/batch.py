@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
-from dunnock.cli.options import LlmFlags, ModelSource, PoolerJson, with_flags
+from dunnock.cli.options import LlmFlags, ModelSource, PoolerJson, RayFlags, with_flags
 from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 

@@ -87,7 +87,7 @@ class _Conversation:
         message, settings = {"role": "user", "content": text}, self._settings
         if waiting := self._waiting():
             message |= {"role": "tool", "tool_call_id": waiting[0]["id"]}
-            settings = settings | {"tool_choice": None}  # or a forced call would come for ever
+            settings = settings | {"tool_choice": None}  # or the forced call would repeat forever
         if len(waiting) > 1:
             self.turns.append(message)
             self._ask_for_result()
@@ -126,7 +126,7 @@ class _Conversation:
         room = min(self._params.max_tokens or _ANSWER_ROOM, limit // 4)
         if self._length(turns) <= limit - max(room, self._params.min_tokens, 1):
             return turns
-        # Dropping anything means computing all the rest again, so make it last for some turns.
+        # Dropping turns invalidates the cached prefix, so drop enough to last for several more.
         while len(starts := _starts(turns)) > 1:
             turns = turns[starts[1] :]
             if self._length(turns) <= limit // 2:

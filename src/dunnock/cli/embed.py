@@ -9,9 +9,16 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from dunnock.cli.cluster import RayFlags
 from dunnock.cli.console import notice
-from dunnock.cli.options import EngineFlags, Flags, ModelSource, PoolerJson, with_flags
+from dunnock.cli.options import (
+    EngineFlags,
+    Flags,
+    ModelSource,
+    PoolerJson,
+    RayFlags,
+    flag,
+    with_flags,
+)
 from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 
@@ -22,18 +29,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class VectorFlags(Flags):
-    truncate_prompt_tokens: Annotated[
-        int | None, Option(help="Cut longer texts to this many tokens; -1 is the model's limit.")
-    ] = None
-    prompt_name: Annotated[
-        str | None, Option(help="One of the model's prompts, to put before each text.")
-    ] = None
-    prompt: Annotated[str | None, Option(help="Or a prompt of your own.")] = None
-    dimensions: Annotated[int | None, Option(help="Keep a vector's first values.")] = None
-    use_activation: Annotated[
-        bool | None,
-        Option("--normalize/--no-normalize", help="By default, as the model's files say."),
-    ] = None
+    truncate_prompt_tokens: int | None = flag(
+        "Cut longer texts to this many tokens; -1 is the model's limit."
+    )
+    prompt_name: str | None = flag("One of the model's prompts, to put before each text.")
+    prompt: str | None = flag("Or a prompt of your own.")
+    dimensions: int | None = flag("Keep a vector's first values.")
+    use_activation: bool | None = flag(
+        "By default, as the model's files say.", "--normalize/--no-normalize"
+    )
 
 
 @with_flags
@@ -66,7 +70,7 @@ def embed(
 ) -> None:
     """Write a vector for each row of a file. A bad row keeps its place. It can be resumed."""
     from dunnock.jobs import texts
-    from dunnock.jobs.vectors import Draft, check_output
+    from dunnock.jobs.vectors import VectorDraft, check_output
     from dunnock.progress import track
     from dunnock.writing import replacing
 
@@ -86,7 +90,7 @@ def embed(
             options = {**flags.given(), "pooler_config": pooler_config}
             options |= {"truncate": truncate, "embed_options": vectors.given()}
             with _embedder(model, options, cluster) as embedder:
-                draft = Draft(partial, output.suffix, embedder.dimensions, embedder.identity)
+                draft = VectorDraft(partial, output.suffix, embedder.dimensions, embedder.identity)
                 with closing(draft.fill(rows, embedder.embed_rows)) as outcomes:
                     for line, why in track(outcomes, "Embedding", _lines_in(file)):
                         if why is not None:

@@ -35,7 +35,9 @@ def info(
 
 
 def _rows(summary: "Summary") -> dict[str, str]:
-    types = (f"{kind} {_size(size)}" for kind, size in summary.tensor_types.items())
+    from rich.filesize import decimal
+
+    types = (f"{kind} {decimal(size)}" for kind, size in summary.tensor_types.items())
     bits = 8 * summary.weight_bytes / summary.parameters
     window = f", sliding window {summary.sliding_window:,}" if summary.sliding_window else ""
     return {
@@ -43,17 +45,11 @@ def _rows(summary: "Summary") -> dict[str, str]:
         "Format": summary.format,
         "Family": summary.family,
         "Parameters": f"{summary.parameters:,}",
-        "Weights": f"{_size(summary.weight_bytes)}, {bits:.2f} bits each",
+        "Weights": f"{decimal(summary.weight_bytes)}, {bits:.2f} bits each",
         "Types": ", ".join(types),
         "Layers": f"{summary.layers}, of width {summary.hidden_size:,}",
         "Heads": f"{summary.heads} query and {summary.kv_heads} KV, of size {summary.head_size}",
         "Vocabulary": f"{summary.vocabulary:,}" + (", tied" if summary.tied_embeddings else ""),
         "Context": f"{summary.max_model_len:,} tokens{window}",
-        "KV cache": f"{_size(summary.kv_bytes_per_token)} a token at 16 bits",
+        "KV cache": f"{decimal(summary.kv_bytes_per_token)} a token at 16 bits",
     }
-
-
-def _size(count: int) -> str:
-    from rich.filesize import decimal
-
-    return decimal(count)

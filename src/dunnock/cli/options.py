@@ -28,6 +28,11 @@ PoolerJson = Annotated[
 System = Annotated[str | None, Option(help="A system message to start with.")]
 
 
+def flag(description: str, *names: str, metavar: str | None = None) -> Any:
+    """A field of `Flags`. It is None unless the flag is given."""
+    return Option(None, *names, help=description, metavar=metavar)
+
+
 @dataclass(frozen=True)
 class Flags:
     """A group of flags. A command takes one as a parameter, under `@with_flags`."""
@@ -39,72 +44,52 @@ class Flags:
 
 @dataclass(frozen=True)
 class ModelFlags(Flags):
-    backend: Annotated[
-        str | None, Option(help="cpu (the default), torch, llamacpp or reference.")
-    ] = None
-    device: Annotated[str | None, Option(help="The device that the backend runs on.")] = None
-    precision: Annotated[
-        str | None, Option(help="auto (the default), f32, bf16, q8_0 or q4_0.")
-    ] = None
-    threads: Annotated[int | None, Option(help="By default, one for each fast core.")] = None
-    max_model_len: Annotated[
-        int | None, Option(help="The most tokens in prompt and answer together.")
-    ] = None
-    kv_type: Annotated[str | None, Option(help="auto (the default), f16, f32 or q8_0.")] = None
+    backend: str | None = flag("cpu (the default), torch, llamacpp or reference.")
+    device: str | None = flag("The device that the backend runs on.")
+    precision: str | None = flag("auto (the default), f32, bf16, q8_0 or q4_0.")
+    threads: int | None = flag("By default, one for each fast core.")
+    max_model_len: int | None = flag("The most tokens in prompt and answer together.")
+    kv_type: str | None = flag("auto (the default), f16, f32 or q8_0.")
 
 
 @dataclass(frozen=True)
 class EngineFlags(ModelFlags):
-    max_concurrent: Annotated[
-        int | None, Option(help="The most requests that run at once; 16 by default.")
-    ] = None
-    kv_cache_tokens: Annotated[
-        int | None, Option(help="The KV cache's capacity, over all requests.")
-    ] = None
+    max_concurrent: int | None = flag("The most requests that run at once; 16 by default.")
+    kv_cache_tokens: int | None = flag("The KV cache's capacity, over all requests.")
 
 
 @dataclass(frozen=True)
 class LlmFlags(EngineFlags):
-    speculate: Annotated[
-        str | None, Option(help="Draft tokens ahead: auto (the default), ngram or off.")
-    ] = None
-    draft_model: Annotated[
-        str | None, Option(metavar="MODEL", help="A smaller model to draft tokens with.")
-    ] = None
+    speculate: str | None = flag("Draft tokens ahead: auto (the default), ngram or off.")
+    draft_model: str | None = flag("A smaller model to draft tokens with.", metavar="MODEL")
+
+
+@dataclass(frozen=True)
+class RayFlags(Flags):
+    ray: str | None = flag("Run on this Ray cluster: HOST:PORT or auto.", metavar="ADDRESS")
+    replicas: int | None = flag("The number of engines on Ray; one for each node by default.")
+
+    def __post_init__(self) -> None:
+        if self.ray is None and self.replicas is not None:
+            raise InvalidRequest("--replicas needs --ray")
 
 
 @dataclass(frozen=True)
 class SamplingFlags(Flags):
-    max_tokens: Annotated[int | None, Option(help="The longest answer.")] = None
-    min_tokens: Annotated[int | None, Option(help="The shortest answer.")] = None
-    temperature: Annotated[float | None, Option(help="0 always takes the likeliest token.")] = None
-    top_k: Annotated[int | None, Option(help="Keep this many tokens; 0 keeps all.")] = None
-    top_p: Annotated[float | None, Option(help="Keep tokens up to this total probability.")] = None
-    min_p: Annotated[
-        float | None, Option(help="Keep tokens at least this share as likely as the best.")
-    ] = None
-    seed: Annotated[int | None, Option(help="Makes sampling repeatable.")] = None
-    stop: Annotated[
-        list[str] | None, Option(metavar="TEXT", help="End at this text. Repeatable.")
-    ] = None
-    stop_token_ids: Annotated[
-        list[int] | None, Option(metavar="ID", help="End at this token. Repeatable.")
-    ] = None
-    ignore_eos: Annotated[
-        bool, Option("--ignore-eos", help="Go on past the model's end tokens.")
-    ] = False
-    repetition_penalty: Annotated[
-        float | None, Option(help="Above 1, discourages tokens of the prompt and answer.")
-    ] = None
-    presence_penalty: Annotated[
-        float | None, Option(help="Subtracted from each token in the answer.")
-    ] = None
-    frequency_penalty: Annotated[
-        float | None, Option(help="Subtracted each time a token is in the answer.")
-    ] = None
-    logit_bias: Annotated[
-        list[str] | None, Option(metavar="ID=BIAS", help="Added to a token's logit. Repeatable.")
-    ] = None
+    max_tokens: int | None = flag("The longest answer.")
+    min_tokens: int | None = flag("The shortest answer.")
+    temperature: float | None = flag("0 always takes the likeliest token.")
+    top_k: int | None = flag("Keep this many tokens; 0 keeps all.")
+    top_p: float | None = flag("Keep tokens up to this total probability.")
+    min_p: float | None = flag("Keep tokens at least this share as likely as the best.")
+    seed: int | None = flag("Makes sampling repeatable.")
+    stop: list[str] | None = flag("End at this text. Repeatable.", metavar="TEXT")
+    stop_token_ids: list[int] | None = flag("End at this token. Repeatable.", metavar="ID")
+    ignore_eos: bool | None = flag("Go on past the model's end tokens.", "--ignore-eos")
+    repetition_penalty: float | None = flag("Above 1, discourages tokens of the prompt and answer.")
+    presence_penalty: float | None = flag("Subtracted from each token in the answer.")
+    frequency_penalty: float | None = flag("Subtracted each time a token is in the answer.")
+    logit_bias: list[str] | None = flag("Added to a token's logit. Repeatable.", metavar="ID=BIAS")
 
     def params(self, **more: Any) -> "SamplingParams":
         from dunnock.sampling.params import SamplingParams
@@ -129,16 +114,16 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
     parameters = [parameter for name, parameter in own.items() if name not in groups]
     parameters += [
         inspect.Parameter(
-            flag.name, inspect.Parameter.KEYWORD_ONLY, default=flag.default, annotation=flag.type
+            each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type
         )
         for group in groups.values()
-        for flag in fields(group)
+        for each in fields(group)
     ]
 
     @functools.wraps(command)
     def gather(**values: Any) -> None:
         gathered = {
-            name: group(**{flag.name: values.pop(flag.name) for flag in fields(group)})
+            name: group(**{each.name: values.pop(each.name) for each in fields(group)})
             for name, group in groups.items()
         }
         command(**values, **gathered)

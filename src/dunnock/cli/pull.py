@@ -19,5 +19,5 @@ def pull(model: ModelSource, backend: Annotated[str, Option(help=_BACKEND)] = "c
     is_ours = find_backend(backend).name in ("cpu", "reference", "torch")
     preflight = partial(read_network, config=ModelConfig()) if is_ours else None
     path = locate(model, refresh=True, preflight=preflight)
-    open_checkpoint(path, weights=is_ours or path.is_dir())  # so that a damaged download shows now
+    open_checkpoint(path, weights=is_ours or path.is_dir())  # this finds a damaged download
     print(path)

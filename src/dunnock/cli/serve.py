@@ -8,41 +8,32 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from dunnock.cli.cluster import RayFlags
-from dunnock.cli.options import Flags, LlmFlags, PoolerJson, with_flags
+from dunnock.cli.options import Flags, LlmFlags, PoolerJson, RayFlags, flag, with_flags
 
 _KEY_VARIABLE = "DUNNOCK_API_KEY"
 
 
 @dataclass(frozen=True)
 class ServerFlags(Flags):
-    host: Annotated[str | None, Option(help="The address; 127.0.0.1 by default.")] = None
-    port: Annotated[int | None, Option(help="8000 by default; 0 takes a free one.")] = None
-    api_key: Annotated[
-        str | None, Option(help=f"Guards every route but /health. Or set {_KEY_VARIABLE}.")
-    ] = None
-    allowed_hosts: Annotated[
-        list[str] | None,
-        Option("--allowed-host", metavar="NAME", help="Accept this Host header. Repeatable."),
-    ] = None
-    cors_origins: Annotated[
-        list[str] | None,
-        Option("--cors-origin", metavar="URL", help="Let this site's pages call. Repeatable."),
-    ] = None
-    max_body_bytes: Annotated[int | None, Option(help="The largest body; 4 MiB by default.")] = None
-    drain_seconds: Annotated[
-        int | None, Option(help="The time that requests get to finish on SIGTERM; 30 by default.")
-    ] = None
+    host: str | None = flag("The address; 127.0.0.1 by default.")
+    port: int | None = flag("8000 by default; 0 takes a free one.")
+    api_key: str | None = flag(f"Guards every route but /health. Or set {_KEY_VARIABLE}.")
+    allowed_hosts: list[str] | None = flag(
+        "Accept this Host header. Repeatable.", "--allowed-host", metavar="NAME"
+    )
+    cors_origins: list[str] | None = flag(
+        "Let this site's pages call. Repeatable.", "--cors-origin", metavar="URL"
+    )
+    max_body_bytes: int | None = flag("The largest body; 4 MiB by default.")
+    drain_seconds: int | None = flag(
+        "The time that requests get to finish on SIGTERM; 30 by default."
+    )
 
 
 @dataclass(frozen=True)
 class ServedFlags(LlmFlags):
-    max_queue_size: Annotated[
-        int | None, Option(help="The most requests that wait for a model; 1024 by default.")
-    ] = None
-    truncate: Annotated[
-        bool | None, Option("--truncate", help="On the pooling routes, cut over-long inputs.")
-    ] = None
+    max_queue_size: int | None = flag("The most requests that wait for a model; 1024 by default.")
+    truncate: bool | None = flag("On the pooling routes, cut over-long inputs.", "--truncate")
 
 
 @with_flags
@@ -66,7 +57,7 @@ def serve(
     from dunnock.server.config import model_entries
     from dunnock.server.settings import ServerSettings
 
-    # An empty variable is refused and not taken as unset, which would leave the server open.
+    # An empty variable is refused, since treating it as unset would leave the server open.
     settings = ServerSettings(**{"api_key": os.environ.get(_KEY_VARIABLE), **server.given()})
     entries = model_entries(models or (), flags.given(), config)
     if pooler_config is not None:

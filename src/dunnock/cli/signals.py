@@ -37,7 +37,7 @@ def stoppable() -> Iterator[None]:
     try:
         with ExitStack() as undo:
             for number, default in _DEFAULTS.items():
-                if signal.getsignal(number) == default:  # a background job ignores Ctrl-C
+                if signal.getsignal(number) == default:  # it differs where the signal is ignored
                     signal.signal(number, interrupt)
                     undo.callback(signal.signal, number, default)
             sys.unraisablehook = retry

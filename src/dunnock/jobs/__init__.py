@@ -1,1 +1,1 @@
-"""Files of work, read and written a row at a time."""
+"""Batch jobs over files of requests or texts, on one machine or on Ray."""

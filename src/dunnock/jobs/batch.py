@@ -1,4 +1,4 @@
-"""A file of requests, from wherever its output has got to."""
+"""Answers a file of requests, resuming after the results that its output already has."""
 
 import json
 import sqlite3
@@ -13,10 +13,11 @@ from dunnock.jobs.batch_output import Output, request_key
 from dunnock.jobs.responder import Reply, RouteCall
 from dunnock.progress import track
 
-Respond = Callable[[Iterable[RouteCall]], Generator[Reply, None, None]]
+Replies = Callable[[Iterable[RouteCall]], Generator[Reply, None, None]]
 
-# A row for each line of the input. `custom_id` is JSON, and null unless the line is its first use.
-# `repeat` is then 0. `failed` is null until the line has a result.
+# The table has a row for each line of the input. The first line to use a `custom_id` has it, as
+# JSON, and a `repeat` of 0. In others it is null, and `repeat` numbers the equal lines from 1.
+# `failed` is null until the line has a result.
 _TABLE = """
     CREATE TABLE requests (
         line INTEGER PRIMARY KEY, key TEXT UNIQUE, custom_id TEXT UNIQUE,
@@ -26,8 +27,8 @@ _TABLE = """
 """
 
 
-class Job:
-    """Knows which lines have results. That is kept on disk, so memory does not grow with them."""
+class BatchJob:
+    """Tracks which lines have results, on disk, so that memory does not grow with the input."""
 
     def __init__(self, path: Path, index: sqlite3.Connection) -> None:
         self._path = path
@@ -62,12 +63,12 @@ class Job:
             mark = "UPDATE requests SET failed = ? WHERE key = ? AND failed IS NULL"
             if not self._index.execute(mark, [stored.failed, stored.request_key]).rowcount:
                 why = f"answers no request in {self._path}, or answers one a second time"
-                raise output.foreign(stored.line, why)
+                raise output.refusal(stored.line, why)
             self._count(stored.failed)
-        output.mend()
+        output.drop_torn_line()
 
-    def run(self, output: Output, respond: Respond) -> None:
-        """Give every line that lacks one its result."""
+    def run(self, output: Output, respond: Replies) -> None:
+        """Write a result for every line that lacks one."""
         with closing(respond(self._requests(output))) as replies:
             for reply in track(replies, "Answering", self.total - self.done):
                 query = "SELECT key, custom_id FROM requests WHERE line = ?"
@@ -77,7 +78,7 @@ class Job:
             raise self._changed()
 
     def _requests(self, output: Output) -> Iterator[RouteCall]:
-        """The lines that are still to do. One with a fault gets its result here."""
+        """The requests that still need a result. An invalid line gets its error written here."""
         for line in request_lines(self._path):
             query = "SELECT key, repeat, failed FROM requests WHERE line = ? AND digest = ?"
             row = self._index.execute(query, [line.line, request_key(line.text)]).fetchone()
@@ -110,13 +111,13 @@ class Job:
 
 
 @contextmanager
-def open_job(path: Path) -> Iterator[Job]:
+def open_job(path: Path) -> Iterator[BatchJob]:
     if path.exists() and not path.is_file():
         raise InvalidRequest(f"the input is read twice, so it must be a file, unlike {path}")
     try:
-        # With no name, SQLite keeps 2 MB in memory and the rest in a file that outlives no crash.
+        # With no name, SQLite keeps 2 MB in memory and the rest in a self-deleting file.
         with closing(sqlite3.connect("")) as index:
             index.execute("PRAGMA journal_mode = OFF")
-            yield Job(path, index)
+            yield BatchJob(path, index)
     except sqlite3.OperationalError as error:
         raise OSError(f"cannot keep an index in the temporary folder (TMPDIR): {error}") from None

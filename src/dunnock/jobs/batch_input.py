@@ -17,8 +17,8 @@ _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)+")')
 
 
 @dataclass(frozen=True)
-class Entry:
-    """A request, or else a `fault`."""
+class InputLine:
+    """A line's request, or the `fault` that makes it invalid."""
 
     custom_id: str | None = None
     url: str = ""
@@ -27,7 +27,7 @@ class Entry:
 
 
 def request_lines(path: Path) -> Iterator[Row]:
-    """The lines that are not blank, without what an editor may have put around them."""
+    """The lines that are not blank, stripped of spaces and byte-order marks."""
     with open_text(path) as file:
         for line in read_lines(file, kept=4096):
             # Files that were joined end to end have a byte-order mark at each seam.
@@ -36,9 +36,9 @@ def request_lines(path: Path) -> Iterator[Row]:
                 yield line._replace(text=text)
 
 
-def read_entry(line: Row) -> Entry:
+def read_entry(line: Row) -> InputLine:
     if line.error:
-        return Entry(_leading_id(line.text), fault=("line_too_long", line.error))
+        return InputLine(_leading_id(line.text), fault=("line_too_long", line.error))
     repeated: list[str] = []
 
     def noting_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -53,18 +53,18 @@ def read_entry(line: Row) -> Entry:
     try:
         fields = json.loads(line.text, object_pairs_hook=noting_repeats)
         if not isinstance(fields, dict):
-            return Entry(fault=("invalid_json_line", "the line must be one JSON object"))
+            return InputLine(fault=("invalid_json_line", "the line must be one JSON object"))
         body = json.dumps(fields.get("body"), separators=(",", ":"))
     except (ValueError, RecursionError) as error:
         cause = error.msg if isinstance(error, json.JSONDecodeError) else "it is too deep or large"
-        return Entry(fault=not_utf8 or ("invalid_json_line", f"it is not valid JSON: {cause}"))
+        return InputLine(fault=not_utf8 or ("invalid_json_line", f"it is not valid JSON: {cause}"))
     custom_id = fields.get("custom_id")
     if not isinstance(custom_id, str) or not custom_id:
         why = f"custom_id must be a string that is not empty, not {shown(custom_id)}"
-        return Entry(fault=("invalid_custom_id", why))
+        return InputLine(fault=("invalid_custom_id", why))
     if fault := not_utf8 or _fault(fields, repeated):
-        return Entry(custom_id, fault=fault)
-    return Entry(custom_id, fields["url"], body)
+        return InputLine(custom_id, fault=fault)
+    return InputLine(custom_id, fields["url"], body)
 
 
 def _fault(fields: dict[str, Any], repeated: list[str]) -> tuple[str, str] | None:

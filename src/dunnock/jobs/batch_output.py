@@ -23,7 +23,7 @@ from dunnock.writing import locked, write_all
 _PREFIX = "batch_req_1_"
 _ID = re.compile(r"batch_req_(\d{1,4})_(\w+)_(\w+)", re.ASCII)
 _OPENING = f'{{"id":"{_PREFIX}'.encode()
-_SYNC_SECONDS = 5  # of results, at most, that a power cut can lose
+_SYNC_SECONDS = 5  # a power cut loses at most this many seconds of results
 
 
 class Stored(NamedTuple):
@@ -33,7 +33,7 @@ class Stored(NamedTuple):
 
 
 def model_key(identity: bytes, pooler_config: str | None) -> str:
-    """The same for models that give the same answers."""
+    """A key shared by models that give the same answers."""
     config = "" if pooler_config is None else json.dumps(json.loads(pooler_config), sort_keys=True)
     return hashlib.sha256(identity + config.encode()).hexdigest()[:12]
 
@@ -58,7 +58,7 @@ class Output:
             lines.seek(0)
             start = lines.read(4096).strip(b"\0\xef\xbb\xbf \r\n")
             if _PREFIX[:-2].encode() not in start and not _OPENING.startswith(start):
-                raise self.foreign(1, "is not a result of dunnock batch")
+                raise self.refusal(1, "is not a result of dunnock batch")
             lines.seek(0)
             for number, line in enumerate(lines, 1):
                 is_ended = line.endswith(b"\n")
@@ -68,27 +68,27 @@ class Output:
                     except (ValueError, RecursionError):
                         if not is_ended and (self._whole or _is_torn(line)):
                             return
-                        raise self.foreign(number, "is not valid JSON") from None
+                        raise self.refusal(number, "is not valid JSON") from None
                     yield self._stored(number, result)
                 self._whole += len(line)
                 self._lacks_newline = not is_ended
 
     def _stored(self, number: int, result: object) -> Stored:
         if not isinstance(result, dict) or not (found := _ID.fullmatch(str(result.get("id")))):
-            raise self.foreign(number, "is not a result of dunnock batch")
+            raise self.refusal(number, "is not a result of dunnock batch")
         if not found[0].startswith(_PREFIX):
-            raise self.foreign(number, "is from a later release of dunnock")
+            raise self.refusal(number, "is from a later release of dunnock")
         if found[2] != self._model:
-            raise self.foreign(number, "is from another model, --precision or --pooler-config")
+            raise self.refusal(number, "is from another model, --precision or --pooler-config")
         return Stored(number, found[3], result.get("error") is not None)
 
-    def foreign(self, line: int, why: str) -> InvalidRequest:
+    def refusal(self, line: int, why: str) -> InvalidRequest:
         return InvalidRequest(
             f"line {line} of {self._path} {why}. The file is unchanged; choose another output"
         )
 
-    def mend(self) -> None:
-        """Drop a torn last line. Call this once all of `stored` has been accepted."""
+    def drop_torn_line(self) -> None:
+        """Call this once every result in `stored` has been accepted."""
         self._file.truncate(self._whole)
         if self._lacks_newline:
             self._append("\n")

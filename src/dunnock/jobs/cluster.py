@@ -29,7 +29,7 @@ class Placement:
 
 @contextmanager
 def joined(address: str, replicas: int | None, options: Mapping[str, Any]) -> Iterator[Placement]:
-    """Be a driver of the cluster at `address`, whose failures come out as typed errors."""
+    """Be a driver of the cluster at `address`, and turn Ray's errors into dunnock's."""
     if find_spec("ray") is None:
         raise InvalidRequest(
             "--ray needs Ray, which is not installed: "
@@ -57,7 +57,7 @@ def joined(address: str, replicas: int | None, options: Mapping[str, Any]) -> It
 def place(
     nodes: list[Mapping[str, float]], replicas: int | None, options: Mapping[str, Any]
 ) -> Placement:
-    """By default an engine for each node, or for each GPU, with as many CPUs as all can have."""
+    """By default, each node or GPU gets an engine. All engines get equal shares of the CPUs."""
     gpus = int(str(options.get("device")).startswith("cuda"))
 
     def room(cpus: int) -> list[int]:

@@ -17,7 +17,7 @@ from dunnock.pooling.work import Item
 class Embedded(NamedTuple):
     line: int
     vector: Floats | None  # [dimensions]
-    error: str | None = None  # why there is none
+    error: str | None = None  # why there is no vector
 
 
 class Embedder:
@@ -39,7 +39,7 @@ class Embedder:
         chosen = {"truncate_prompt_tokens": cut, **(embed_options or {})}
         self._task = llm.pooler.task("embed", **chosen)
         self.dimensions = self._task.size
-        # The same for embedders that give the same vectors, so threads are no part of it.
+        # Embedders that give the same vectors share an identity, so it leaves out the threads.
         weights = llm.model.identity, llm.model.recipe, llm.model.config.backend
         settings = llm.pooler_config, llm.max_model_len, options.get("kv_type"), chosen
         self.identity = hashlib.sha256(repr((weights, settings)).encode()).hexdigest()

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import pyarrow
 import ray
 
+from dunnock.checks import valid_unicode
 from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.embedding import Embedded, Embedder
 from dunnock.jobs.lines import Row
@@ -22,13 +23,13 @@ _FIRST_ROWS, _MOST_ROWS = 16, 256
 
 
 class RayResponder:
-    """The twin of `Responder`."""
+    """A `Responder` whose engines run on Ray."""
 
     def __init__(self, placement: Placement, model: str, options: Mapping[str, Any]) -> None:
         source, given = portable(model), portable_options(options)
         self._placement = placement
         self._make = lambda: RespondStage(source, name=model, **placement.options(given))
-        self.identity = ask(
+        self.identity = run_once(
             placement, lambda: Responder(model, source, placement.options(given)).identity
         )
 
@@ -41,20 +42,18 @@ class RayResponder:
 
 
 class RayEmbedder:
-    """The twin of `Embedder`."""
+    """An `Embedder` whose engines run on Ray."""
 
     def __init__(self, placement: Placement, model: str, options: Mapping[str, Any]) -> None:
         source, given = portable(model), portable_options(options)
-
-        def make() -> EmbedStage:
-            return EmbedStage(source, **placement.options(given))
 
         def describe() -> tuple[int, str]:
             embedder = Embedder(source, **placement.options(given))
             return embedder.dimensions, embedder.identity
 
-        self._placement, self._make = placement, make
-        self.dimensions, self.identity = ask(placement, describe)
+        self._placement = placement
+        self._make = lambda: EmbedStage(source, **placement.options(given))
+        self.dimensions, self.identity = run_once(placement, describe)
 
     def embed_rows(self, rows: Iterable[Row]) -> Iterator[Embedded]:
         records = map(_record, rows)
@@ -67,15 +66,15 @@ class RayEmbedder:
 
 def _record(row: Row) -> dict[str, Any]:
     try:
-        (row.error or row.text).encode()
-    except UnicodeEncodeError:  # which Arrow cannot hold
-        row = Row(row.line, error="the text has a lone surrogate, which is not valid Unicode")
+        valid_unicode("the text", row.error or row.text, ValueError)
+    except ValueError as error:  # Arrow could not hold the text
+        row = Row(row.line, error=str(error))
     return {"line": row.line, "text": "" if row.error else row.text, "fault": row.error or ""}
 
 
-def ask(placement: Placement, question: Callable[[], T]) -> T:
+def run_once(placement: Placement, call: Callable[[], T]) -> T:
     """Load the model once on a worker, so that a bad one is refused before Ray retries it."""
-    task = ray.remote(max_calls=1, **placement.resources())(lambda: question())
+    task = ray.remote(max_calls=1, **placement.resources())(lambda: call())
     answer: T = ray.get(task.remote())
     return answer
 
@@ -84,18 +83,18 @@ def _mapped(
     placement: Placement,
     make: Callable[[], Callable[[Columns], Columns]],
     rows: Iterator[dict[str, Any]],
-    spent: tuple[str, ...],
+    dropped: tuple[str, ...],
     *,
     in_order: bool,
 ) -> Iterable[Columns]:
-    """Blocks of results, without the `spent` columns."""
+    """Blocks of results, without the `dropped` columns."""
 
     class Engine:
         def __init__(self) -> None:
             self._stage = make()
 
         def __call__(self, batch: Columns) -> Columns:
-            return {name: each for name, each in self._stage(batch).items() if name not in spent}
+            return {name: each for name, each in self._stage(batch).items() if name not in dropped}
 
     blocks: list[Any] = []  # in Ray's object store, which spills to disk
     while block := [*islice(rows, min(_MOST_ROWS, _FIRST_ROWS + 4 * len(blocks)))]:

@@ -1,7 +1,7 @@
 """`dunnock serve` on Ray Serve.
 
-This process keeps the port and every guard. What a route would do with its models, it asks of a
-replica instead, so Ray's own HTTP proxy is not needed.
+This process keeps the port and every guard. It forwards each request's body to a
+replica, so Ray's own HTTP proxy is not needed.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from ray.serve.exceptions import BackPressureError, RayServeException
 from dunnock.errors import InferenceError, SchedulerError
 from dunnock.jobs.affinity import prefix_key
 from dunnock.jobs.cluster import Placement, portable, portable_options
-from dunnock.jobs.ray_data import ask
+from dunnock.jobs.ray_data import run_once
 from dunnock.server.errors import SHUTTING_DOWN, ApiError, api_error
 from dunnock.server.models import DEFAULT_QUEUE_SIZE, ModelEntry, Models, load_models
 from dunnock.server.route import Route, Stream, respond
@@ -110,7 +110,7 @@ class _Replicas(Models):
         return reply
 
     async def _check_health(self) -> None:
-        """Asks Ray and not a replica, which may be too busy to be asked."""
+        """Asks Ray, since a replica may be too busy to answer."""
         found = (await asyncio.to_thread(serve.status)).applications.get(self._application)
         deployments = found.deployments.values() if found else ()
         if not any(each.replica_states.get("RUNNING") for each in deployments):
@@ -122,7 +122,7 @@ class _Replicas(Models):
 
 
 async def _next(messages: Any) -> Any:
-    """None at a stream's start and at its end."""
+    """A replica's next reply or event. None marks the start of a stream, and its end."""
     try:
         kind, value = await anext(messages)
     except StopAsyncIteration:
@@ -151,7 +151,7 @@ def serve_replicas(
         replace(each, source=portable(each.source), options=portable_options(each.options))
         for each in entries
     ]
-    ask(placement, lambda: _load(entries, placement) and None)
+    run_once(placement, lambda: _load(entries, placement) and None)
     deployment = serve.deployment(
         Replica,
         num_replicas=placement.replicas,

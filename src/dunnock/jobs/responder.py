@@ -1,4 +1,4 @@
-"""The server's routes without the server, for a stream of requests."""
+"""The server's routes without the server, for any number of requests."""
 
 import asyncio
 from asyncio import FIRST_COMPLETED
@@ -11,8 +11,9 @@ from dunnock.errors import InvalidRequest, SchedulerError
 from dunnock.server.encoding import to_json
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.models import ModelEntry, load_models
+from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Stream, new_request_id, respond
-from dunnock.server.routes import ROUTES, dialect_of
+from dunnock.server.routes import ROUTES
 from dunnock.stopping import WAKE_SECONDS, deferring_signals
 
 _ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
@@ -20,7 +21,7 @@ _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
 
 
 class RouteCall(NamedTuple):
-    key: int  # the caller's, to tell the replies apart
+    key: int  # chosen by the caller, to tell the replies apart
     url: str
     body: str  # JSON
 
@@ -33,10 +34,10 @@ class Reply(NamedTuple):
 
 
 class Responder:
-    """One model, and an event loop that turns while its caller waits for a reply."""
+    """One model, and an event loop that runs while its caller waits for a reply."""
 
     def __init__(self, name: str, source: str, options: Mapping[str, Any]) -> None:
-        # `replies` bounds the queue, so that no request is ever refused for want of room.
+        # `replies` bounds the queue, so the engine needs no limit that could refuse a request.
         self._models = load_models([ModelEntry(name, source, {**options, "max_queue_size": None})])
         self._llm = next(iter(self._models)).llm
         self._most_open = max(_LEAST_OPEN, 2 * options.get("max_concurrent", 0))
@@ -44,7 +45,7 @@ class Responder:
         self.identity = self._llm.model.identity
 
     def replies(self, requests: Iterable[RouteCall]) -> Generator[Reply, None, None]:
-        """As they finish, reading only a little ahead. Raises if the engine dies."""
+        """Replies as they finish. It reads only a little ahead, and raises if the engine dies."""
         waiting, loop = iter(requests), self._runner.get_loop()
         running: set[asyncio.Task[Reply]] = set()
         try:
@@ -57,7 +58,7 @@ class Responder:
                     first = asyncio.wait(running, timeout=WAKE_SECONDS, return_when=FIRST_COMPLETED)
                     done, running = self._runner.run(first)
                 for reply in sorted(task.result() for task in done):
-                    # That is no verdict on the request, which a later run should try again.
+                    # The engine's death is not stored as a result, so a later run tries again.
                     if reply.status >= 500 and self._llm.failure:
                         raise SchedulerError(self._llm.failure)
                     yield reply
@@ -79,8 +80,7 @@ class Responder:
             return Reply(request.key, request_id, 200, "".join(reply))
         except Exception as error:
             told = api_error(error, request_id)
-            text = to_json(dialect_of(request.url).error_body(told))
-            return Reply(request.key, request_id, told.status, text)
+            return Reply(request.key, request_id, told.status, to_json(OPENAI.error_body(told)))
 
     def close(self) -> None:
         with deferring_signals(), self._runner:

@@ -44,7 +44,7 @@ class RespondStage:
 
 
 class EmbedStage:
-    """From the texts in `column` to `embedding` and `error`, which is empty unless that is NaN.
+    """From the texts in `column` to `embedding` and `error`. A row with an error has NaNs.
 
     `embed_options` are those of `LLM.embed`. `options` are `LLM`'s.
     """

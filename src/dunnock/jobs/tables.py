@@ -92,7 +92,7 @@ def _rows(lines: Iterator[Row], header: _Header) -> Iterator[Row]:
 def _records(lines: Iterator[Row], header: _Header) -> Iterator[tuple[Row, list[str] | str]]:
     """Each record's first line, with its cells or its error.
 
-    A broken record costs only its first line: a quote that never closes takes no rows with it.
+    Reading resumes after a broken record's first line, so an unclosed quote swallows no rows.
     """
     again: deque[Row] = deque()
     taken: list[Row] = []

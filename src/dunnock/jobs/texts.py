@@ -37,7 +37,7 @@ def open_text(path: Path | int, encoding: str | None = None) -> TextIO:
 def read_texts(
     file: TextIO, kind: str, *, column: str | None = None, separator: str | None = None
 ) -> Iterator[Row]:
-    """A row for each text, good or bad. What spoils the whole file is raised at once."""
+    """A row for each text, good or bad. An error that concerns the whole file is raised at once."""
     one_of("format", kind, FORMATS, InvalidRequest)
     separator = {"tab": "\t", "\\t": "\t"}.get(separator or "", separator)
     if separator is not None and (kind != "csv" or len(separator) != 1 or separator in '"\r\n'):

@@ -77,8 +77,8 @@ def check_output(path: Path) -> None:
         raise InvalidRequest(f"the output must be a file in a folder that exists, unlike {path}")
 
 
-class Draft:
-    """The entries so far. `job` is the same for runs that give a row the same vector."""
+class VectorDraft:
+    """The entries so far. Runs that give the same vectors have the same `job`."""
 
     def __init__(self, path: Path, suffix: str, dimensions: int, job: str) -> None:
         self.count = 0
@@ -102,7 +102,7 @@ class Draft:
         self._journal_path.unlink(missing_ok=True)
 
     def _resume(self, rows: Iterator[Row]) -> Generator[Outcome, None, Iterator[Row]]:
-        """Pass over the rows that have their entries, and return the others."""
+        """Skip the rows that have their entries, and return the others."""
         if not self._path.exists():
             return rows
         self._journal_path.touch()
