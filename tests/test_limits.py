@@ -136,9 +136,8 @@ TRIALS = {
     "Alternatives and repetitions in a grammar's rules, apart from its terminals": lambda rig, n: (
         rig.generate(grammar="start: " + "A|" * n + 'A\nA: "a"')
     ),
-    "Bytes that repeating rules force in a row": lambda rig, n: rig.generate(
-        grammar=f"start: a{{{n // 256}}} /a{{{n % 256}}}/\na: /a{{256}}/".replace("a{256} ", "b b ")
-        + "\nb: a{128}"
+    "Bytes that a JSON Schema forces in a row": lambda rig, n: rig.generate(
+        json_schema={"type": "array", "items": {"const": "a" * 12}, "minItems": n // 16 + 1}
     ),
     "Rules in a GBNF grammar": lambda rig, n: rig.generate(
         grammar="\n".join(f'{name} ::= "a"' for name in ["root", *words(n - 1)])

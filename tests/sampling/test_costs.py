@@ -7,6 +7,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
+import numpy as np
 import pytest
 
 from dunnock import SamplingParams, Tokenizer
@@ -88,6 +89,9 @@ def test_a_costly_constraint_is_refused_before_llguidance_sees_it(tokenizer, con
         {"grammar": "start: /[xy]/ r\nr: T r\nT: /a{20000}/"},
         {"grammar": "start: /[xy]/ r{400}\nr: T{400}\nT: /a*b/ & ~/a{0,2000}b/"},
         {"choices": ["x" + "a" * 100_000, "y"]},
+        {"grammar": 'start: /[xy]/ /a+/ "a"'},
+        {"grammar": 'start: "x" /a+/ "a"'},
+        {"grammar": 'root ::= [xy] more "a" root?\nmore ::= [a]+'},
     ],
 )
 def test_very_long_forced_text_is_masked_token_by_token(tokenizer, constraint):
@@ -101,13 +105,14 @@ def test_long_forced_text_still_comes_at_once(tokenizer):
     assert write(tokenizer, state, "x") == "0" * 5000
 
 
-def test_an_answer_fails_if_its_rules_force_too_much(tokenizer):
-    state = compiled(tokenizer, grammar="start: /[xy]/ r{200}\nr: s{2}\ns: /0{200}/").copy()
+def test_an_answer_fails_if_its_schema_forces_too_much(tokenizer):
+    many = {"type": "array", "items": {"const": "0" * 100}, "minItems": 1000}
+    state = compiled(tokenizer, json_schema={"anyOf": [many, {"type": "null"}]}).copy()
     with pytest.raises(SamplingError, match="forces over 65536 bytes"):
-        write(tokenizer, state, "x")
+        write(tokenizer, state, "[")
 
 
-def test_ordinary_constraints_keep_forced_tokens_and_start_no_process(tokenizer):
+def test_ordinary_constraints_start_no_process(tokenizer):
     plain = [each for each in SCHEMAS if "allOf" not in each]
     constraints = [{"json_schema": each} for each in (*plain, list[Home])]
     constraints += [constraint for constraint, _ in PATTERNS]
@@ -118,7 +123,24 @@ def test_ordinary_constraints_keep_forced_tokens_and_start_no_process(tokenizer)
     ]
     for constraint in constraints:
         found = complexity(tokenizer, **constraint)
-        assert found.may_force and not found.needs_trial, constraint
+        assert not found.needs_trial, constraint
+        assert found.bounds_forced_text or "grammar" in constraint
+
+
+def test_scouting_for_forced_text_changes_no_token(tokenizer):
+    """With a rule around it, a schema is scouted. Alone, llguidance forces its text itself."""
+    for seed, schema in enumerate(SCHEMAS):
+        alone = grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+        inline = json.dumps(json.loads(alone.text)["grammars"][0]["json_schema"])
+        first = compiled(tokenizer, json_schema=schema).copy()
+        second = compiled(tokenizer, grammar=f"start: %json {inline}").copy()
+        chance = np.random.default_rng(seed)
+        while not first.is_complete:
+            mask = first.allowed()
+            assert (mask == second.allowed()).all()
+            token = int(chance.choice(mask.nonzero()[0]))
+            assert first.accept(token) == second.accept(token)
+        assert second.is_complete
 
 
 @pytest.mark.heavy

@@ -7,7 +7,7 @@ Either may come up only in mid-answer, so they must be found by reading the gram
 
 import json
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 from typing import Any, NamedTuple
@@ -18,7 +18,7 @@ MAX_OPTIONAL_PARTS = 1024  # in a row
 MAX_BRANCHES = 16_384  # in a grammar's rules: adding an item to an Earley row searches the row
 MAX_FORCED_BYTES = 1 << 16
 _MAX_WORK = 1 << 22  # regex nodes that one derivative may build
-_MAX_REPEATED_BYTES = 256  # of forced text that rules can repeat, which they do for no fuel
+_MAX_REPEATED_BYTES = 128  # of forced text in a schema that can repeat it, which takes no fuel
 _MAX_LIGHT_SIZE = 1 << 15
 
 # A token that is never closed runs to the end, so that no text is scanned twice.
@@ -79,9 +79,10 @@ class Complexity:
         self._work = 0
         self._branches = 0
         self._longest = 0  # the most bytes that one expression forces
-        self._total = 0  # that all expressions force together
-        self._repeats = False  # whether rules can repeat an expression
-        self._intersects = False
+        self._total = 0  # the bytes that all parts of the schemas force together
+        self._repeats = False  # whether a schema can repeat an expression
+        # Terminals match greedily, so in `start: /a+/ "a"` the first is forced without end.
+        self._has_rules = False
         self._weight = 0  # the cost of compiling, in characters of a plain schema
         self._named: dict[str, _Expression] = {}
         self._regexes: dict[str, _Expression] = {}
@@ -94,13 +95,13 @@ class Complexity:
     @property
     def needs_trial(self) -> bool:
         """Whether compiling might take far more than the grammar's length suggests."""
-        return self._intersects or self._weight + self._work // 64 > _MAX_LIGHT_SIZE
+        return self._weight + self._work // 64 > _MAX_LIGHT_SIZE
 
     @property
-    def may_force(self) -> bool:
-        """Whether forced text is short enough to compute at once."""
-        is_bounded = not self._repeats and self._total <= MAX_FORCED_BYTES // 2
-        return is_bounded or self._longest <= _MAX_REPEATED_BYTES
+    def bounds_forced_text(self) -> bool:
+        """Whether llguidance can be trusted to reach the end of any forced text soon."""
+        is_short = not self._repeats and max(self._total, self._longest) <= MAX_FORCED_BYTES // 2
+        return not self._has_rules and (is_short or self._longest <= _MAX_REPEATED_BYTES)
 
     def _read_schema(self, node: Any, has_pattern: bool) -> None:
         if isinstance(node, str):
@@ -125,20 +126,19 @@ class Complexity:
 
     def _read_lark(self, source: str) -> None:
         definitions = self._definitions(source)
-        self._intersects |= any(("mark", "&") in tokens for tokens in definitions.values())
-        uses = {
-            name: [text for kind, text in tokens if kind == "name"]
-            for name, tokens in definitions.items()
-        }
         rules = [name for name in definitions if not _is_terminal(name)]
-        counts = Counter(["start", *(used for name in rules for used in uses[name])])
-        marks = [text for name in rules for kind, text in definitions[name] if kind == "repeat"]
-        self._repeats |= any(counts[name] > 1 for name in rules) or bool(set(marks) - {"?"})
-        self._branches += len(marks) + sum(definitions[r].count(("operator", "|")) for r in rules)
+        tokens = [token for name in rules for token in definitions[name]]
+        self._has_rules |= sum(kind != "mark" for kind, _ in tokens) > 1
+        self._branches += sum(kind in ("repeat", "operator") for kind, _ in tokens)
         if self._branches > MAX_BRANCHES:
             raise ValueError(f"its rules have over {MAX_BRANCHES} alternatives and repetitions")
-        self._weight += 8 * sum(len(definitions[name]) for name in rules) + 16 * len(definitions)
-        terminals = {name: filter(_is_terminal, uses[name]) for name in uses.keys() - rules}
+        self._weight += 8 * len(tokens) + 16 * len(definitions)
+        terminals = {
+            name: [
+                text for kind, text in definitions[name] if kind == "name" and _is_terminal(text)
+            ]
+            for name in definitions.keys() - rules
+        }
         try:
             order = list(TopologicalSorter(terminals).static_order())
         except CycleError as error:
@@ -147,7 +147,6 @@ class Complexity:
             self._named[name] = self._evaluate(definitions.get(name, ()))
         for name in reversed(rules):  # a rule mostly comes before those that it uses
             rule = self._evaluate(definitions[name])
-            self._total += rule.forced
             self._named[name] = _OPTIONAL if rule.is_optional else _literal(1)
 
     def _definitions(self, source: str) -> dict[str, list[_Token]]:
@@ -157,7 +156,10 @@ class Complexity:
         position, source = 0, source + "\n"
         while match := _LARK_TOKEN.match(source, position):
             kind, position = str(match.lastgroup), match.end()
+            if match[kind] in ("&", "~"):  # whether these match anything can be slow to decide
+                self._weight += _MAX_LIGHT_SIZE
             if kind == "json":
+                self._has_rules = True
                 value, position = json.JSONDecoder().raw_decode(source, position)
                 self._read_schema(value, has_pattern=True)
                 self._weight += _MAX_LIGHT_SIZE * match[kind].startswith("%regex")
@@ -197,7 +199,7 @@ class Complexity:
             if kind == "open":
                 groups.append(([_Expression()] if text == "[" else [], []))
             elif kind == "repeat" and parts:
-                parts[-1] = self._repeat(parts[-1], *_bounds(text))
+                parts[-1] = self._repeat(parts[-1], _least_times(text))
             elif kind == "step" and all(p.is_optional for _, before in groups for p in before):
                 raise ValueError("a rule changes its parameter before it has matched any text")
             elif kind in ("operator", "mark") and text in ("|", "&"):
@@ -224,13 +226,11 @@ class Complexity:
             self._weight += len(text)
         return _literal(len(text.encode()) if kind == "text" else 1)
 
-    def _repeat(self, part: _Expression, least: int, most: int) -> _Expression:
+    def _repeat(self, part: _Expression, least: int) -> _Expression:
         self._spend(part.width)
-        # With an intersection, as in /a*/ & ~/a{0,99}/, an upper bound can force text too.
-        times = max(least, most if self._intersects else 1)
-        self._note_forced(forced := min(part.forced * times, 1 << 40))
+        forced = self._note_forced(min(part.forced * least, 1 << 40))
         is_optional = part.is_optional or not least
-        return _Expression(is_optional, forced if least else 0, 1, part.width + 1, is_optional)
+        return _Expression(is_optional, forced, 1, part.width + 1, is_optional)
 
     def _sequence(self, parts: list[_Expression]) -> _Expression:
         if len(parts) == 1:  # the usual case in a long list of choices
@@ -274,12 +274,9 @@ def _is_terminal(name: str) -> bool:
     return name.lstrip("_")[:1].isupper()
 
 
-def _bounds(repeat: str) -> tuple[int, int]:
-    """The least and the most times that a repetition gives. Without an end, those are equal."""
-    least, *most = (
-        int(each.strip(" \t\n{}~+?*")[:12] or 0) for each in re.split(r",|\.\.", repeat)
-    )
-    return (1, 1) if repeat == "+" else (least, max(least, *most, 0))
+def _least_times(repeat: str) -> int:
+    least = re.split(r",|\.\.", repeat)[0].strip("{}~+?*").strip().lstrip("+0")
+    return 1 if repeat == "+" else int(least[:12] or 0)
 
 
 def _multiplies(node: dict[str, Any]) -> bool:

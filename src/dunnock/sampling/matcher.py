@@ -18,7 +18,7 @@ from llguidance import LLMatcher, LLTokenizer
 from dunnock.errors import SamplingError, StringToTokenError
 from dunnock.sampling import trial
 from dunnock.sampling.complexity import MAX_FORCED_BYTES, Complexity
-from dunnock.sampling.filters import Mask
+from dunnock.sampling.filters import Indices, Mask
 from dunnock.sampling.grammar_cache import GrammarCache
 from dunnock.sampling.grammars import Grammar, in_plain_words, refusal
 from dunnock.stopping import heed_stop
@@ -37,6 +37,7 @@ _BYTES_PER_FUEL = 200  # its measure of the lexer's work
 _BASE_BYTES = 1 << 20
 _MAX_GROWTH = 100 << 20  # after this much, start afresh, well before the lexer runs out of states
 _MEASURE_SECONDS = 0.01  # of matching, between two measurements
+_MAX_SCOUTED_BYTES = 1024
 _CACHED_TEXT_LENGTH = 64
 _TOO_MUCH_FORCED = f"it forces over {MAX_FORCED_BYTES} bytes of text in a row"
 _NO_FORCING = {"name": "-", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
@@ -50,7 +51,7 @@ class _Compiled:
     """What all matchers of one grammar share. Its lexer gains states as any of them is used."""
 
     vocabulary: int
-    may_force: bool
+    byte_tokens: Indices | None  # one for each byte, if the grammar needs `_forced_text_ends`
     compiled_bytes: float
     compiled_fuel: float
     trim_cache: "WeakMethod[Callable[[], None]]"
@@ -68,13 +69,14 @@ class _Compiled:
 class GrammarMatcher:
     """One answer's place in its grammar. Any thread may copy it, but only one may advance it."""
 
-    def __init__(self, matcher: LLMatcher, compiled: _Compiled) -> None:
+    def __init__(self, matcher: LLMatcher, compiled: _Compiled, forces: bool) -> None:
         self._matcher = matcher
         self._compiled = compiled
+        self._forces = forces  # if not, even forced text is masked token by token
         self._overdue = 0.0  # CPU seconds, beyond those that its tokens have earned
 
     def copy(self) -> "GrammarMatcher":
-        return GrammarMatcher(self._matcher.deep_copy(), self._compiled)
+        return GrammarMatcher(self._matcher.deep_copy(), self._compiled, self._forces)
 
     @property
     def is_complete(self) -> bool:
@@ -85,9 +87,13 @@ class GrammarMatcher:
         """[vocabulary]: the tokens that may come next. This alone releases the GIL."""
         start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        mask = np.unpackbits(bits, count=self._compiled.vocabulary, bitorder="little")
+        is_scouted = self._forces and self._compiled.byte_tokens is not None
+        if is_scouted and (forced := self._matcher.compute_ff_tokens()):
+            mask[:] = 0  # as llguidance does when it forces text itself
+            mask[forced[0]] = 1
         self._check(start)
-        count = self._compiled.vocabulary
-        return np.unpackbits(bits, count=count, bitorder="little").view(np.bool_)
+        return mask.view(np.bool_)
 
     def allows(self, token: int) -> bool:
         return self._matcher.validate_tokens([token]) == 1
@@ -96,7 +102,8 @@ class GrammarMatcher:
         """Move past `token`, and past the tokens that must follow it, which are returned."""
         start, matcher, forced = time.thread_time(), self._matcher, []
         matcher.consume_token(token)
-        if self._compiled.may_force and not matcher.is_stopped():
+        self._forces = self._forces and _forced_text_ends(matcher, self._compiled.byte_tokens)
+        if self._forces and not matcher.is_stopped():
             self._check(start, _TOO_MUCH_FORCED if _forces_too_much(matcher) else "")
             start = time.thread_time()
             if forced := matcher.compute_ff_tokens():
@@ -145,30 +152,33 @@ class _Compiler:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._size = network_tokens(tokenizer)
-        self._vocabulary = _vocabulary(tokenizer, self._size)
+        self._vocabulary, self._byte_tokens = _vocabulary(tokenizer, self._size)
         self.cache: GrammarCache[GrammarMatcher | _Refused] = GrammarCache(_size_of)
 
     def compile(self, text: str) -> GrammarMatcher | _Refused:
         try:
             complexity = Complexity(text)
-            if not complexity.may_force:  # the answer's tokens are then masked one by one
+            is_scouted = not complexity.bounds_forced_text
+            if is_scouted:  # llguidance then forces text only when we ask for it
                 text = json.dumps({"grammars": [*json.loads(text)["grammars"], _NO_FORCING]})
             if complexity.needs_trial and not trial.survives_trial(text, heed_stop):
                 limits = f"{trial.MAX_SECONDS} s or {trial.MAX_MEBIBYTES} MiB"
                 raise ValueError(f"it is too complex: compiling it takes over {limits}")
             heed_stop()
-            with trial.in_background(partial(self._start, text, complexity), text) as compiling:
+            with trial.in_background(partial(self._start, text, is_scouted), text) as compiling:
                 return compiling.result()
         except (ValueError, RecursionError) as error:
             return _Refused(in_plain_words(str(error)), len(text))
 
-    def _start(self, text: str, complexity: Complexity) -> GrammarMatcher:
+    def _start(self, text: str, is_scouted: bool) -> GrammarMatcher:
         start = time.thread_time()
         matcher = LLMatcher(self._vocabulary, text, log_level=0)
         warnings = matcher.get_grammar_warnings()
         # A grammar that is too complex or matches nothing fails here, and not in the engine.
         matcher.compute_bitmask()
-        if complexity.may_force and _forces_too_much(matcher):
+        byte_tokens = self._byte_tokens if is_scouted else None
+        forces = _forced_text_ends(matcher, byte_tokens)
+        if forces and _forces_too_much(matcher):
             raise ValueError(_TOO_MUCH_FORCED)
         ahead = matcher.deep_copy()
         ahead.consume_tokens(ahead.compute_ff_tokens())
@@ -177,9 +187,7 @@ class _Compiler:
         size = _BASE_BYTES + (time.thread_time() - start) * _BYTES_PER_SECOND
         ahead.compute_bitmask()  # this brings its count of fuel up to date
         fuel, trim = _lexer_fuel(ahead), WeakMethod(self.cache.trim)
-        return GrammarMatcher(
-            matcher, _Compiled(self._size, complexity.may_force, size, fuel, trim)
-        )
+        return GrammarMatcher(matcher, _Compiled(self._size, byte_tokens, size, fuel, trim), forces)
 
 
 def _size_of(entry: GrammarMatcher | _Refused) -> float:
@@ -188,7 +196,29 @@ def _size_of(entry: GrammarMatcher | _Refused) -> float:
     return entry._compiled.compiled_bytes + entry._compiled.growth
 
 
+def _forced_text_ends(matcher: LLMatcher, byte_tokens: Indices | None) -> bool:
+    """Follow forced text on a copy, a byte at a time. llguidance would follow it without end."""
+    if byte_tokens is None:
+        return True
+    scout, deadline = matcher, time.thread_time() + TOKEN_SECONDS + _GRACE_SECONDS
+    for _ in range(_MAX_SCOUTED_BYTES):
+        if scout.is_stopped() or scout.is_accepting():
+            return not scout.is_error()
+        bits = np.frombuffer(scout.compute_bitmask(), np.uint8)
+        allowed = byte_tokens[(bits[byte_tokens >> 3] >> (byte_tokens & 7)) & 1 == 1]
+        if len(allowed) > 1:
+            return True
+        if not len(allowed):  # a special token comes next
+            allowed = np.unpackbits(bits, bitorder="little").nonzero()[0]
+        scout = matcher.deep_copy() if scout is matcher else scout
+        scout.consume_token(int(allowed[0]))
+        if time.thread_time() > deadline:  # the answer is about to fail as too slow
+            break
+    return False
+
+
 def _forces_too_much(matcher: LLMatcher) -> bool:
+    """This call is also the one that makes llguidance force text in a scouted grammar."""
     return len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES
 
 
@@ -200,7 +230,8 @@ def _lexer_fuel(matcher: LLMatcher) -> float:
     return int(found[1]) if found else math.inf
 
 
-def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
+def _vocabulary(tokenizer: Tokenizer, size: int) -> tuple[LLTokenizer, Indices]:
+    """The vocabulary as llguidance indexes it, and the tokens that are a single byte."""
     ends = sorted(token for token in tokenizer.end_tokens if token < size)
     special = {token for token in special_tokens(tokenizer) if token < size}
     spellings = [tokenizer.token_to_bytes(token, special=True) for token in range(size)]
@@ -236,7 +267,8 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> LLTokenizer:
         bos_token_id=None,
         encode=lambda text: (cached if len(text) <= _CACHED_TEXT_LENGTH else encode)(text),
     )
-    return LLTokenizer(wrapper, eos_token=ends or None)
+    byte_tokens = np.array([token for data, token in table.items() if len(data) == 1], np.intp)
+    return LLTokenizer(wrapper, eos_token=ends or None), byte_tokens
 
 
 class _Wrapper(SimpleNamespace):
