@@ -32,7 +32,7 @@ from dunnock.text.tokenizer.tokenizer import (
 TOKEN_SECONDS = 0.1  # the CPU time that matching may take for each token
 _GRACE_SECONDS = 0.15  # by how much it may fall behind that pace
 # llguidance does not tell how much memory it holds. These are the highest rates that were measured.
-_BYTES_PER_SECOND = 200e6  # of compiling
+_BYTES_PER_SECOND = 350e6  # of compiling
 _BYTES_PER_FUEL = 200  # its measure of the lexer's work
 _BASE_BYTES = 1 << 20
 _MAX_GROWTH = 100 << 20  # after this much, start afresh, well before the lexer runs out of states
