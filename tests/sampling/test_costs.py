@@ -18,6 +18,11 @@ from dunnock.sampling.grammar_cache import GrammarCache
 from dunnock.sampling.grammars import grammar_of
 from dunnock.stopping import Stopped, is_stopping
 from dunnock.text.chat.reply import ReplyFormat
+from dunnock.text.tools.calls import read_tools
+from dunnock.text.tools.gemma import GEMMA
+from dunnock.text.tools.in_json import HERMES
+from dunnock.text.tools.lfm import LFM
+from dunnock.text.tools.qwen_xml import QWEN_XML
 from tests.sampling.test_constraints import PATTERNS, SCHEMAS, Home, record
 from tests.text.vocabularies import byte_level, write_folder
 
@@ -98,6 +103,20 @@ def test_very_long_forced_text_is_masked_token_by_token(tokenizer, constraint):
     state = compiled(tokenizer, **constraint).copy()
     assert write(tokenizer, state, "xaa") == ""
     assert {tokenizer.decode([token])[0] for token in state.allowed().nonzero()[0]} == {"a"}
+
+
+@pytest.mark.parametrize("form", [GEMMA, HERMES, LFM, QWEN_XML])
+def test_a_tools_parameters_are_checked_in_every_format(tokenizer, form):
+    def compile_tool(parameter):
+        tools = read_tools([{"name": "f", "parameters": record(x=parameter)}])
+        reply = ReplyFormat(calls=form, tools=tools, must_call=True)
+        matcher.compile_grammar(grammar_of(SamplingParams(), reply, tokenizer), tokenizer)
+
+    with pytest.raises(InvalidRequest, match=r"tools cannot be enforced.*optional parts"):
+        compile_tool({"type": "string", "pattern": ROW})
+    if form in (GEMMA, QWEN_XML):  # these write an enum as a rule
+        with pytest.raises(InvalidRequest, match="over 16384 alternatives"):
+            compile_tool({"type": "string", "enum": list(map(str, range(17_000)))})
 
 
 def test_long_forced_text_still_comes_at_once(tokenizer):
@@ -205,6 +224,7 @@ def test_the_cache_drops_the_least_recently_used_to_stay_within_its_bytes():
     assert [cache.get(name, lambda: [0]) is entries[name] for name in "abcd"] == [1, 0, 1, 1]
 
 
+@pytest.mark.heavy
 def test_a_grammar_whose_lexer_has_grown_large_is_compiled_afresh(tokenizer):
     first = compiled(tokenizer, regex="[ab]{0,200000}")
     state = first.copy()

@@ -89,8 +89,13 @@ class Complexity:
         for grammar in json.loads(text)["grammars"]:
             if "json_schema" in grammar:
                 self._read_schema(grammar["json_schema"], '"pattern"' in text)
-            elif "name" in grammar:  # the one without a name is our own, around the others
+            elif "name" in grammar:
                 self._read_lark(grammar["lark_grammar"])
+            else:  # our own grammar around the others, where a tool's enum can be a rule
+                self._branches += grammar["lark_grammar"].count(" | ")
+                self._weight += len(grammar["lark_grammar"]) // 4
+        if self._branches > MAX_BRANCHES:
+            raise ValueError(f"its rules have over {MAX_BRANCHES} alternatives and repetitions")
 
     @property
     def needs_trial(self) -> bool:
@@ -130,8 +135,6 @@ class Complexity:
         tokens = [token for name in rules for token in definitions[name]]
         self._has_rules |= sum(kind != "mark" for kind, _ in tokens) > 1
         self._branches += sum(kind in ("repeat", "operator") for kind, _ in tokens)
-        if self._branches > MAX_BRANCHES:
-            raise ValueError(f"its rules have over {MAX_BRANCHES} alternatives and repetitions")
         self._weight += 8 * len(tokens) + 16 * len(definitions)
         terminals = {
             name: [

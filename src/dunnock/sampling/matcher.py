@@ -1,4 +1,9 @@
-"""Holding an answer to a grammar, with llguidance."""
+"""Holding an answer to a grammar, with llguidance.
+
+Where a grammar allows only one continuation, that text is *forced* and needs no sampling.
+llguidance follows it to its end, however far that is. So a grammar in which it may be very long is
+*scouted*: llguidance forces nothing by itself, and we look ahead before we ask it to.
+"""
 
 import json
 import math
@@ -51,7 +56,7 @@ class _Compiled:
     """What all matchers of one grammar share. Its lexer gains states as any of them is used."""
 
     vocabulary: int
-    byte_tokens: Indices | None  # one for each byte, if the grammar needs `_forced_text_ends`
+    byte_tokens: Indices | None  # the single-byte tokens, if the grammar is scouted
     compiled_bytes: float
     compiled_fuel: float
     trim_cache: "WeakMethod[Callable[[], None]]"
@@ -84,7 +89,7 @@ class GrammarMatcher:
         return self._matcher.is_stopped()
 
     def allowed(self) -> Mask:
-        """[vocabulary]: the tokens that may come next. This alone releases the GIL."""
+        """[vocabulary]: the tokens that may come next. Computing it releases the GIL."""
         start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self._compiled.vocabulary, bitorder="little")
@@ -159,7 +164,7 @@ class _Compiler:
         try:
             complexity = Complexity(text)
             is_scouted = not complexity.bounds_forced_text
-            if is_scouted:  # llguidance then forces text only when we ask for it
+            if is_scouted:
                 text = json.dumps({"grammars": [*json.loads(text)["grammars"], _NO_FORCING]})
             if complexity.needs_trial and not trial.survives_trial(text, heed_stop):
                 limits = f"{trial.MAX_SECONDS} s or {trial.MAX_MEBIBYTES} MiB"
@@ -197,7 +202,7 @@ def _size_of(entry: GrammarMatcher | _Refused) -> float:
 
 
 def _forced_text_ends(matcher: LLMatcher, byte_tokens: Indices | None) -> bool:
-    """Follow forced text on a copy, a byte at a time. llguidance would follow it without end."""
+    """Whether forced text ends soon. A scouted grammar's is followed on a copy, byte by byte."""
     if byte_tokens is None:
         return True
     scout, deadline = matcher, time.thread_time() + TOKEN_SECONDS + _GRACE_SECONDS
