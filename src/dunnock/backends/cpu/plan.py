@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
 from itertools import pairwise
@@ -59,15 +59,15 @@ class Launch:
     def buffers(self) -> list[Buffer]:
         return [value for value in self.arguments.values() if isinstance(value, Buffer)]
 
-    def regions(self, access: Access) -> list[Hashable]:
-        """The memory that the kernel declares any such access to.
+    def regions(self) -> Iterator[tuple[Hashable, Access]]:
+        """Each piece of memory that the call uses, and what the kernel does with it.
 
         An array is known by its first address. Two calls that share memory must therefore name it
         by arrays that start at the same place.
         """
-        declared = compiler.parameters(self.kernel)
-        values = (self.arguments[name] for name in declared if declared[name] & access)
-        return [x.ctypes.data if isinstance(x, np.ndarray) else x for x in values if x is not None]
+        for name, access in compiler.parameters(self.kernel).items():
+            if (x := self.arguments[name]) is not None and access:
+                yield x.ctypes.data if isinstance(x, np.ndarray) else x, access
 
 
 # If set, it is called with each stage that runs, and the seconds that it took.
@@ -147,16 +147,18 @@ def _into_stages(launches: list[Launch]) -> list[list[Launch]]:
     last_write: dict[Hashable, int] = {}
     last_use: dict[Hashable, int] = {}
     for launch in launches:
-        uses, writes = launch.regions(Access.READ | Access.WRITE), launch.regions(Access.WRITE)
-        waits = [last_write.get(x, -1) for x in uses] + [last_use.get(x, -1) for x in writes]
+        uses = [(region, access is not Access.READ) for region, access in launch.regions()]
+        waits = [(last_use if writes else last_write).get(region, -1) for region, writes in uses]
         stage = 1 + max(waits, default=-1)
         while stage < len(stages) and len(stages[stage]) == STAGE_CALLS:
             stage += 1
         if stage == len(stages):
             stages.append([])
         stages[stage].append(launch)
-        last_write |= dict.fromkeys(writes, stage)
-        last_use |= {region: max(stage, last_use.get(region, -1)) for region in uses}
+        for region, writes in uses:
+            last_use[region] = max(stage, last_use.get(region, -1))
+            if writes:
+                last_write[region] = stage
     return stages
 
 

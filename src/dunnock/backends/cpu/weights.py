@@ -75,7 +75,8 @@ class PackedWeights:
     """One copy of each tensor, in one piece of memory, in the order of their use."""
 
     def __init__(self, network: Network, isa: Isa, exact: bool) -> None:
-        self.isa, self._exact = isa, exact
+        self.isa = isa
+        self.matmul = cache(lambda layout: Matmul(microkernel_for(isa, layout, exact), layout))
         matrices = _matrices(network, isa, exact)
         _report_conversions(matrices)
 
@@ -90,9 +91,6 @@ class PackedWeights:
 
     def __getitem__(self, tensor: Tensor) -> tuple[PackedMatrix, Bytes]:
         return self._packed[tensor]
-
-    def matmul(self, layout: type[BlockLayout]) -> Matmul:
-        return Matmul(microkernel_for(self.isa, layout, self._exact), layout)
 
     def _pack(self) -> None:
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))

@@ -102,10 +102,8 @@ class PlainOps(StepOps):
         queries = queries * rule.key_size**-0.5
         values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
         decay = vector(rule.rates) * functional.softplus(decays + vector(rule.decay_bias))
-        decay, strengths = (
-            decay.exp()[..., None, None],
-            strengths.float().sigmoid()[..., None, None],
-        )
+        decay = decay.exp()[..., None, None]
+        strengths = strengths.float().sigmoid()[..., None, None]
         y = self.device.empty(*values.shape)
         for segment in self._segments:
             state = self._state(rule, segment)

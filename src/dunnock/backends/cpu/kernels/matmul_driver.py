@@ -157,18 +157,15 @@ class MatmulDriver:
                     for line in lines:
                         (cursor.load_address() + line).prefetch()
                     cursor.store(cursor.load_address() + cursor.load(I64, streams))
-                yield (
-                    run(slice),
-                    [micro.inputs.operands(x + slice * micro.inputs.size) for x in rows],
-                )
+                weights = run(slice)
+                yield weights, [micro.inputs.operands(x + slice * micro.inputs.size) for x in rows]
 
         for start in loop(0, blocks, self._run_blocks):
             length, first = minimum(blocks - start, self._run_blocks), planes.step(panel, start)
-            run = (
-                partial(self._in_place, first)
-                if micro.in_place
-                else self._stage(first, length, staged)
-            )
+            if micro.in_place:
+                run: _Run = partial(self._in_place, first)
+            else:
+                run = self._stage(first, length, staged)
             for plane, following in enumerate(planes.step(panel, start + length)):
                 cursors.store(following, plane)
             for token, size in tiles(count, range(micro.tokens, 0, -1)):

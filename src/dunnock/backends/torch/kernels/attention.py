@@ -15,9 +15,7 @@ from dunnock.models.ops import Heads
 
 _MOST_SPLITS = 16
 _TILE_BYTES = 16 << 10  # with this much, the shared memory of any card since Ampere is enough
-_LOWEST_SCORE = tl.constexpr(
-    -1e30
-)  # below any score; with -inf, a row that sees no key would be NaN
+_LOWEST_SCORE = tl.constexpr(-1e30)  # with -inf, a row that sees no key would be NaN
 
 
 @triton.jit
