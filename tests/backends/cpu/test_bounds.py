@@ -241,7 +241,7 @@ def shortlists(isa):
     for width in (1, MOST_TOP_K, 129, 1024):
         for values in (normal(random, 3, width), np.zeros((3, width), np.float32)):
             short = shortlist.Shortlist(isa, len(values), width, None)
-            results.append(short(as_logits(values), min(width, MOST_TOP_K)).copy())
+            results.append(short(as_logits(values), min(width, MOST_TOP_K)).values.copy())
     return results
 
 
@@ -329,7 +329,7 @@ def test_every_kernel_stays_in_bounds_and_reads_nothing_stale(isa, tmp_path):
         ("matmul Q8_0", "start", "weights"),
         ("matmul Q8_0", "start", "scratch"),
         ("causal smallest", "end", "cache"),
-        ("grouped delta", "end", "states"),
+        ("grouped delta", "start", "states"),
     ],
 )
 def test_memory_that_is_too_short_is_caught(case, side, argument):
