@@ -72,21 +72,28 @@ class Network:
                 row *= np.float32(self.logit_cap)
         return logits
 
+    @property
+    def is_causal(self) -> bool:
+        return all(heads.causal for heads in self.parts(Heads))
+
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.parts(Tensor)
 
     def parts(self, kind: type[Part]) -> tuple[Part, ...]:
         """Each distinct `kind` of object in the network, in order."""
-        return tuple({id(part): part for part in _walk(self, kind)}.values())
+        return tuple(part for part in self._parts if isinstance(part, kind))
+
+    @cached_property
+    def _parts(self) -> tuple[object, ...]:
+        return tuple({id(part): part for part in _walk(self)}.values())[1:]
 
 
-def _walk(node: object, kind: type[Part]) -> Iterator[Part]:
-    if isinstance(node, kind):
-        yield node
-    elif isinstance(node, tuple):
+def _walk(node: object) -> Iterator[object]:
+    if isinstance(node, tuple):
         for child in node:
-            yield from _walk(child, kind)
+            yield from _walk(child)
     elif is_dataclass(node):
+        yield node
         for field in fields(node):
-            yield from _walk(getattr(node, field.name), kind)
+            yield from _walk(getattr(node, field.name))

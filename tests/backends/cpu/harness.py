@@ -12,6 +12,7 @@ from dunnock.backends.cpu.jit.trace import I32
 from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
+from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.network import Network
@@ -137,15 +138,16 @@ def spoiled(stored):
     return np.full_like(stored, 0xFF if stored.dtype == np.uint8 else np.nan)
 
 
-def run(program, sequences, chunk=None, kv_type="f16", visit=None):
+def run(program, sequences, chunk=None, kv_type="f16", visit=None, wrong=0):
     """Each sequence's hidden states. Every step takes the next `chunk` tokens of each.
 
-    `visit(executor, length, pages)` is called before each step.
+    `visit(executor, length, pages)` is called before each step. With `wrong`, each step ends in as
+    many drafts as it may, and so many of those are extra tokens, which the next step takes back.
     """
     longest = max(map(len, sequences))
     chunk, width = chunk or longest, -(-longest // PAGE_TOKENS)
     pages = np.random.default_rng(0).permutation(len(sequences) * width).reshape(-1, width)
-    capacity = Capacity(sum(min(chunk, len(s)) for s in sequences), len(pages), pages.size, kv_type)
+    capacity = Capacity(sum(min(chunk, len(s)) + wrong for s in sequences), len(pages), pages.size, kv_type)
     executor = program.executor(capacity)
     for page in range(pages.size):  # what an earlier, faulty request may have left
         executor.write_page(page, [spoiled(x) for x in executor.read_page(page)])
@@ -156,7 +158,7 @@ def run(program, sequences, chunk=None, kv_type="f16", visit=None):
         if visit:
             visit(executor, start, pages)
         live = [i for i, sequence in enumerate(sequences) if len(sequence) > start]
-        parts = [sequences[i][start : start + chunk] for i in live]
+        parts = [np.pad(sequences[i][start : start + chunk], (0, wrong)) for i in live]
         offsets = np.cumsum([0, *map(len, parts)])
         step = Step(
             tokens=np.concatenate(parts),
@@ -167,9 +169,10 @@ def run(program, sequences, chunk=None, kv_type="f16", visit=None):
             slots=np.array(live),
             outputs=np.arange(offsets[-1]),
             logits=0,
+            drafts=dict.fromkeys(live, MOST_DRAFTS) if wrong else {},
         )
         arrays = {k: v.astype(np.int32) for k, v in vars(step).items() if np.ndim(v)}
         hidden = executor.forward(replace(step, **arrays)).hidden.copy()
         for i, rows in zip(live, np.split(hidden, offsets[1:-1]), strict=True):
-            results[i].append(rows)
+            results[i].append(rows[: len(rows) - wrong])
     return [np.concatenate(rows) for rows in results]

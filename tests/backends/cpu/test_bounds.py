@@ -223,7 +223,9 @@ def split_spans(isa):
 
 
 def recurrence(net, isa):
-    return fed(cpu(net, isa), ([1], None), ([2, 1, 35], None), ([5, 5], 2))
+    program = cpu(net, isa)
+    drafted = run(program, [np.arange(35)], 9, wrong=3)  # this uses every entry of a journal
+    return drafted + fed(program, ([1], None), ([2, 1, 35], None), ([5, 5], 2))
 
 
 def ceilings(isa):
@@ -330,6 +332,7 @@ def test_every_kernel_stays_in_bounds_and_reads_nothing_stale(isa, tmp_path):
         ("matmul Q8_0", "start", "scratch"),
         ("causal smallest", "end", "cache"),
         ("grouped delta", "start", "states"),
+        ("delta", "end", "journals"),
     ],
 )
 def test_memory_that_is_too_short_is_caught(case, side, argument):

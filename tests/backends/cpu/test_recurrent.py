@@ -44,6 +44,8 @@ def test_recurrences_match_the_reference_however_they_are_fed(name, isa):
     np.testing.assert_allclose(whole, expected, atol=3e-5)
     for chunk in (1, 7, 33):
         np.testing.assert_array_equal(np.concatenate(run(program, SEQUENCES, chunk)), whole)
+        drafted = run(program, SEQUENCES, chunk, wrong=3)
+        np.testing.assert_array_equal(np.concatenate(drafted), whole)
 
 
 KEEPERS = NETWORKS | {

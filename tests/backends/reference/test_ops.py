@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dunnock.backends.reference.memory import Memory
+from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.backends.reference.ops import NumpyOps
 from dunnock.core.executor import Capacity, Step
 from dunnock.formats import quants
@@ -28,7 +28,7 @@ def step_of(*spans):
 
 
 def ops_for(*layers, kv_type="f32"):
-    memory = Memory(Network("test", layers, None, 1, 1, 64), Capacity(43, 2, 3, kv_type))
+    memory = ReferenceMemory(Network("test", layers, None, 1, 1, 64), Capacity(43, 2, 3, kv_type))
     return NumpyOps(step_of(*map(range, LENGTHS)), {}, memory)
 
 

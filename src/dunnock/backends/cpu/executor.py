@@ -6,7 +6,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
-from dunnock.backends.cpu.memory import Memory
+from dunnock.backends.cpu.memory import CpuMemory
 from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import LateAddress, Plan
 from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
@@ -37,7 +37,7 @@ class CpuExecutor:
 
     def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
         network = self._network = program.network
-        self._memory = Memory(network, capacity, program.weights.isa)
+        self._memory = CpuMemory(network, capacity, program.weights.isa)
         self._inputs = StepInputs(network, capacity, self._memory)
         self._token_work = sum(tensor.rows * tensor.columns for tensor in network.tensors)
         self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)

@@ -7,7 +7,7 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, AttentionTask, SpanMerge
 from dunnock.backends.cpu.kernels.recurrent import Segment
-from dunnock.backends.cpu.memory import Memory
+from dunnock.backends.cpu.memory import CpuMemory
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
@@ -69,7 +69,7 @@ class Queries:
 
 
 class StepInputs:
-    def __init__(self, network: Network, capacity: Capacity, memory: Memory) -> None:
+    def __init__(self, network: Network, capacity: Capacity, memory: CpuMemory) -> None:
         tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
         self._paged, self._checkpoints = memory.paged, memory.checkpoints
         self.every, self.wanted, self.logit_count = Queries(tokens), Queries(tokens), _ints(1)

@@ -20,7 +20,7 @@ from dunnock.models.ops import Convolution, DeltaRule, Heads
 _DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
 
 
-class Pages:
+class PageStore:
     """Pages that hold some layers each. With a `ring`, each slot cycles through that many."""
 
     def __init__(
@@ -73,10 +73,10 @@ class Pages:
         return [keys, values]
 
 
-class Memory:
+class CpuMemory:
     def __init__(self, network: Network, capacity: Capacity, isa: Isa) -> None:
         self._network, kv_type = network, capacity.kv_type
-        self.paged = Pages(network.caches, capacity.pages, kv_type, isa)
+        self.paged = PageStore(network.caches, capacity.pages, kv_type, isa)
         # For each attention layer: its pages, and the layer whose share of them it uses.
         self.attention = {heads: (self.paged, heads) for heads in network.caches}
 
@@ -85,18 +85,18 @@ class Memory:
             if isinstance(heads, Heads) and heads.window:
                 windows[ring_pages(heads.window, capacity.tokens, network.max_length)].append(heads)
         for ring, layers in windows.items():
-            pages = Pages(layers, ring * capacity.sequences, kv_type, isa, ring)
+            pages = PageStore(layers, ring * capacity.sequences, kv_type, isa, ring)
             self.attention |= {heads: (pages, heads) for heads in layers}
 
         # Layers that keep nothing all use one layer's pages, which last for one step.
         count = capacity.tokens // PAGE_TOKENS + min(capacity.sequences, capacity.tokens)
-        scratch: dict[tuple[int, int], tuple[Pages, Heads]] = {}
+        scratch: dict[tuple[int, int], tuple[PageStore, Heads]] = {}
         for heads in network.parts(Heads):
             if heads.source:
                 self.attention[heads] = self.attention[heads.source]
             elif not heads.causal:
                 if (shape := (heads.kv_count, heads.size)) not in scratch:
-                    scratch[shape] = Pages([heads], count, kv_type, isa), heads
+                    scratch[shape] = PageStore([heads], count, kv_type, isa), heads
                 self.attention[heads] = scratch[shape]
 
         # A slot's recurrent states, each [slots, *shape], lie side by side, and then its journals.
@@ -144,7 +144,7 @@ class Memory:
                 strips[:] = values.reshape(strips.shape)
         self.checkpoints[slot] = length
 
-    def _window(self, heads: Heads, slot: int, length: int) -> tuple[Pages, list[int], slice]:
+    def _window(self, heads: Heads, slot: int, length: int) -> tuple[PageStore, list[int], slice]:
         """The pages, at least one, with the tokens that are still seen; and which those are."""
         pages, start = self.attention[heads][0], max(0, length - ((heads.window or 0) - 1))
         first, skipped = divmod(start, PAGE_TOKENS)

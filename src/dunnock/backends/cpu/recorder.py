@@ -12,7 +12,7 @@ from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
 from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
 from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Embed, Function, MapRows
-from dunnock.backends.cpu.memory import Memory, delta_kernel
+from dunnock.backends.cpu.memory import CpuMemory, delta_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
 from dunnock.checks import ceil_div
@@ -55,7 +55,7 @@ class LazyRows:
 
 class Recorder:
     def __init__(
-        self, weights: PackedWeights, capacity: Capacity, inputs: StepInputs, memory: Memory
+        self, weights: PackedWeights, capacity: Capacity, inputs: StepInputs, memory: CpuMemory
     ) -> None:
         self.launches: list[Launch] = []
         self._weights, self._capacity = weights, capacity

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from dunnock.backends.llamacpp.native import Executor, Settings, Weights
+from dunnock.backends.llamacpp.native import NativeContext, Settings, Weights
 from dunnock.core.encoder_sequences import EncoderSequences
 from dunnock.core.sequences import Chunk, Rows
 from dunnock.core.steps import Bounds
@@ -23,7 +23,7 @@ def open_encoder(weights: Weights, bounds: Bounds, threads: int, ranks: bool) ->
         whole=True,
         ranks=ranks,
     )
-    executor = Executor(weights, settings)
+    executor = NativeContext(weights, settings)
 
     def compute(chunks: Sequence[Chunk]) -> list[Rows]:
         rows: list[Rows] = []

@@ -82,7 +82,7 @@ class Settings:
     ranks: bool = False  # a sequence's rows are all its classifier's logits
 
 
-class Executor:
+class NativeContext:
     """A `llama_context`."""
 
     def __init__(self, weights: Weights, settings: Settings) -> None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 import llama_cpp as lib
 
 from dunnock import errors
-from dunnock.backends.llamacpp.native import Executor, Settings, Weights
+from dunnock.backends.llamacpp.native import NativeContext, Settings, Weights
 from dunnock.core.sequences import Chunk
 
 
@@ -55,9 +55,9 @@ def _measure(paths: Sequence[Path], threads: int, has_head: bool) -> Facts:
         )
 
     settings = Settings(cells=8, tokens=8, sequences=1, kv_type="f16", threads=threads)
-    first = Executor(weights, settings)
+    first = NativeContext(weights, settings)
     if not (first.memory and lib.llama_get_causal_attn(first.pointer)):
-        encoder = Executor(weights, replace(settings, whole=True, ranks=has_head))
+        encoder = NativeContext(weights, replace(settings, whole=True, ranks=has_head))
         encoder.forward([Chunk(0, 0, [0, 0], [0], logits=False)])
         return Facts(False, encoder.width)
     sizes = []

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count, islice
 
-from dunnock.backends.llamacpp.native import Executor, Settings, Weights
+from dunnock.backends.llamacpp.native import NativeContext, Settings, Weights
 from dunnock.core.sequences import VERSION, Chunk, Rows
 from dunnock.core.steps import Bounds, check_chunks, check_room
 from dunnock.errors import InvalidRequest
@@ -51,7 +51,7 @@ class DecoderSequences:
             kv_type=limits.kv_type,
             threads=threads,
         )
-        self._executor = Executor(weights, settings)
+        self._executor = NativeContext(weights, settings)
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         added = check_chunks(chunks, self._bounds, self.tokens, self.used())

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from dunnock.backends.reference.memory import Memory
+from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.backends.reference.ops import NumpyOps
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
@@ -22,7 +22,7 @@ class ReferenceProgram:
 class ReferenceExecutor:
     def __init__(self, program: ReferenceProgram, capacity: Capacity) -> None:
         self._program = program
-        self._memory = Memory(program.network, capacity)
+        self._memory = ReferenceMemory(program.network, capacity)
         self.rolls_back = all(isinstance(layer, Heads) for layer in program.network.states)
 
     def forward(self, step: Step) -> StepResult:

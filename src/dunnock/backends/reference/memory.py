@@ -14,7 +14,7 @@ from dunnock.models.ops import Heads
 _DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
 
 
-class Memory:
+class ReferenceMemory:
     """Keys and values come and go as [tokens, 2, KV heads, head size]."""
 
     def __init__(self, network: Network, capacity: Capacity) -> None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from dunnock.backends.reference.memory import Memory
+from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.core.executor import Ints, Step
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm, Rope
@@ -30,7 +30,7 @@ class NumpyOps:
 
     step: Step
     weights: Mapping[Tensor, Floats]
-    memory: Memory
+    memory: ReferenceMemory
     _seen: dict[tuple[Heads, int], Floats] = field(default_factory=dict)  # by layer and sequence
 
     def embed(self, table: Tensor, index: Index) -> Floats:

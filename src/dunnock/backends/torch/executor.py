@@ -11,7 +11,7 @@ import torch
 from dunnock.backends.torch import inputs
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.graphs import Graphs
-from dunnock.backends.torch.memory import Memory
+from dunnock.backends.torch.memory import TorchMemory
 from dunnock.backends.torch.plain import PlainOps
 from dunnock.backends.torch.shortlist import shortlist
 from dunnock.backends.torch.weights import MEMORY_ADVICE, DeviceWeights
@@ -46,7 +46,7 @@ class TorchProgram:
 class TorchExecutor:
     def __init__(self, program: TorchProgram, capacity: Capacity) -> None:
         network, device = self._network, self._device = program.network, program.device
-        memory = self._memory = Memory(network, capacity, device)
+        memory = self._memory = TorchMemory(network, capacity, device)
         self.rolls_back = not memory.states  # only rings do here
         # Nothing below refers to `self`, so the device's memory is freed as soon as that is.
         ops = self._ops = partial(program.ops, device, program.weights, memory)

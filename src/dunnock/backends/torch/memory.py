@@ -69,7 +69,7 @@ class Cache:
         self.values[cells] = stored
 
 
-class Memory:
+class TorchMemory:
     def __init__(self, network: Network, capacity: Capacity, device: Device) -> None:
         self._network, self._device = network, device
         self.spare_page, self.spare_slot = capacity.pages, capacity.sequences

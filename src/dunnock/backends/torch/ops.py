@@ -7,7 +7,7 @@ import torch
 
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.inputs import Inputs
-from dunnock.backends.torch.memory import Memory
+from dunnock.backends.torch.memory import TorchMemory
 from dunnock.backends.torch.weights import DeviceWeights, FusedLinear
 from dunnock.models.ops import Linear, Rope
 
@@ -19,7 +19,7 @@ class StepOps(ABC):
     """The operations of one step. Sums along the residual stream are always float32."""
 
     def __init__(
-        self, device: Device, weights: DeviceWeights, memory: Memory, inputs: Inputs
+        self, device: Device, weights: DeviceWeights, memory: TorchMemory, inputs: Inputs
     ) -> None:
         self.device, self.weights, self.memory, self.inputs = device, weights, memory, inputs
         self._fused_results: dict[FusedLinear, Value] = {}

@@ -1,6 +1,6 @@
 """The KV cache's layout, and the kernel that fills it.
 
-Memory is [pages][layers][KV heads], and one head's share of a page is its keys, [head size]
+CpuMemory is [pages][layers][KV heads], and one head's share of a page is its keys, [head size]
 [PAGE_TOKENS], then its values, [PAGE_TOKENS][head size]. A lane is therefore one position when
 scores are summed, and one dimension when values are. In q8_0 each of the two is followed by its
 float16 scales, laid out alike with one for each 32 dimensions.
