@@ -17,7 +17,7 @@ from dunnock.core.steps import Bounds, build_step, split_result
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads, Rope
+from dunnock.models.ops import Rope
 from dunnock.models.registry import build_network
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
@@ -65,16 +65,7 @@ def read_network(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Network, 
             raise
         hint = 'llama.cpp may run it: choose backend="llamacpp" (--backend llamacpp)'
         raise UnsupportedModel(f"{error}. {hint}") from None
-    is_causal = all(heads.causal for heads in network.parts(Heads))
-    bare = Recipe(
-        width=network.width,
-        causal=is_causal,
-        generates=is_causal and network.head is not None,
-        token_types=network.token_types,
-        classifier=network.classifier,
-        layers=network.projection,
-    )
-    return network, tokenizer, read_recipe(checkpoint, tokenizer, bare)
+    return network, tokenizer, read_recipe(checkpoint, tokenizer, Recipe.of(network))
 
 
 def require_memory(weight_bytes: int) -> None:

@@ -9,7 +9,6 @@ from dunnock.formats.checkpoint import FolderCheckpoint
 from dunnock.formats.tensor import Tensor
 from dunnock.models.classifier import Dense
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.tokenizer.tokenizer import read_tokenizer
@@ -17,16 +16,8 @@ from dunnock.text.tokenizer.tokenizer import read_tokenizer
 
 def translate_pooling(checkpoint: FolderCheckpoint, network: Network) -> tuple[Keys, Tensors]:
     """The keys and tensors for pooling. Warns of the defaults that GGUF has no place for."""
-    causal = all(heads.causal for heads in network.parts(Heads))
-    generates, types = network.head is not None, network.token_types
-    bare = Recipe(
-        width=network.width,
-        causal=causal,
-        generates=generates,
-        token_types=types,
-        classifier=network.classifier,
-    )
-    recipe = read_recipe(checkpoint, read_tokenizer(checkpoint, network.vocabulary), bare)
+    tokenizer = read_tokenizer(checkpoint, network.vocabulary)
+    recipe = read_recipe(checkpoint, tokenizer, Recipe.of(network))
     keys: Keys = {}
     if recipe.verdict and network.family == "qwen3":
         keys["pooling_type"] = RANK
@@ -38,7 +29,7 @@ def translate_pooling(checkpoint: FolderCheckpoint, network: Network) -> tuple[K
         keys["pooling_type"] = POOLING_TYPES[methods]
     elif methods:
         raise cannot_describe(checkpoint.name, f"pooling by {methods}")
-    elif causal and not generates:
+    elif recipe.causal and not recipe.generates:
         raise cannot_describe(checkpoint.name, "a model with no head")
 
     tensors = {}

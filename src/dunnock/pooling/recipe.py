@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from dunnock.errors import InvalidRequest
 from dunnock.models.classifier import Classifier
+from dunnock.models.network import Network
 from dunnock.pooling.heads import Layer
 
 GENERATE = "generate"
@@ -41,6 +42,17 @@ class Recipe:
     text_template: str | None = None  # Jinja over `messages`, to frame a text
     pair_template: str | None = None  # the same for a query and a document
     template_options: Mapping[str, object] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, network: Network) -> "Recipe":
+        return cls(
+            width=network.width,
+            causal=network.is_causal,
+            generates=network.is_causal and network.head is not None,
+            token_types=network.token_types,
+            classifier=network.classifier,
+            layers=network.projection,
+        )
 
     @property
     def tasks(self) -> tuple[str, ...]:

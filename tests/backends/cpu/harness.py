@@ -147,7 +147,9 @@ def run(program, sequences, chunk=None, kv_type="f16", visit=None, wrong=0):
     longest = max(map(len, sequences))
     chunk, width = chunk or longest, -(-longest // PAGE_TOKENS)
     pages = np.random.default_rng(0).permutation(len(sequences) * width).reshape(-1, width)
-    capacity = Capacity(sum(min(chunk, len(s)) + wrong for s in sequences), len(pages), pages.size, kv_type)
+    capacity = Capacity(
+        sum(min(chunk, len(s)) + wrong for s in sequences), len(pages), pages.size, kv_type
+    )
     executor = program.executor(capacity)
     for page in range(pages.size):  # what an earlier, faulty request may have left
         executor.write_page(page, [spoiled(x) for x in executor.read_page(page)])
