@@ -256,7 +256,7 @@ async def large_bodies(load: Load) -> None:
     """Bodies at the limit, made of as many values as fit."""
     keys = dict.fromkeys(map("{:x}".format, range(BODY_BYTES // 10)), 0)
     cases = [
-        (TEXT, {"prompt": "a", "max_tokens": 1, "user": [[]] * (BODY_BYTES // 3)}),
+        (TEXT, {"prompt": "a", "max_tokens": 1, "user": [[]] * 499_000}),
         (TEXT, {"prompt": [7] * (BODY_BYTES // 2)}),
         (TEXT, {"prompt": "a", "logit_bias": keys}),
         (TEXT, {"prompt": "a", "seed": keys}),

@@ -141,7 +141,7 @@ async def listing(
     """A reply whose `data` has an entry for each result."""
     results, usage = await computed(body, exchange, model, planned)
     entries = ({"index": index, **entry(result)} for index, result in enumerate(results))
-    return envelope(f"pool-{exchange.id}", "list", model.name) | {"data": entries, "usage": usage}
+    return envelope(f"pool-{exchange.id}", "list", model.name) | {"usage": usage, "data": entries}
 
 
 async def computed(
