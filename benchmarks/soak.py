@@ -31,6 +31,8 @@ from soak_kinds import KINDS, PATIENCE, TEXT, Load, connect, large_tokenize, man
 MOST_IDLE_CPU = 0.01  # of one core
 MOST_GROWTH_MB = 32
 MOST_EXIT_SECONDS = 3  # with --drain-seconds 1
+MOST_BYSTANDER_SECONDS = 2
+LEAST_STREAM_SHARE = 0.4  # of its own speed, beside bulk embedding
 FEWEST_STEADY_ROUNDS = 4
 STREAM = {"prompt": [7, 8], "max_tokens": 400, "ignore_eos": True, "stream": True, "priority": -2}
 
@@ -206,14 +208,22 @@ def failures(report: dict, most_stall: float) -> list[str]:
         "steady_growth_mb": (report["steady_growth_mb"] or 0) > MOST_GROWTH_MB,
         "exit_seconds": report["exit_seconds"] > MOST_EXIT_SECONDS,
     }
-    for name in ("replies_5xx", "unfinished_requests", "leaked_kv_tokens", "tracebacks"):
+    for name in ("unfinished_requests", "leaked_kv_tokens", "tracebacks", "exit_code"):
         checks[name] = report[name]
-    checks["exit_code"] = report["exit_code"]
-    for kind, worst in report["kinds"].items():
+    kinds = report["kinds"]
+    # Those that a client saw are judged with their kind's outcomes.
+    seen = sum(worst["outcomes"]["status_500"] for worst in kinds.values())
+    checks["replies_5xx"] = report["replies_5xx"] > seen
+    checks["chats.answered"] = "chats" in kinds and not kinds["chats"]["outcomes"]["answered"]
+    if "quiet" in kinds and "bulk_embedding" in kinds:
+        alone, beside = (kinds[k]["stream_tokens_per_second"] for k in ("quiet", "bulk_embedding"))
+        checks["bulk_embedding.stream_share"] = beside < LEAST_STREAM_SHARE * alone
+    for kind, worst in kinds.items():
         _, expected, may_stall, _ = KINDS[kind]
         checks[f"{kind}.stream"] = not may_stall and not worst["stream_tokens_per_second"]
         checks[f"{kind}.outcomes"] = set(worst["outcomes"]) - {*expected, "hung_up"}
         checks[f"{kind}.kv_over_capacity"] = worst["kv_over_capacity"]
+        checks[f"{kind}.bystander_wait"] = worst["bystander_wait"] > MOST_BYSTANDER_SECONDS
         for name in ("health_stall", "stream_stall"):
             checks[f"{kind}.{name}"] = not may_stall and worst[name] > most_stall
     return [name for name, failed in checks.items() if failed]
