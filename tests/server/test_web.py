@@ -34,7 +34,7 @@ def test_every_file_is_served_under_a_strict_policy_and_names_no_other_host(serv
         named = re.findall(r'"(?:web|\.)/([\w.]+)"', reply.text)
         paths += {f"/web/{name}" for name in named} - set(paths)
     assert {"/web/style.css", "/web/engine.js"} < set(paths)
-    for path in ("/web/", "/web/index.html", "/web/%2e%2e/page.py"):
+    for path in ("/web/", "/web/index.html", "/web/%2e%2e/app.py"):
         error_of(served.http.get(path), 404)
 
 

@@ -9,7 +9,7 @@ const problem = form.querySelector(".error");
 let messages = [];
 let running = null; // the AbortController of the answer under way
 
-class Answer {
+class AnswerView {
   reasoning = element("div", "text");
   fold = element("details", "", element("summary", "", "Reasoning"), this.reasoning);
   text = element("div", "text");
@@ -81,7 +81,7 @@ function setRunning(controller) {
 async function send(content) {
   const asked = { role: "user", content };
   const question = element("div", "user text", content);
-  const answer = new Answer();
+  const answer = new AnswerView();
   problem.textContent = fields.message.value = "";
   turns.append(question, answer.root);
   turns.scrollTop = turns.scrollHeight;
