@@ -306,3 +306,16 @@ def test_a_request_ends_when_its_event_loop_has_closed():
     assert ended.wait(PATIENCE) and llm.stats().total_cancelled == 1
     del answers
     asyncio.run(llm.close())
+
+
+def test_ctrl_c_while_a_call_joins_the_queue_leaves_the_engine_running(monkeypatch):
+    with open_llm() as llm:
+        policy = llm.engine.batcher.policy
+        enqueue = policy.enqueue
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(
+                policy, "enqueue", lambda jobs: [enqueue(jobs), signal.raise_signal(signal.SIGINT)]
+            )
+            llm.generate([1], PARAMS)
+        assert llm.generate([2], LONG)[0].token_ids == expected([2], LONG)
+        assert llm.failure is None

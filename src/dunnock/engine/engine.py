@@ -13,7 +13,7 @@ from dunnock.core.context import Context
 from dunnock.engine.batcher import Batcher
 from dunnock.engine.job import Job
 from dunnock.errors import SchedulerError
-from dunnock.stopping import Stopped, is_stopping
+from dunnock.stopping import Stopped, deferring_signals, is_stopping
 
 _log = logging.getLogger(__name__)
 _CLOSED = "the model has been closed"
@@ -51,11 +51,12 @@ class Engine:
             raise SchedulerError("the engine's thread does not survive fork: load the model again")
 
     def enqueue(self, jobs: Sequence[Job], *, bounded: bool) -> None:
-        self.batcher.enqueue(jobs, bounded=bounded)
-        self._inbox.put([])
+        with deferring_signals():  # a job that is only half queued would kill the thread
+            self.batcher.enqueue(jobs, bounded=bounded)
+            self._inbox.put([])
 
     def cancel(self, ids: Iterable[int]) -> None:
-        if self.failure is None:  # or nobody would ever empty the inbox
+        if self.failure is None:  # a dead thread would never empty the inbox
             self._inbox.put(list(ids))
 
     def stop(self) -> None:
