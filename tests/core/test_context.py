@@ -311,6 +311,15 @@ def test_inference_equals_the_loop_written_by_hand(model, sampler):
     assert context.inference("Once upon a time", max_tokens=12) == text
 
 
+def test_any_failure_of_inference_is_an_inference_error(context):
+    def fail(step):
+        raise MemoryError("none is left")
+
+    before_each_pass(context, fail)
+    with pytest.raises(errors.InferenceError, match="MemoryError: none is left"):
+        context.inference([5, 6], max_tokens=1)
+
+
 def test_sample_gives_none_at_the_end(model):
     context = model.context().with_sampler(logit_bias={2: 100}).build()
     feed(context, [5])

@@ -126,3 +126,11 @@ def test_a_restored_state_reaches_no_other_sequence(watched):
     context.sequences.restore(7, tokens, memoryview(other.sequences.dump(0)))
     for _ in range(2):
         watched.run([*tokens, 5, 6])
+
+
+def test_inference_on_a_bare_context_computes_a_repeated_prompt_once(watched):
+    context, prompt = watched.scheduler.context, random_tokens(400)
+    text = context.inference(prompt, max_tokens=4)
+    watched.steps.clear()
+    assert context.inference(prompt, max_tokens=4) == text
+    assert len(watched.steps[0].tokens) == 400 - 384

@@ -15,7 +15,9 @@ from dunnock.core.sequences import Limits, Sequences
 from dunnock.errors import (
     BatchError,
     DecodeError,
+    DunnockError,
     EmptyBuffer,
+    InferenceError,
     InvalidRequest,
     NseqTooLarge,
     NtokTooLarge,
@@ -73,6 +75,10 @@ class Context:
             self.clear()
             try:
                 return generate(model, self.sequences, self.max_batch_len, tokens, params, most)
+            except DunnockError:
+                raise
+            except Exception as error:
+                raise InferenceError(f"{type(error).__name__}: {error}") from error
             finally:
                 self.clear()
 

@@ -53,11 +53,16 @@ def generate(
     sampler = Sampler(params, prompt=prompt, end_tokens=model.tokenizer.end_tokens)
     text, pieces, tokens = TextStream(model.tokenizer, (), prompt), [], list(prompt)
     start = sequences.reuse(0, prompt[:-1])
+    # On a model with states, a later prompt can reuse this one only up to a snapshot.
+    pause = len(prompt) - 1
+    pause = pause - pause % sequences.reuse_unit if sequences.needs_snapshots else 0
     while len(tokens) < len(prompt) + max_tokens:
         heed_stop()
-        part = tokens[start : start + step_tokens]
+        snapshot = start < pause <= start + step_tokens
+        part = tokens[start : pause if snapshot else start + step_tokens]
         outputs = [len(part) - 1] if start + len(part) == len(tokens) else []
-        [rows] = sequences.forward([Chunk(0, start, part, outputs, remember=True)])
+        chunk = Chunk(0, start, part, outputs, remember=True, snapshot=snapshot)
+        [rows] = sequences.forward([chunk])
         start += len(part)
         if outputs:
             if sampler.ends(token := sampler.sample(rows.values[0])):
