@@ -337,6 +337,19 @@ def test_a_slow_grammar_takes_half_of_the_time_and_never_holds_up_a_step(monkeyp
         assert own.logprobs == its.logprobs
 
 
+def test_postponed_jobs_do_not_wait_while_nothing_else_can_run():
+    scheduler, _ = watched()
+    request = scheduler.submit([1], SamplingParams(n=2, regex="[n-z]{20}", max_tokens=1))
+    batcher = scheduler._batcher
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dunnock.engine.generation._SLOW_SECONDS", -1)
+        patch.setattr("dunnock.engine.batcher._SLOW_JOB_SECONDS", 0)
+        scheduler.step()
+    assert not request.is_finished
+    batcher._slow_jobs_resume_at = float("inf")  # as after a very slow token of another request
+    assert len(scheduler.step() + scheduler.step()) == 2  # their own grammar is fast again
+
+
 def test_a_model_is_no_context():
     with pytest.raises(errors.InvalidRequest, match="needs a Context"):
         Scheduler(load())

@@ -122,3 +122,20 @@ def test_a_full_queue_and_a_cancelled_task(tmp_path):
             await asyncio.to_thread(until, lambda: llm.stats().total_cancelled == 4)
 
     asyncio.run(main())
+
+
+def test_a_long_list_needs_room_in_the_queue_only_for_its_first_texts(tmp_path):
+    async def main():
+        async with AsyncLLM(embedder(tmp_path, "bert"), max_queue_size=40) as llm:
+            with Steps(llm) as steps:
+                tasks = [asyncio.create_task(llm.embed("x"))]
+                await asyncio.to_thread(until, lambda: steps.begun)
+                tasks.append(asyncio.create_task(llm.embed("x")))
+                await asyncio.to_thread(until, lambda: llm.stats().queue_depth == 1)
+                tasks.append(asyncio.create_task(llm.embed(["x"] * 100)))
+                await asyncio.to_thread(
+                    until, lambda: tasks[2].done() or llm.stats().queue_depth > 1
+                )
+            assert [len(each) for each in await asyncio.gather(*tasks)] == [1, 1, 100]
+
+    asyncio.run(main())

@@ -80,7 +80,7 @@ class Slots:
         self._slots[target] = replace(original, length=length)
 
     def read(self, seq_id: int, history: History, layers: list[np.ndarray]) -> None:
-        self.roll_back(seq_id, self._slots[seq_id].checkpoint)  # only that can be read
+        self.roll_back(seq_id, self._slots[seq_id].checkpoint)  # states are read only there
         length = self._catch_up(seq_id, history).length
         for layer, stored in zip(layers, self._executor.read_state(seq_id, length), strict=True):
             layer[:] = stored
@@ -101,14 +101,14 @@ class Slots:
         snapshot = slot.before_drafts or self.snapshots.find(history)
         if snapshot and snapshot.length > slot.length:
             self._load(seq_id, snapshot)
-        # This writes to pages again what they already hold, so it may do so to shared ones.
+        # A replay writes the values that the pages already hold, so shared pages are safe.
         starts = range(slot.length, len(tokens), self._step_tokens)
         for start in starts:
             chunk = Chunk(seq_id, start, tokens[start : start + starts.step], ())
             slot.length = slot.checkpoint = 0
             self._executor.forward(build_step([chunk], self._table))
             slot.length = slot.checkpoint = start + len(chunk.tokens)
-        if starts.stop - starts.start >= PAGE_TOKENS:  # a caller often returns to the same place
+        if starts.stop - starts.start >= PAGE_TOKENS:  # spare the next truncation this replay
             self._save(seq_id, history)
         return slot
 

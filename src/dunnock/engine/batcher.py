@@ -36,11 +36,11 @@ class Batcher:
         self._totals: Counter[str] = Counter()
         policy = Policy if context.model.is_causal else PackingPolicy
         self.policy = policy(context, max_concurrent, self._totals)
-        self._jobs_lock = threading.Lock()  # held briefly, to change the next two
+        self._jobs_lock = threading.Lock()  # guards the next two fields, and is held briefly
         self._jobs: dict[int, Job] = {}  # the unfinished ones, by id
         self._closed: str | None = None
         self._cancelled: deque[int] = deque()
-        self._step_lock = threading.Lock()  # held for a whole step, to change the rest
+        self._step_lock = threading.Lock()  # guards the rest, and is held for a whole step
         self._report = StepReport()
         self._changed: dict[Job, None] = {}
         self._postponed: list[Job] = []  # slow jobs that have not read their rows, oldest first
@@ -149,9 +149,10 @@ class Batcher:
                 self._advance(job)
 
     def _run_slow_jobs(self) -> None:
-        """Slow jobs read their rows a few at a time, and beside others get half of the time."""
+        """Advance a few postponed jobs. While others can run, this gets half of the time."""
         started = now = time.perf_counter()
-        if now < self._slow_jobs_resume_at and not all(j.is_slow for j in self.policy.running):
+        others_can_run = any(j.unread is None and not j.is_slow for j in self.policy.running)
+        if others_can_run and now < self._slow_jobs_resume_at:
             return
         while self._postponed and now - started < _SLOW_JOB_SECONDS:
             self._advance(self._postponed.pop(0))
@@ -203,6 +204,7 @@ class Batcher:
             del self._jobs[job.status.id]
 
     def _settle(self) -> None:
+        """Apply the cancellations that came during a step, and publish its results."""
         with self.context.lock:
             self._apply_cancellations()
             self._kv_tokens = self.context.sequences.used(), self.context.sequences.cached()

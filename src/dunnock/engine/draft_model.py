@@ -13,9 +13,9 @@ from dunnock.engine.job import Job
 
 _FIRST_CHANCE = 0.8
 _LEARNING_RATE = 0.05
-# A guess that is not drafted teaches nothing, so bad news fades until it is worth another try.
+# Nothing is learned while nothing is drafted, so estimates then drift back until it is tried again.
 _FORGETTING_RATE = 0.003
-CATCH_UP_TOKENS = 256  # in one step, which streams wait for
+CATCH_UP_TOKENS = 256  # the most that the draft model reads in a step, while streams wait
 
 
 @dataclass(slots=True)

@@ -8,11 +8,11 @@ from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.engine.job import Job
 
 _CODE_POINTS = 0x110000
-# By the length of a match. A guess is as trusted as others from a match of its class. Short matches
-# start below what pays, so a text in which they miss loses nothing while that is learned.
+# The first estimate that a guess is right, by the length of its match. Each job then learns its
+# own. Short matches start too low to be drafted, so a text in which they miss loses no time.
 _FIRST_CHANCES = {2: 0.1, 3: 0.15, 4: 0.3, 6: 0.6, 12: 0.85}
 _LEARNING_RATE = 0.1
-# By a match's length, the class of each token of its guess: each that is right lengthens it.
+# By a match's length, which estimate serves each token of its guess. A right token lengthens it.
 _CLASSES: dict[int, list[int]] = {0: []} | {
     length: [max(each for each in _FIRST_CHANCES if each <= length + i) for i in range(MOST_DRAFTS)]
     for length in _FIRST_CHANCES
@@ -36,12 +36,12 @@ class _Text:
 
     def __init__(self) -> None:
         self.text = ""
-        self.source = self.length = 0  # the guess is what follows there; the length of the match
+        self.source = self.length = 0  # where the match ends and the guess starts; its length
         self.chances = dict(_FIRST_CHANCES)
 
     def follow(self, tokens: list[int]) -> None:
         new = tokens[len(self.text) :]
-        # Every guess is marked, drafted or not, so learning that drafts would hit costs nothing.
+        # Every guess is scored, drafted or not, so the chances are learned at no cost.
         for index, length in enumerate(_CLASSES[self.length][: len(new)]):
             is_right = new[index] == tokens[self.source + index]
             self.chances[length] += _LEARNING_RATE * (is_right - self.chances[length])

@@ -18,10 +18,10 @@ from dunnock.engine.stats import StepReport
 
 MOST_STREAMS = 8  # with more, a step is bound by arithmetic and drafts gain too little
 _LEAST_GAIN = 1.05  # the chances and the costs are both estimates
-_LEAST_CHANCE = 0.15  # a draft that is less likely to stay hardly pays for being weighed
+_LEAST_CHANCE = 0.15  # a draft that is less likely to be accepted is not considered
 _FIXED_TOKENS = 5  # until it is measured, reading the weights costs as much as this many tokens
 _LEARNING_RATE = 0.2
-_MOST_SURPRISE = 0.25  # as a logarithm: one step that lost its core must not count for much
+_MOST_SURPRISE = 0.25  # as a logarithm; it limits what one disturbed step can change
 
 
 class Costs:
@@ -62,7 +62,7 @@ class Speculation:
             if not (counts := self._counts(self._drafter, plan, room)):
                 return plan
             drafts = self._drafter.draft(counts)
-        except Exception:  # no request needs it
+        except Exception:  # requests can do without drafts
             logging.getLogger(__name__).exception("drafting failed, and is turned off")
             self._drafter = None
             return plan

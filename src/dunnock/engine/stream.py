@@ -17,6 +17,7 @@ from dunnock.errors import DunnockError, InferenceError, SchedulerError
 from dunnock.stopping import WAKE_SECONDS
 
 _MOST_ENCODER_JOBS = 256  # of one stream in the engine at once
+_BOUNDED_POOLING_JOBS = 32  # a list of texts is let in if the queue has room for this many
 
 
 class ResultStream:
@@ -34,10 +35,10 @@ class ResultStream:
         self._engine = engine
         self._mailbox = Mailbox()
         self._unsent: deque[tuple[Request, int]] = deque()  # each with the number of its choice
-        self._running: dict[int, tuple[int, Request, int]] = {}  # by index: the job's id first
+        self._running: dict[int, tuple[int, Request, int]] = {}  # index: job id, request, choice
         self._sent = 0
         self._pooled_tokens = 0  # of the pooling jobs in `_running`
-        self._answers: dict[int, tuple[Completion, int]] = {}  # by index, each with its choice
+        self._answers: dict[int, tuple[Completion, int]] = {}  # index: answer, choice
         self._is_cancelled = False
         self.add(requests)
 
@@ -60,8 +61,10 @@ class ResultStream:
                 self._pooled_tokens += len(request.tokens)
             self._running[self._sent] = jobs[-1].status.id, request, choice
             self._sent += 1
-        if jobs:
-            self._engine.enqueue(jobs, bounded=is_first)
+        first = (_BOUNDED_POOLING_JOBS if self._pooled_tokens else len(jobs)) if is_first else 0
+        for part, bounded in ((jobs[:first], True), (jobs[first:], False)):
+            if part:
+                self._engine.enqueue(part, bounded=bounded)
         if self._is_cancelled:  # by another thread, which may have missed these jobs
             self.cancel()
 

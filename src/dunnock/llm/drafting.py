@@ -14,7 +14,7 @@ from dunnock.engine.speculation import Speculation
 from dunnock.errors import InvalidRequest
 
 _log = logging.getLogger(__name__)
-_COMPARED_TOKENS = 2000  # spread over the vocabulary; a difference between them only slows
+_COMPARED_TOKENS = 2000  # a sample is enough, since a missed difference only wastes drafts
 
 
 def checked_speculate(speculate: object, draft_model: Source | None) -> str:
@@ -29,8 +29,8 @@ def build_speculation(
     context: Context, speculate: str, draft_model: Source | None
 ) -> Speculation | None:
     model, is_asked = context.model, speculate == "ngram" or draft_model is not None
-    # Elsewhere a batch's shape reaches the last bits, so drafts sized by the clock would make
-    # even a lone request differ from run to run.
+    # On other backends a batch's shape changes the logits' last bits. Drafts are sized by timings,
+    # so even a lone request would then differ from run to run.
     if not is_asked and (speculate == "off" or model.config.backend != "cpu"):
         return None
     if obstacle := _obstacle(model):

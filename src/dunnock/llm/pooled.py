@@ -24,9 +24,9 @@ T = TypeVar("T")
 Outcome = Floats | DunnockError
 Compute = Callable[[Callable[[], Any]], Awaitable[Any]]
 
-_GROUP_TOKENS = 2048  # tokenized between two looks at the engine
-_AHEAD_TOKENS = 1 << 16  # tokenized and unfinished: a bad text is found long before its turn
-_TEXT_COST = 32  # what a text counts for in both, beside its tokens
+_GROUP_TOKENS = 2048  # this many are tokenized at a time, and then the engine is fed
+_AHEAD_TOKENS = 1 << 16  # tokenizing runs this far ahead, so that a bad text is found early
+_TEXT_COST = 32  # toward both limits, each text counts as this many more tokens
 
 
 class PooledTexts:
