@@ -1,6 +1,8 @@
 """What a constraint may cost. Each of the large inputs once took gigabytes or ended the process."""
 
+import errno
 import json
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +13,7 @@ import numpy as np
 import pytest
 
 from dunnock import SamplingParams, Tokenizer
-from dunnock.errors import InvalidRequest, SamplingError
+from dunnock.errors import InvalidRequest, QueueFull, SamplingError
 from dunnock.sampling import grammar_cache, matcher, trial
 from dunnock.sampling.complexity import Complexity
 from dunnock.sampling.grammar_cache import GrammarCache
@@ -64,6 +66,7 @@ REFUSED = {
     "between anchors": ({"regex": "a?(?i)()" * 2000}, "optional parts"),
     "verbose": ({"regex": "(?x)" + "a? # b\n" * 2000}, "optional"),
     "nested class": ({"regex": "[[a]b]?" * 2000}, "optional"),
+    "verbose options": ({"regex": "(?x)" + "(a|)" * 2000}, "optional"),
     "many rows": ({"regex": "|".join(f"{c}?a?" * 500 for c in "bcdefghijklm")}, "too complex"),
     "gbnf": ({"grammar": "root ::= " + '"a"{0,1} ' * 2000}, "optional parts"),
     "doubling": ({"grammar": chain(16, "T T", '["a"]')}, "optional parts"),
@@ -124,6 +127,14 @@ def test_long_forced_text_still_comes_at_once(tokenizer):
     assert write(tokenizer, state, "x") == "0" * 5000
 
 
+@pytest.mark.heavy
+def test_scouting_follows_forced_text_a_token_at_a_time(shared_data):
+    tokenizer = Tokenizer.load(shared_data / "vocab" / "gpt-2.gguf")
+    text = " the quick brown fox" * 100 + "."
+    state = compiled(tokenizer, grammar=f'start: /[xy]/ "{text}" /[01]/').copy()
+    assert len(write(tokenizer, state, "x")) >= len(text) - 1
+
+
 def test_an_answer_fails_if_its_schema_forces_too_much(tokenizer):
     many = {"type": "array", "items": {"const": "0" * 100}, "minItems": 1000}
     state = compiled(tokenizer, json_schema={"anyOf": [many, {"type": "null"}]}).copy()
@@ -137,13 +148,14 @@ def test_ordinary_constraints_start_no_process(tokenizer):
     constraints += [constraint for constraint, _ in PATTERNS]
     constraints += [
         {"choices": [f"option {number}" for number in range(10_000)]},
+        {"regex": "(?x)" + "|".join(f"w{number}" for number in range(1500))},
         {"regex": r"(?i)[\w.+-]+@[\w-]+(\.[a-z]{2,})+"},
         {"grammar": 'start: p::0\np::_ : "" | a p::set_bit(0) %if bit_clear(0)\na: "a"'},
     ]
     for constraint in constraints:
         found = complexity(tokenizer, **constraint)
         assert not found.needs_trial, constraint
-        assert found.bounds_forced_text or "grammar" in constraint
+        assert found.bounds_forced_text or "grammar" in constraint or "(?x)" in str(constraint)
 
 
 def test_scouting_for_forced_text_changes_no_token(tokenizer):
@@ -173,7 +185,7 @@ def test_scouting_for_forced_text_changes_no_token(tokenizer):
     ],
 )
 def test_compiling_that_runs_away_ends_only_a_child_process(tokenizer, constraint):
-    with pytest.raises(InvalidRequest, match=r"takes over 2 s or 512 MiB|too big"):
+    with pytest.raises(InvalidRequest, match=r"takes over 4 s or 512 MiB|too big"):
         compiled(tokenizer, **constraint)
 
 
@@ -195,10 +207,38 @@ def test_a_trial_ends_when_nobody_wants_the_grammar(tokenizer, monkeypatch):
     assert write(tokenizer, compiled(tokenizer, json_schema=SCHEMAS[7]).copy(), "{") != ""
 
 
-def test_without_an_interpreter_for_trials_a_grammar_still_compiles(tokenizer, monkeypatch, caplog):
-    monkeypatch.setattr(sys, "executable", "no-such-python")
+@pytest.mark.parametrize(
+    ("name", "value"), [("executable", "no-such-python"), ("executable", "app"), ("frozen", True)]
+)
+def test_without_an_interpreter_for_trials_a_grammar_still_compiles(
+    tokenizer, monkeypatch, caplog, name, value
+):
+    monkeypatch.setattr(sys, name, value, raising=False)
+    if value != "no-such-python":
+        monkeypatch.setattr(trial.subprocess, "Popen", lambda *_, **__: pytest.fail("started"))
     assert compiled(tokenizer, json_schema=SCHEMAS[7]).copy().allowed().any()
-    assert "no-such-python" in caplog.text
+    assert "could not run a trial" in caplog.text
+
+
+def test_a_shortage_of_descriptors_does_not_skip_the_trial(tokenizer, monkeypatch):
+    def short(*arguments, **options):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    with monkeypatch.context() as patched:
+        patched.setattr(trial.subprocess, "Popen", short)
+        with pytest.raises(QueueFull, match="Too many open files"):
+            compiled(tokenizer, json_schema=SCHEMAS[7])
+    assert compiled(tokenizer, json_schema=SCHEMAS[7]).copy().allowed().any()
+
+
+@pytest.mark.heavy
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux limits the child's memory")
+def test_a_trial_fails_although_the_parent_ignores_sigchld():
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert not trial.survives_trial(json.dumps({"grammars": [{"json_schema": COPIES}]}), int)
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
 
 
 def test_threads_that_want_one_grammar_compile_it_once():
@@ -240,22 +280,26 @@ def test_a_grammar_whose_lexer_has_grown_large_is_compiled_afresh(tokenizer):
     pytest.fail("it stayed in the cache")
 
 
-def test_a_failure_in_mid_answer_does_not_reach_later_requests(tokenizer):
-    regex = "x|yz" + "a?" * 1000
+def test_a_failure_in_mid_answer_does_not_reach_other_answers(tokenizer):
+    regex = "x[0-9]{3}|yz" + "a?" * 1000
+    shared = compiled(tokenizer, regex=regex)
+    under_way = shared.copy()
+    write(tokenizer, under_way, "x1")
     with pytest.raises(SamplingError, match="too complex"):
-        write(tokenizer, compiled(tokenizer, regex=regex).copy(), "yaaaa")
-    state = compiled(tokenizer, regex=regex).copy()
-    write(tokenizer, state, "x")
-    assert state.is_complete
+        write(tokenizer, shared.copy(), "yaaaa")
+    queued, later = shared.copy(), compiled(tokenizer, regex=regex).copy()
+    for state, text in [(under_way, "23"), (queued, "x123"), (later, "x123")]:
+        write(tokenizer, state, text)
+        assert state.is_complete
 
 
-@pytest.mark.parametrize(("seconds", "fails"), [(0.03, False), (0.04, True)])
+@pytest.mark.parametrize(("seconds", "fails"), [(0.04, False), (0.05, True)])
 def test_an_answer_fails_if_matching_stays_slow(tokenizer, monkeypatch, seconds, fails):
     state = compiled(tokenizer, regex="[ab]*").copy()
     ticks = count(step=seconds)  # a token takes three operations of one tick each
     monkeypatch.setattr(matcher.time, "thread_time", lambda: next(ticks))
     if fails:
-        with pytest.raises(SamplingError, match=r"over 0\.1 s a token"):
+        with pytest.raises(SamplingError, match=r"over 0\.125 s a token"):
             write(tokenizer, state, "ab" * 20)
     else:
         assert write(tokenizer, state, "ab" * 20) == ""

@@ -186,9 +186,10 @@ class Complexity:
             ]
             if _VERBOSE_FLAG.search(source) or ("nested", "[") in tokens:
                 # These can hide the structure, so assume the worst that its operators could do.
-                marks = [m[0] for m in re.finditer(r"[?*|{]|\d+", source)]
+                marks = [m[0] for m in re.finditer(r"[?*{]|\((?!\?)|\d+", source)]
                 counts = [("repeat", f"{{{mark}}}") for mark in marks if mark.strip("0").isdigit()]
                 optional = [("name", "") for mark in marks if not mark.isdigit()]
+                self._spend(len(optional) * source.count("|"))
                 tokens = [("open", "("), ("text", source), ("operator", ")"), *counts, *optional]
             self._regexes[source] = self._evaluate(tokens)
         return self._regexes[source]

@@ -10,20 +10,19 @@ import math
 import re
 import threading
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from types import SimpleNamespace
 from typing import Any
-from weakref import WeakKeyDictionary, WeakMethod, proxy
+from weakref import WeakKeyDictionary, proxy, ref
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
-from dunnock.errors import SamplingError, StringToTokenError
+from dunnock.errors import QueueFull, SamplingError, StringToTokenError
 from dunnock.sampling import trial
 from dunnock.sampling.complexity import MAX_FORCED_BYTES, Complexity
-from dunnock.sampling.filters import Indices, Mask
+from dunnock.sampling.filters import Mask
 from dunnock.sampling.grammar_cache import GrammarCache
 from dunnock.sampling.grammars import Grammar, in_plain_words, refusal
 from dunnock.stopping import heed_stop
@@ -34,17 +33,20 @@ from dunnock.text.tokenizer.tokenizer import (
     special_tokens,
 )
 
-TOKEN_SECONDS = 0.1  # the CPU time that matching may take for each token
-_GRACE_SECONDS = 0.15  # by how much it may fall behind that pace
+# Both are over five times what ordinary grammars take, so that a slow machine accepts those too.
+TOKEN_SECONDS = 0.125  # the CPU time that matching may take for each token
+_GRACE_SECONDS = 0.375  # by how much it may fall behind that pace
 # llguidance does not tell how much memory it holds. These are the highest rates that were measured.
 _BYTES_PER_SECOND = 350e6  # of compiling
 _BYTES_PER_FUEL = 200  # its measure of the lexer's work
 _BASE_BYTES = 1 << 20
 _MAX_GROWTH = 100 << 20  # after this much, start afresh, well before the lexer runs out of states
 _MEASURE_SECONDS = 0.01  # of matching, between two measurements
-_MAX_SCOUTED_BYTES = 1024
+_MAX_SCOUTED_TOKENS = 512
+_MAX_PREFIXES = 256  # tokens that can all be prefixes of one text
 _CACHED_TEXT_LENGTH = 64
 _TOO_MUCH_FORCED = f"it forces over {MAX_FORCED_BYTES} bytes of text in a row"
+_TOO_SLOW = f"it takes over {TOKEN_SECONDS} s a token; make it less ambiguous"
 _NO_FORCING = {"name": "-", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 _compilers: WeakKeyDictionary[Tokenizer, "_Compiler"] = WeakKeyDictionary()
@@ -56,10 +58,12 @@ class _Compiled:
     """What all matchers of one grammar share. Its lexer gains states as any of them is used."""
 
     vocabulary: int
-    byte_tokens: Indices | None  # the single-byte tokens, if the grammar is scouted
+    spellings: list[bytes] | None  # of the tokens, if the grammar is scouted
     compiled_bytes: float
     compiled_fuel: float
-    trim_cache: "WeakMethod[Callable[[], None]]"
+    compiler: "ref[_Compiler]"
+    source: str = ""  # the grammar, if compiling it again is quick enough to do in mid-answer
+    has_failed: bool = False  # a lexer that has failed fails every answer that goes on using it
     growth: float = 0  # in bytes; infinite once it is not to be used again
     unmeasured_seconds: float = 0
 
@@ -67,8 +71,8 @@ class _Compiled:
         self.unmeasured_seconds = 0
         growth = (_lexer_fuel(matcher) - self.compiled_fuel) * _BYTES_PER_FUEL
         self.growth = max(self.growth, growth if growth < _MAX_GROWTH else math.inf)
-        if trim := self.trim_cache():
-            trim()
+        if compiler := self.compiler():
+            compiler.cache.trim()
 
 
 class GrammarMatcher:
@@ -79,8 +83,10 @@ class GrammarMatcher:
         self._compiled = compiled
         self._forces = forces  # if not, even forced text is masked token by token
         self._overdue = 0.0  # CPU seconds, beyond those that its tokens have earned
+        self._tokens: list[int] = []  # all that it has moved past
 
     def copy(self) -> "GrammarMatcher":
+        """A matcher for one answer. This one must be at the start of its grammar."""
         return GrammarMatcher(self._matcher.deep_copy(), self._compiled, self._forces)
 
     @property
@@ -90,10 +96,11 @@ class GrammarMatcher:
 
     def allowed(self) -> Mask:
         """[vocabulary]: the tokens that may come next. Computing it releases the GIL."""
+        self._leave_failed_lexer()
         start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         mask = np.unpackbits(bits, count=self._compiled.vocabulary, bitorder="little")
-        is_scouted = self._forces and self._compiled.byte_tokens is not None
+        is_scouted = self._forces and self._compiled.spellings is not None
         if is_scouted and (forced := self._matcher.compute_ff_tokens()):
             mask[:] = 0  # as llguidance does when it forces text itself
             mask[forced[0]] = 1
@@ -101,13 +108,15 @@ class GrammarMatcher:
         return mask.view(np.bool_)
 
     def allows(self, token: int) -> bool:
+        self._leave_failed_lexer()
         return self._matcher.validate_tokens([token]) == 1
 
     def accept(self, token: int) -> list[int]:
         """Move past `token`, and past the tokens that must follow it, which are returned."""
+        self._leave_failed_lexer()
         start, matcher, forced = time.thread_time(), self._matcher, []
         matcher.consume_token(token)
-        self._forces = self._forces and _forced_text_ends(matcher, self._compiled.byte_tokens)
+        self._forces = self._forces and _forced_text_ends(matcher, self._compiled.spellings)
         if self._forces and not matcher.is_stopped():
             self._check(start, _TOO_MUCH_FORCED if _forces_too_much(matcher) else "")
             start = time.thread_time()
@@ -115,7 +124,25 @@ class GrammarMatcher:
                 matcher.consume_tokens(forced)
         self._check(start)
         self._overdue = max(self._overdue - TOKEN_SECONDS, 0)
+        self._tokens += [token, *forced]
         return forced
+
+    def _leave_failed_lexer(self) -> None:
+        """If another answer has broken the shared lexer, return to this place with a new one."""
+        source, compiler = self._compiled.source, self._compiled.compiler()
+        if not (self._compiled.has_failed and source and compiler):
+            return
+        # On another thread, since compiling heeds Ctrl-C and the engine's step must not.
+        with trial.in_background(partial(compiler.get, source)) as compiling:
+            fresh = compiling.result()
+        if isinstance(fresh, GrammarMatcher):
+            self._matcher, self._compiled = fresh._matcher.deep_copy(), fresh._compiled
+            for token in self._tokens:
+                start = time.thread_time()
+                self._matcher.consume_token(token)
+                self._check(start)
+            if self._forces:
+                self._matcher.compute_ff_bytes()  # as `accept` left it
 
     def _check(self, start: float, cause: str = "") -> None:
         """Account for the CPU time since `start`, and raise if the answer cannot go on."""
@@ -123,11 +150,12 @@ class GrammarMatcher:
         self._overdue += seconds
         compiled.unmeasured_seconds += seconds
         if self._matcher.is_error():
+            compiled.has_failed |= self._matcher.get_error().startswith("lexer")
             cause = in_plain_words(self._matcher.get_error()).partition("\n")[0]
         elif self._overdue > TOKEN_SECONDS + _GRACE_SECONDS:
-            cause = cause or f"it takes over {TOKEN_SECONDS} s a token; make it less ambiguous"
+            cause = cause or _TOO_SLOW
         if cause:
-            compiled.growth = math.inf  # a lexer that has failed fails every answer that shares it
+            compiled.growth = math.inf
         if cause or compiled.unmeasured_seconds > _MEASURE_SECONDS:
             compiled.measure(self._matcher)
         if cause:
@@ -140,7 +168,7 @@ def compile_grammar(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
         if tokenizer not in _compilers:
             _compilers[tokenizer] = _Compiler(proxy(tokenizer))
         compiler = _compilers[tokenizer]
-    entry = compiler.cache.get(grammar.text, partial(compiler.compile, grammar.text))
+    entry = compiler.get(grammar.text)
     if isinstance(entry, _Refused):
         raise refusal(grammar.param, entry.cause)
     return entry
@@ -157,10 +185,14 @@ class _Compiler:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._size = network_tokens(tokenizer)
-        self._vocabulary, self._byte_tokens = _vocabulary(tokenizer, self._size)
+        self._vocabulary, self._spellings = _vocabulary(tokenizer, self._size)
         self.cache: GrammarCache[GrammarMatcher | _Refused] = GrammarCache(_size_of)
 
-    def compile(self, text: str) -> GrammarMatcher | _Refused:
+    def get(self, source: str) -> GrammarMatcher | _Refused:
+        return self.cache.get(source, partial(self._compile, source))
+
+    def _compile(self, source: str) -> GrammarMatcher | _Refused:
+        text = source
         try:
             complexity = Complexity(text)
             is_scouted = not complexity.bounds_forced_text
@@ -171,9 +203,13 @@ class _Compiler:
                 raise ValueError(f"it is too complex: compiling it takes over {limits}")
             heed_stop()
             with trial.in_background(partial(self._start, text, is_scouted), text) as compiling:
-                return compiling.result()
+                matcher = compiling.result()
+            matcher._compiled.source = "" if complexity.needs_trial else source
+            return matcher
         except (ValueError, RecursionError) as error:
             return _Refused(in_plain_words(str(error)), len(text))
+        except OSError as error:
+            raise QueueFull(f"the constraint cannot be compiled now ({error}); try again") from None
 
     def _start(self, text: str, is_scouted: bool) -> GrammarMatcher:
         start = time.thread_time()
@@ -181,8 +217,10 @@ class _Compiler:
         warnings = matcher.get_grammar_warnings()
         # A grammar that is too complex or matches nothing fails here, and not in the engine.
         matcher.compute_bitmask()
-        byte_tokens = self._byte_tokens if is_scouted else None
-        forces = _forced_text_ends(matcher, byte_tokens)
+        spellings, scouted_at = self._spellings if is_scouted else None, time.thread_time()
+        forces = _forced_text_ends(matcher, spellings)
+        if time.thread_time() - scouted_at > TOKEN_SECONDS + _GRACE_SECONDS:
+            raise ValueError(_TOO_SLOW)  # or the clock would decide which text is forced
         if forces and _forces_too_much(matcher):
             raise ValueError(_TOO_MUCH_FORCED)
         ahead = matcher.deep_copy()
@@ -191,8 +229,8 @@ class _Compiler:
             raise ValueError(ahead.get_error() or warnings[0])
         size = _BASE_BYTES + (time.thread_time() - start) * _BYTES_PER_SECOND
         ahead.compute_bitmask()  # this brings its count of fuel up to date
-        fuel, trim = _lexer_fuel(ahead), WeakMethod(self.cache.trim)
-        return GrammarMatcher(matcher, _Compiled(self._size, byte_tokens, size, fuel, trim), forces)
+        compiled = _Compiled(self._size, spellings, size, _lexer_fuel(ahead), ref(self))
+        return GrammarMatcher(matcher, compiled, forces)
 
 
 def _size_of(entry: GrammarMatcher | _Refused) -> float:
@@ -201,22 +239,27 @@ def _size_of(entry: GrammarMatcher | _Refused) -> float:
     return entry._compiled.compiled_bytes + entry._compiled.growth
 
 
-def _forced_text_ends(matcher: LLMatcher, byte_tokens: Indices | None) -> bool:
-    """Whether forced text ends soon. A scouted grammar's is followed on a copy, byte by byte."""
-    if byte_tokens is None:
+def _forced_text_ends(matcher: LLMatcher, spellings: list[bytes] | None) -> bool:
+    """Whether forced text ends soon. A scouted grammar's is followed on a copy, token by token."""
+    if spellings is None:
         return True
     scout, deadline = matcher, time.thread_time() + TOKEN_SECONDS + _GRACE_SECONDS
-    for _ in range(_MAX_SCOUTED_BYTES):
+    for _ in range(_MAX_SCOUTED_TOKENS):
         if scout.is_stopped() or scout.is_accepting():
             return not scout.is_error()
-        bits = np.frombuffer(scout.compute_bitmask(), np.uint8)
-        allowed = byte_tokens[(bits[byte_tokens >> 3] >> (byte_tokens & 7)) & 1 == 1]
-        if len(allowed) > 1:
+        words = np.frombuffer(scout.compute_bitmask(), np.uint32)
+        used = (words != 0).nonzero()[0][: _MAX_PREFIXES + 1]
+        bits = np.unpackbits(words[used].view(np.uint8), bitorder="little").nonzero()[0]
+        if not 0 < len(bits) <= _MAX_PREFIXES:
+            return not scout.is_error()
+        # Within forced text, every allowed token is a prefix of the longest one.
+        tokens = used[bits // 32] * 32 + bits % 32
+        allowed = {spellings[token]: token for token in tokens.tolist()}
+        longest = max(allowed, key=len)
+        if not all(map(longest.startswith, allowed)):
             return True
-        if not len(allowed):  # a special token comes next
-            allowed = np.unpackbits(bits, bitorder="little").nonzero()[0]
         scout = matcher.deep_copy() if scout is matcher else scout
-        scout.consume_token(int(allowed[0]))
+        scout.consume_token(allowed[longest])
         if time.thread_time() > deadline:  # the answer is about to fail as too slow
             break
     return False
@@ -235,8 +278,8 @@ def _lexer_fuel(matcher: LLMatcher) -> float:
     return int(found[1]) if found else math.inf
 
 
-def _vocabulary(tokenizer: Tokenizer, size: int) -> tuple[LLTokenizer, Indices]:
-    """The vocabulary as llguidance indexes it, and the tokens that are a single byte."""
+def _vocabulary(tokenizer: Tokenizer, size: int) -> tuple[LLTokenizer, list[bytes]]:
+    """The vocabulary as llguidance indexes it, and the bytes of each token."""
     ends = sorted(token for token in tokenizer.end_tokens if token < size)
     special = {token for token in special_tokens(tokenizer) if token < size}
     spellings = [tokenizer.token_to_bytes(token, special=True) for token in range(size)]
@@ -272,8 +315,7 @@ def _vocabulary(tokenizer: Tokenizer, size: int) -> tuple[LLTokenizer, Indices]:
         bos_token_id=None,
         encode=lambda text: (cached if len(text) <= _CACHED_TEXT_LENGTH else encode)(text),
     )
-    byte_tokens = np.array([token for data, token in table.items() if len(data) == 1], np.intp)
-    return LLTokenizer(wrapper, eos_token=ends or None), byte_tokens
+    return LLTokenizer(wrapper, eos_token=ends or None), spellings
 
 
 class _Wrapper(SimpleNamespace):

@@ -5,6 +5,7 @@ schema can make it do so: it copies whole subschemas where they intersect, for e
 The child runs this file as a script, so that it need not import the package.
 """
 
+import errno
 import logging
 import os
 import subprocess
@@ -14,43 +15,59 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TypeVar
 
 from llguidance import LLMatcher, LLTokenizer
 
 T = TypeVar("T")
 
-MAX_SECONDS = 2  # of CPU time
+MAX_SECONDS = 4  # of CPU time; the largest schema within the limits takes about 0.6 s
 MAX_MEBIBYTES = 512
 _POLL_SECONDS = 0.02
-_READY = b"ready"
+# The child's exit status is lost if the parent ignores SIGCHLD, so it writes these instead.
+_READY, _DONE = b"ready", b"done"
+_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.EAGAIN, errno.ENOMEM)
 
 _stack_size_lock = threading.Lock()
 
 
 def survives_trial(grammar: str, heed_stop: Callable[[], None]) -> bool:
     """Whether compiling stays within the limits. An ordinary error counts as within them."""
-    with suppress(OSError):
-        child = subprocess.Popen(
-            [sys.executable or "python", "-P", __file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "MALLOC_ARENA_MAX": "1"},
-            start_new_session=True,  # a Ctrl-C for the parent must not fail the grammar
-        )
-        with child, in_background(lambda: child.communicate(grammar.encode())[0]) as output:
-            try:
-                while not wait([output], _POLL_SECONDS).done:
-                    heed_stop()
-            finally:
-                child.kill()
-        if _READY in output.result():
-            return child.returncode == 0
+    # In a frozen or embedding app, `sys.executable` would start a second copy of the app.
+    is_python = "python" in Path(sys.executable or "").name.lower()
+    try:
+        if is_python and not hasattr(sys, "frozen"):
+            output = _run_child(grammar, heed_stop)
+            if _READY in output:
+                return output.endswith(_DONE)
+    except OSError as error:
+        if error.errno in _SHORTAGES:  # it passes, and is no reason to risk the whole process
+            raise
     logging.getLogger(__name__).warning(
-        "%s could not be started, so this grammar is compiled without limits", sys.executable
+        "%s could not run a trial, so this grammar is compiled without limits", sys.executable
     )
     return True
+
+
+def _run_child(grammar: str, heed_stop: Callable[[], None]) -> bytes:
+    path = os.pathsep.join(map(str, sys.path))
+    child = subprocess.Popen(
+        [sys.executable, "-P", __file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | {"PYTHONPATH": path, "MALLOC_ARENA_MAX": "1"},
+        start_new_session=True,  # a Ctrl-C for the parent must not fail the grammar
+        creationflags=getattr(subprocess, "CREATE_NO_WINDOW", 0),  # the same on Windows
+    )
+    with child, in_background(lambda: child.communicate(grammar.encode())[0]) as output:
+        try:
+            while not wait([output], _POLL_SECONDS).done:
+                heed_stop()
+        finally:
+            child.kill()
+    return output.result()
 
 
 @contextmanager
@@ -91,7 +108,9 @@ def _main() -> None:
     with in_background(lambda: _compile(grammar), grammar) as compiling:
         while not compiling.done() and time.process_time() < deadline:
             wait([compiling], _POLL_SECONDS)
-        os._exit(0 if compiling.done() else 1)
+        if compiling.done():
+            os.write(1, _DONE)
+        os._exit(0)
 
 
 if __name__ == "__main__":
