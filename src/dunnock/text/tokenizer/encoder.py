@@ -2,7 +2,6 @@
 
 import json
 import secrets
-import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -31,7 +30,6 @@ class Encoder:
         if isinstance(table := spec["model"]["vocab"], dict):
             # Left to choose its id, the library counts the table, which may have gaps.
             document["model"] = spec["model"] | {"vocab": table | {self._anchor: count}}
-        self._lock = threading.Lock()
         text = json.dumps(document, ensure_ascii=False, check_circular=False)
         self._builder = ThreadPoolExecutor(1, "dunnock-tokenizer")
         self._built = self._builder.submit(_build, text)
@@ -45,7 +43,7 @@ class Encoder:
         self, inputs: Sequence[str | tuple[str, str]], add_special: bool, parse_special: bool
     ) -> list[Any]:
         """One encoding, with `ids` and `type_ids`, for each text or pair of texts."""
-        library = self._built.result()
+        library = self._built.result()[parse_special]
         try:
             if _COMPILES:
                 return list(
@@ -55,9 +53,7 @@ class Encoder:
                         encode_special_tokens=not parse_special,
                     )
                 )
-            with self._lock:  # before 1.0, this option is state
-                library.encode_special_tokens = not parse_special
-                return list(library.encode_batch_fast(inputs, add_special_tokens=add_special))
+            return list(library.encode_batch_fast(inputs, add_special_tokens=add_special))
         except BaseException as error:
             if not _is_library_fault(error):
                 raise
@@ -79,14 +75,24 @@ class Encoder:
 
     def token_of(self, piece: str) -> int | None:
         """The id of the token that is spelled so, if there is one."""
-        token: int | None = self._built.result().token_to_id(piece)
+        token: int | None = self._built.result()[True].token_to_id(piece)
         return token
 
 
-def _build(text: str) -> Any:
+def _build(text: str) -> dict[bool, Any]:
+    """The library's tokenizer for each value of `parse_special`."""
     try:
         library: Any = tokenizers.Tokenizer.from_str(text)
-        return library.compile() if _COMPILES else library
+        if _COMPILES:
+            return dict.fromkeys((False, True), library.compile())
+        # Before 1.0 the option is state, and a lock around it would make short texts wait for
+        # long ones. A second tokenizer shares the first one's tables.
+        plain: Any = tokenizers.Tokenizer(library.model)
+        for name in ("normalizer", "pre_tokenizer", "post_processor"):
+            setattr(plain, name, getattr(library, name))
+        plain.add_tokens([token for _, token in sorted(library.get_added_tokens_decoder().items())])
+        plain.encode_special_tokens = True
+        return {False: plain, True: library}
     except BaseException as error:
         if not _is_library_fault(error):
             raise
