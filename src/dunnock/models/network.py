@@ -93,6 +93,8 @@ def _walk(node: object) -> Iterator[object]:
     if isinstance(node, tuple):
         for child in node:
             yield from _walk(child)
+    elif isinstance(node, np.ndarray):
+        yield node
     elif is_dataclass(node):
         yield node
         for field in fields(node):
