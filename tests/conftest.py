@@ -1,4 +1,5 @@
 import gc
+import signal
 from datetime import datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,6 +14,8 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 # Python's collector would otherwise walk the test runner's own objects again and again.
 gc.set_threshold(20_000)
+# A shell's background job ignores Ctrl-C, and so would the processes that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_finish():

@@ -1,5 +1,6 @@
 import ctypes
 import os
+import platform
 from types import SimpleNamespace
 
 import psutil
@@ -80,3 +81,12 @@ def test_allocations_are_zeroed_and_aligned(size):
     memory = machine.allocate(size)
     assert len(memory) == size and not memory.any()
     assert memory.ctypes.data % (2 << 20 if size > 100 else 4096) == 0
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc holds on to it")
+def test_memory_that_was_freed_in_small_pieces_goes_back_to_the_system():
+    pieces = [b"x" * size for size in [50_000] * 2000]
+    del pieces[::2]  # the others keep the heap from shrinking by itself
+    before = psutil.Process().memory_info().rss
+    machine.release_freed_memory()
+    assert before - psutil.Process().memory_info().rss > 25e6

@@ -173,3 +173,9 @@ def _words(path: Path) -> list[str]:
         return path.read_text().split()
     except OSError:
         return []
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what a thread has freed for that thread, which after large work is a gigabyte."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(ctypes.c_size_t(0))

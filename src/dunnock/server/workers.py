@@ -6,6 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
+from dunnock import machine
 from dunnock.errors import SchedulerError
 from dunnock.server.errors import SHUTTING_DOWN
 from dunnock.stopping import Stopped, is_stopping
@@ -40,7 +41,9 @@ class Workers:
             self._pools[key] = ThreadPoolExecutor(threads, _THREAD_NAME)
         # A pool keeps a cancelled call until its turn. Emptying this list frees the body at once.
         wanted = [work]
-        future = asyncio.get_running_loop().run_in_executor(self._pools[key], _run_wanted, wanted)
+        future = asyncio.get_running_loop().run_in_executor(
+            self._pools[key], _run_wanted, wanted, size_class > 1
+        )
         self._awaited.add(future)
         try:
             return await future
@@ -65,8 +68,12 @@ def is_any_worker_running() -> bool:
     return any(thread.name.startswith(_THREAD_NAME) for thread in threading.enumerate())
 
 
-def _run_wanted(wanted: list[Callable[[], T]]) -> T:
+def _run_wanted(wanted: list[Callable[[], T]], is_large: bool) -> T:
     is_stopping.set(lambda: not wanted)
     for work in wanted:
-        return work()
+        try:
+            return work()
+        finally:
+            if is_large:
+                machine.release_freed_memory()
     raise Stopped
