@@ -101,8 +101,14 @@ def test_each_layout_of_scales(tmp_path, layout, family):
 
 def test_by_default_it_takes_a_byte_a_weight_and_stays_close(tmp_path):
     folder, meant = both(tmp_path, "qwen")
-    actual = logits.from_dunnock(folder, backend="cpu", precision="auto")
-    assert logits.mean_kl(logits.from_dunnock(meant), actual) < 1e-3
+
+    def divergence(source, **options):
+        return logits.mean_kl(logits.from_dunnock(meant), logits.from_dunnock(source, **options))
+
+    assert divergence(folder, precision="auto") < 1e-3
+    # How finely the kernels round activations depends on the CPU, so compare on the same one.
+    as_q8_0 = divergence(meant, backend="cpu", precision="q8_0")
+    assert divergence(folder, backend="cpu", precision="auto") <= as_q8_0
     network = ModelConfig(backend="reference").load(folder).network
     layers = [tensor for tensor in network.tensors if "proj" in tensor.name]
     assert {tensor.kind for tensor in layers} == {"Q8_0"}
