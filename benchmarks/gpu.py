@@ -173,7 +173,7 @@ def report(shape, options, device, most):
         model = our_model(baseline, ModelConfig(backend="torch", precision=precision), device)
         print(f"\n{shape} at {precision}: KL from the baseline {disagreement(baseline, model):.5f}")
         print("streams  baseline tok/s  dunnock tok/s  ratio  target   GB/s  of ceiling")
-        matrices = {share.product.matrix for share in model.program.weights.shares.values()}
+        matrices = {fused.matrix for fused, _ in model.program.weights.linears.values()}
         weights = sum(p.nbytes for matrix in matrices for p in matrix.planes if p is not None)
         cache = (options.prompt + options.generate / 2) * model.kv_bytes_per_token("f16")
         for streams in options.streams:

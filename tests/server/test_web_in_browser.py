@@ -119,7 +119,7 @@ def test_a_conversation_folds_reasoning_and_shows_html_as_text(page, served, exp
 
 
 def test_the_picker_and_settings_reach_the_server_and_a_new_chat_forgets(page, served, expect):
-    page.get_by_text("ServerSettings").click()
+    page.get_by_text("Settings").click()
     page.get_by_label("Longest answer").fill("5")
     say(page, "Forget this")
     expect(page.locator(".answer .hint")).to_contain_text("token")
