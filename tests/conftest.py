@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from dunnock import warning
 from dunnock.engine.policy import Policy
 from dunnock.text.jinja import sandbox
 from tests import templates
@@ -48,6 +49,12 @@ def one_date():
 
 
 @pytest.fixture(autouse=True)
+def no_warning_yet():
+    """A process logs each kind of warning once, and no test may depend on those before it."""
+    warning._logged.clear()
+
+
+@pytest.fixture(autouse=True)
 def no_hub(request, monkeypatch):
     """Any word may be a Hub id, and no quick test may reach the real Hub."""
     if not request.node.get_closest_marker("heavy"):
@@ -68,8 +75,10 @@ def template(request):
     """Gives a model's chat template by name: our imitation of it, and then the published one."""
     if request.param == "ours":
         return templates.IMITATIONS.__getitem__
-    folder = request.getfixturevalue("shared_data") / "templates"
-    return lambda name: (folder / f"{templates.PUBLISHED[name]}.jinja").read_text(encoding="utf-8")
+    data = request.getfixturevalue("shared_data")
+    paths = {name: data / "templates" / file for name, file in templates.PUBLISHED.items()}
+    paths |= {name: data.parent / "cases/templates" / f for name, f in templates.IN_CASES.items()}
+    return lambda name: Path(f"{paths[name]}.jinja").read_text(encoding="utf-8")
 
 
 @pytest.fixture(scope="session")

@@ -51,13 +51,17 @@ def talker(folder, source=THINKER, markers="added"):
 
 
 def script(monkeypatch, tokenizer, text):
-    """Every answer is now `text`, as far as its constraint allows."""
+    """Every answer is now `text`, or `text(prompt)`, as far as its constraint allows."""
 
     class Scripted(Sampler):
         said = b""
 
+        def __init__(self, params, *, prompt, **options):
+            super().__init__(params, prompt=prompt, **options)
+            self.whole = (text(tokenizer.decode(prompt)) if callable(text) else text).encode()
+
         def sample(self, logits, allowed=None):
-            whole, logits = text.encode(), np.array(logits)
+            whole, logits = self.whole, np.array(logits)
             if whole.startswith(self.said):
                 rest = whole[len(self.said) :]
                 spellings = (tokenizer.token_to_bytes(t, True) for t in range(len(logits)))

@@ -15,6 +15,11 @@ PUBLISHED = {
     "gemma2": "google-gemma-2-2b-it",
     "phi": "microsoft-Phi-3.5-mini-instruct",
 }
+IN_CASES = {
+    "granite": "ibm-granite-granite-3.3-2B-Instruct",
+    "nemo": "mistralai-Mistral-Nemo-Instruct-2407",
+    "translategemma": "google-translategemma-4b-it",
+}
 
 
 def _imitation(call, before="", between="", after="", opening="", start=""):
@@ -65,13 +70,35 @@ _NO_TOOLS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
+
+
+def _refusing(condition):
+    """A start that refuses any message `m` for which the condition holds."""
+    return (
+        f"{{% for m in messages %}}{{% if {condition} %}}{{{{ raise_exception('no') }}}}"
+        "{% endif %}{% endfor %}"
+    )
+
+
+_LATE_SYSTEM = _refusing("m.role == 'system' and not loop.first")
+_GRANITE = (
+    "{% if tools %}<|im_start|>tools\nWrite <|tool_call|> {{ tools | tojson }}<|im_end|>"
+    "{% elif thinking and messages[0].role != 'system' %}"
+    "Write <think></think> and <response></response>{% endif %}"
+)
+_TRANSLATING = _refusing("m.content is string") + (
+    "{% for m in messages %}{% set part = m.content[0] %}{{ part['source_lang_code'] }} to "
+    "{{ part['target_lang_code'] }}: {{ part['text'] }}{% endfor %}"
+)
 IMITATIONS = {
     "qwen3": _imitation(*_HERMES, opening=_NO_THOUGHT % ""),
     "qwen2.5": _imitation(*_HERMES),
-    "qwen3.5": _imitation(_XML, between="\n", opening=_NO_THOUGHT % "<think>\n"),
+    "qwen3.5": _imitation(
+        _XML, between="\n", opening=_NO_THOUGHT % "<think>\n", start=_LATE_SYSTEM
+    ),
     "llama": _imitation(
         "{{ {'name': f.name, 'parameters': f.arguments} | tojson }}",
-        start='{# "parameters": dictionary #}',
+        start='{# "parameters": dictionary #}' + _refusing("m.tool_calls and m.tool_calls[1:]"),
     ),
     "mistral": _imitation(
         "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}", start=_ALTERNATING
@@ -83,6 +110,16 @@ IMITATIONS = {
     ),
     "lfm": _imitation(_PYTHON, "<|tool_call_start|>[", ", ", "]<|tool_call_end|>"),
     "smollm3": _NO_TOOLS,
-    "gemma2": _NO_TOOLS,
+    "gemma2": _refusing("m.role == 'system' or (m.role == 'user') != (loop.index is odd)")
+    + _NO_TOOLS,
+    "granite": _GRANITE + _NO_TOOLS,
+    "nemo": _imitation(
+        "{{ f | tojson }}",
+        "[TOOL_CALLS][",
+        ", ",
+        "]",
+        start=_LATE_SYSTEM + _refusing("m.role == 'tool' and m.tool_call_id | length != 9"),
+    ),
+    "translategemma": _TRANSLATING,
     "phi": _NO_TOOLS,
 }

@@ -23,6 +23,7 @@ RETURNED = (Classification, Logprob, Ranked, SchedulerStats)
 PROVISIONAL = {
     "AsyncLLM": "engine pooler",
     "Context": "lock sequences",
+    "Delta": "call_parts",
     "LLM": "engine pooler",
     "Model": "available_memory capabilities chat_template identity kv_bytes_per_token "
     "open_sequences recipe sampling_defaults state_bytes",

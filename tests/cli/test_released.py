@@ -19,7 +19,8 @@ COMMANDS = {
     "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
     "chat MODEL": f"{LLM} {ANSWER}",
     "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
-        --max-body-bytes --drain-seconds --max-queue-size --truncate""",
+        --max-body-bytes --drain-seconds --max-queue-size --truncate --strict
+        --stream-tool-calls""",
     "embed MODEL FILE": f"""{ENGINE} {JOB} --output -o --format --column --separator --encoding
         --truncate --truncate-prompt-tokens --prompt-name --prompt --dimensions --normalize
         --no-normalize""",
@@ -35,31 +36,40 @@ SAMPLING = "model temperature top_k top_p min_p seed priority stream stream_opti
 GENERATING = f"""{SAMPLING} max_tokens min_tokens n stop stop_token_ids ignore_eos logit_bias
     repetition_penalty presence_penalty frequency_penalty logprobs prompt_logprobs echo
     response_format json_schema regex choices grammar truncate_prompt_tokens cache_prompt
-    skip_special_tokens use_beam_search"""
+    skip_special_tokens use_beam_search repeat_penalty stop_sequences n_predict num_predict
+    max_new_tokens guided_json guided_regex guided_choice guided_grammar guided_decoding_backend
+    id_slot keep_alive num_gpu request_id metadata client_metadata include_stop_str_in_output
+    typical_p tfs_z length_penalty mirostat dry_multiplier xtc_probability n_probs"""
 TURN = """tools tool_choice parallel_tool_calls chat_template_kwargs metadata prompt_cache_key
     prompt_cache_options prompt_cache_retention safety_identifier service_tier store"""
 POOLING = """model truncate_prompt_tokens prompt_name prompt use_activation normalize softmax
-    activation priority user add_special_tokens"""
-SCORE = f"{POOLING} similarity dimensions text_1 text_2"
-RERANK = f"{POOLING} similarity dimensions query documents top_n return_documents rank_fields"
+    activation priority user add_special_tokens truncate truncation_direction keep_alive
+    request_id"""
+SCORE = f"{POOLING} similarity dimensions text_1 text_2 queries documents items data_1 data_2"
+RERANK = f"""{POOLING} similarity dimensions query documents top_n return_documents rank_fields
+    texts raw_scores max_tokens_per_doc top_k return_text"""
 POSTS = {
     "/v1/chat/completions": f"""{GENERATING} {TURN} messages max_completion_tokens top_logprobs
         reasoning_effort prediction add_generation_prompt continue_final_message function_call
-        functions modalities verbosity""",
+        functions modalities verbosity add_special_tokens""",
     "/v1/completions": f"{GENERATING} prompt best_of add_special_tokens suffix",
     "/v1/responses": f"""{SAMPLING} {TURN} input instructions max_output_tokens text reasoning
-        background conversation include previous_response_id top_logprobs truncation""",
+        background conversation include previous_response_id top_logprobs truncation
+        client_metadata prompt""",
     "/v1/embeddings": f"{POOLING} input dimensions encoding_format",
+    "/embed": f"{POOLING} inputs input dimensions",
     "/pooling": f"{POOLING} input dimensions encoding_format task",
     "/classify": f"{POOLING} input",
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     "/tokenize": """model prompt messages add_special_tokens add_generation_prompt
-        chat_template_kwargs tools return_token_strs continue_final_message""",
+        chat_template_kwargs tools return_token_strs continue_final_message content add_special
+        parse_special with_pieces""",
     "/detokenize": "model tokens",
 }
+POSTS |= {path.removeprefix("/v1"): fields for path, fields in POSTS.items()}
 # `/engine` is provisional.
-GETS = "/ /docs /openapi.json /health /metrics /tokenizer_info /v1/models /v1/models/tiny"
+GETS = "/ /docs /openapi.json /health /metrics /tokenizer_info /v1/models /v1/models/tiny /models"
 
 
 @pytest.mark.parametrize("usage", COMMANDS)

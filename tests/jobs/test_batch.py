@@ -51,7 +51,8 @@ def test_results_are_the_servers(source, out):
         request("refused", TEXT, prompt="a", top_p=7),
     ]
     done = batch(write(source, requests), out)
-    assert (done.code, done.err) == (0, "dunnock: 6 of 7 requests succeeded, and 1 failed\n")
+    assert done.code == 0
+    assert done.err.endswith("dunnock: 6 of 7 requests succeeded, and 1 failed\n")
     found = {each["custom_id"]: each for each in results(out)}
     with serving({str(tiny_folder()): tiny_folder()}, {"kv_type": "f32"}) as served:
         for each in requests:

@@ -198,15 +198,14 @@ def test_the_asyncio_twin(tmp_path):
 
 
 def test_bad_tools_are_refused_by_name(llm):
-    unique = {"properties": {"a": {"uniqueItems": True}}}
+    remote = {"properties": {"a": {"$ref": "other.json"}}}
     for options, cause in [
         ({"tools": {}}, "list of objects"),
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"tools": [tool("a b")]}, "name"),
-        ({"tools": [tool(), tool()]}, "two functions"),
+        ({"tools": [tool(), tool(parameters={})]}, "two functions"),
         ({"tools": [tool(f"f{i}") for i in range(129)]}, "limit"),
         ({"tools": [tool(parameters={"type": "array"})]}, "type object"),
-        ({"tools": [tool(parameters=unique, strict=True)]}, "uniqueItems"),
+        ({"tools": [tool(parameters=remote, strict=True)]}, "within the schema"),
         ({"tool_choice": "required"}, "needs tools"),
         ({"tool_choice": {"function": {"name": "other"}}, "tools": [tool()]}, "other"),
         ({"parallel_tool_calls": 1}, "true or false"),

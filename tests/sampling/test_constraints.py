@@ -74,19 +74,8 @@ PATTERNS = [
     ({"grammar": 'root ::= ("a"{ 1, 2 })? ( | "b")\n  | "c"{2} [^\\x00-~]'}, "a{,2}b?|cc[^\0-~]"),
 ]
 BAD = [
-    (
-        {"json_schema": record(a={"type": "array", "uniqueItems": True})},
-        "uniqueItems.*properties/a",
-    ),
-    ({"json_schema": {"type": "string", "maxlength": 3}}, "maxlength"),
-    ({"json_schema": {"not": {"type": "null"}}}, "'not'"),
-    ({"json_schema": {"x-guidance": {"lenient": True}}}, "x-guidance"),
     ({"json_schema": {"type": "text"}}, "type: text"),
-    ({"json_schema": {"type": "string", "format": "colour"}}, "format: colour"),
-    ({"json_schema": {"type": "string", "pattern": "(?=a)"}}, "look-around"),
     ({"json_schema": {"type": "integer", "minimum": 3, "maximum": 1}}, "minimum"),
-    ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
-    ({"json_schema": {"oneOf": [record(a={"enum": [1, 2]}), record(a={"const": 1})]}}, "exclude"),
     ({"json_schema": {"$ref": "other.json"}}, r"\$ref"),
     ({"json_schema": {"$ref": "#/$defs/none"}}, "none"),
     ({"json_schema": {"$ref": "#"}}, "no text"),

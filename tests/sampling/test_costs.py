@@ -20,10 +20,10 @@ from dunnock.sampling.grammar_cache import GrammarCache
 from dunnock.sampling.grammars import grammar_of
 from dunnock.stopping import Stopped, is_stopping
 from dunnock.text.chat.reply import ReplyFormat
-from dunnock.text.tools.calls import read_tools
 from dunnock.text.tools.gemma import GEMMA
 from dunnock.text.tools.in_json import HERMES
-from dunnock.text.tools.lfm import LFM
+from dunnock.text.tools.in_python import LFM
+from dunnock.text.tools.offers import read_tools
 from dunnock.text.tools.qwen_xml import QWEN_XML
 from tests.sampling.test_constraints import PATTERNS, SCHEMAS, Home, record
 from tests.text.vocabularies import byte_level, write_folder
@@ -99,7 +99,7 @@ def test_a_costly_constraint_is_refused_before_llguidance_sees_it(tokenizer, con
         {"choices": ["x" + "a" * 100_000, "y"]},
         {"grammar": 'start: /[xy]/ /a+/ "a"'},
         {"grammar": 'start: "x" /a+/ "a"'},
-        {"grammar": 'root ::= [xy] more "a" root?\nmore ::= [a]+'},
+        {"grammar": 'root ::= [xy] more\nmore ::= "a" more'},
     ],
 )
 def test_very_long_forced_text_is_masked_token_by_token(tokenizer, constraint):
@@ -111,7 +111,7 @@ def test_very_long_forced_text_is_masked_token_by_token(tokenizer, constraint):
 @pytest.mark.parametrize("form", [GEMMA, HERMES, LFM, QWEN_XML])
 def test_a_tools_parameters_are_checked_in_every_format(tokenizer, form):
     def compile_tool(parameter):
-        tools = read_tools([{"name": "f", "parameters": record(x=parameter)}])
+        tools = read_tools([{"name": "f", "parameters": record(x=parameter), "strict": True}])
         reply = ReplyFormat(calls=form, tools=tools, must_call=True)
         matcher.compile_grammar(grammar_of(SamplingParams(), reply, tokenizer), tokenizer)
 
@@ -162,8 +162,9 @@ def test_scouting_for_forced_text_changes_no_token(tokenizer):
     """With a rule around it, a schema is scouted. Alone, llguidance forces its text itself."""
     for seed, schema in enumerate(SCHEMAS):
         alone = grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+        alone = alone.simpler()._replace(loss="") if alone.simpler else alone
         inline = json.dumps(json.loads(alone.text)["grammars"][0]["json_schema"])
-        first = compiled(tokenizer, json_schema=schema).copy()
+        first = matcher.compile_grammar(alone, tokenizer).copy()
         second = compiled(tokenizer, grammar=f"start: %json {inline}").copy()
         chance = np.random.default_rng(seed)
         while not first.is_complete:

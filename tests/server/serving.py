@@ -132,7 +132,7 @@ def until(condition):
 
 
 def error_of(reply, status):
-    assert reply.status_code == status, reply.text
+    assert reply.status_code == status, reply.text[:500]
     assert reply.headers["content-type"] == "application/json"
     assert list(reply.json()) == ["error"]
     error = reply.json()["error"]

@@ -1,22 +1,14 @@
-"""Clients that never get as far as a request, under both of uvicorn's parsers."""
+"""Clients that never get as far as a request."""
 
 import socket
 import time
 from contextlib import suppress
-from importlib import import_module
 
 import pytest
 
 from tests.server.serving import PATIENCE, TEXT, Steps, serving, until
 
 START = b"GET /health HTTP/1.1\r\nHost: localhost\r\n"
-
-
-@pytest.fixture(autouse=True, params=[("h11", "H11Protocol"), ("httptools", "HttpToolsProtocol")])
-def parser(request, monkeypatch):
-    library, name = request.param
-    protocol = getattr(import_module(f"uvicorn.protocols.http.{library}_impl"), name)
-    monkeypatch.setattr("dunnock.server.connection.AutoHTTPProtocol", protocol)
 
 
 def connect(served):

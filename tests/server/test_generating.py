@@ -221,7 +221,7 @@ def test_parts_and_the_developer_role_read_as_plain_messages(served):
 
 def test_a_template_gets_its_variables_and_gives_its_reason(tmp_path):
     template = (
-        "{% if messages[0].role != 'user' %}{{ raise_exception('users go first') }}{% endif %}"
+        "{% if messages[0].content == 'Hi' %}{{ raise_exception('say more') }}{% endif %}"
         "{{ messages[0].content }}{{ tail }}"
     )
     (tiny_model(tmp_path) / "chat_template.jinja").write_text(template)
@@ -229,7 +229,7 @@ def test_a_template_gets_its_variables_and_gives_its_reason(tmp_path):
         body = {"messages": HELLO, "chat_template_kwargs": {"tail": "xyz"}, "max_tokens": 1}
         assert served.http.post(CHAT, json=body).json()["usage"]["prompt_tokens"] == 5
         body = {"messages": [{"role": "system", "content": "Hi"}], "stream": True}
-        assert "users go first" in error_of(served.http.post(CHAT, json=body), 400)["message"]
+        assert "say more" in error_of(served.http.post(CHAT, json=body), 400)["message"]
 
 
 def test_tokenize_and_detokenize(served, llm):
@@ -239,7 +239,7 @@ def test_tokenize_and_detokenize(served, llm):
     assert (reply["count"], reply["max_model_len"]) == (len(reply["tokens"]), 512)
     assert reply["token_strs"][:2] == ["<|im_start|>", "Hello"]
     back = served.http.post("/detokenize", json={"tokens": reply["tokens"]})
-    assert back.json() == {"prompt": text}
+    assert back.json() == {"prompt": text, "content": text}
     body = {"messages": HELLO, "add_generation_prompt": False}
     tokens = served.http.post("/tokenize", json=body).json()["tokens"]
     assert llm.tokenizer.decode(tokens, special=True) == "<|im_start|>user\nHello world<|im_end|>\n"

@@ -141,11 +141,12 @@ def test_logs_carry_the_request_id_and_none_of_the_text(served, caplog, monkeypa
     caplog.set_level(logging.DEBUG, "dunnock")
     good = served.http.post(f"{TEXT}?q={secret}", json={"prompt": secret, "model": secret})
     assert good.json()["id"] == f"cmpl-{good.headers['x-request-id']}"
-    replies = [good, served.http.get(f"/{secret}"), served.http.post(TEXT, json={secret: 1})]
+    replies = [good, served.http.get(f"/no%0Aroute?{secret}")]
+    replies.append(served.http.post(TEXT, json={"seed": secret}))
     monkeypatch.setattr("dunnock.server.openai.tokens.encode_prompt", fail)
     replies.append(served.http.post("/tokenize", json={"prompt": secret}))
     assert error_of(replies[-1], 500)["type"] == "server_error"
-    for reply, route in zip(replies, (TEXT, "-", TEXT, "/tokenize"), strict=True):
+    for reply, route in zip(replies, (TEXT, "/no%0Aroute", TEXT, "/tokenize"), strict=True):
         line = f"{reply.headers['x-request-id']} {route} {reply.status_code}"
         until(lambda line=line: line in caplog.text)
     assert "KeyError" in caplog.text

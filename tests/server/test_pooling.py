@@ -95,7 +95,6 @@ def test_score_and_rerank(served, folders, name):
 @pytest.mark.parametrize(
     ("path", "body", "param", "why"),
     [
-        (EMBED, {"input": ""}, "input", "empty"),
         (EMBED, {"input": []}, "input", "1 to 2048"),
         (EMBED, {"input": ["x"] * 2049}, "input", "1 to 2048"),
         (EMBED, {"input": [[320]]}, "input", "token id"),
@@ -164,3 +163,47 @@ def test_the_shared_config_is_for_pooling_models_without_their_own(folders, tmp_
         "CLS",
     ]
     assert types(chat=folders["chat"]) == ["MAX"]
+
+
+def test_an_empty_text_has_a_vector(served, folders):
+    with opened(folders["embedder"]) as llm:
+        expected = llm.embed(["a", ""])
+    close([each["embedding"] for each in post(served, EMBED, input=["a", ""])["data"]], expected)
+
+
+def test_ids_with_no_frame_get_a_warning_about_langchain(served):
+    ids = post(served, "/tokenize", model="embedder", prompt="a bird")["tokens"]
+    assert "dunnock-warning" not in served.http.post(EMBED, json={"input": [ids]}).headers
+    reply = served.http.post(EMBED, json={"input": [ids[1:-1]]})
+    assert "check_embedding_ctx_length" in reply.headers["dunnock-warning"]
+
+
+def test_an_over_long_input_names_the_field_and_the_flag(served):
+    message = error_of(served.http.post(EMBED, json={"input": "a " * 99}), 400)["message"]
+    assert "truncate_prompt_tokens" in message and "--truncate" in message
+
+
+def test_the_forms_of_text_embeddings_inference(served):
+    vectors = [each["embedding"] for each in post(served, EMBED, input=SHORT)["data"]]
+    assert post(served, "/embed", inputs=SHORT) == vectors
+    assert len(post(served, "/embed", inputs="a " * 99, truncate=True)) == 1
+    logits = post(served, "/score", queries="a", documents=SHORT, use_activation=False)["data"]
+    best = sorted(logits, key=lambda each: -each["score"])
+    raw = post(served, "/rerank", query="a", texts=SHORT, raw_scores=True, return_text=True)
+    assert raw == [
+        {"index": e["index"], "score": e["score"], "text": SHORT[e["index"]]} for e in best
+    ]
+    sigmoids = [1 / (1 + np.exp(-each["score"])) for each in best]
+    close([each["score"] for each in post(served, "/rerank", query="a", texts=SHORT)], sigmoids)
+    results = post(served, "/v2/rerank", query="a", documents=SHORT, top_k=2)["results"]
+    close([each["relevance_score"] for each in results], sigmoids[:2])
+
+
+def test_max_tokens_per_doc(served):
+    def scored(document, **more):
+        [result] = post(served, "/v2/rerank", query="a", documents=[document], **more)["results"]
+        assert result["document"]["text"] == document
+        return result["relevance_score"]
+
+    assert scored("a a a a a", max_tokens_per_doc=2) == scored("a a") != scored("a a a a a")
+    assert scored("a " * 999, max_tokens_per_doc=4096) > 0

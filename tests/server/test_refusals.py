@@ -18,20 +18,17 @@ IMAGE = {"type": "image_url", "image_url": {"url": "picture.png"}}
 EITHER = [
     *[("temperature", v) for v in (-1, "1", True, float("nan"), float("inf"), 10**400)],
     *[("n", v) for v in (0, 129, 1.5)],
-    *[("stop", v) for v in ("", [1], ["a"] * 65, "\ud800")],
+    *[("stop", v) for v in ([""], [1], ["a"] * 65, "\ud800")],
     *[("stop_token_ids", v) for v in ([-1], [320], 5)],
-    *[("logit_bias", v) for v in ({"-1": 1}, {"320": 1}, {"a": 1}, {"1": float("nan")}, [])],
+    *[("logit_bias", v) for v in ({"-1": 1}, {"320": 1}, {"a": 1}, {"1": float("nan")}, [1])],
     *[("truncate_prompt_tokens", v) for v in (0, -2)],
-    ("max_tokens", -1),
+    ("max_tokens", -2),
     ("seed", 2**64),
     ("priority", 2),
     ("model", "\udfff"),
     ("user", "\ud800"),
     ("stream_options", {"include_usage": 1}),
     ("response_format", {"type": "yaml"}),
-    ("chat_template", "{{ 1 }}"),
-    ("guided_regex", "a+"),
-    ("temprature", 1),
 ]
 BAD = [
     *[(path, *case) for path in (CHAT, TEXT) for case in EITHER],
@@ -41,18 +38,18 @@ BAD = [
     (TEXT, "logprobs", 21),
     (TEXT, "logprobs", True),
     (TEXT, "suffix", "end"),
-    (TEXT, "best_of", 3),
     *[(CHAT, "messages", v) for v in ([], "Hi", ["Hi"], [{"role": "king", "content": "Hi"}])],
     *[(CHAT, "messages", [{"role": "user", "content": v}]) for v in ("\ud800", None, [IMAGE])],
-    (CHAT, "top_logprobs", 2),
     (CHAT, "tools", [{"type": "function", "function": {"name": "f g"}}]),
     (CHAT, "tool_choice", "required"),
-    (CHAT, "reasoning_effort", "high"),
+    (CHAT, "reasoning_effort", "great"),
     (CHAT, "chat_template_kwargs", {"chat_template": "{{ 1 }}"}),
     (CHAT, "metadata", json.loads("[" * 65 + "]" * 65)),
     *[("/detokenize", "tokens", v) for v in ([-1], [320], "a", None)],
     *[("/tokenize", "prompt", v) for v in (None, 5, "\ud800")],
     ("/tokenize", "chat_template_kwargs", {"a": 1}),
+    ("/v1/responses", "background", True),
+    ("/v1/responses", "conversation", "conv_1"),
     ("/v1/responses", "metadata", {"a": "b", "c": 1}),
 ]
 
@@ -141,7 +138,9 @@ VALUES = st.recursive(
 @settings(derandomize=True, deadline=None, max_examples=80, database=None)
 @given(data=st.data())
 def test_no_value_of_any_field_is_a_server_error(served, route, data):
-    names = {*route.schema.model_fields, *route.schema.neutral}
-    names -= {"max_tokens", "max_completion_tokens", "max_output_tokens"}  # they only take time
+    names = {*route.schema.model_fields, *route.schema.neutral, *route.schema.aliases}
+    names |= {"structured_outputs", "reasoning", "think"}
+    # These only take time.
+    names -= {"max_tokens", "max_completion_tokens", "max_output_tokens"}
     change = data.draw(st.dictionaries(st.sampled_from(sorted(names)), VALUES, max_size=2))
     assert post(served, route.path, GOOD[route.path] | change).status_code in (200, 400)

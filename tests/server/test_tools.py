@@ -14,7 +14,7 @@ from tests.talking import HI, WEATHER, hermes, script, talker, tool
 RESPONSES = "/v1/responses"
 TWO_CALLS = f"<think>Hm</think>\n\nWait.\n{hermes('A')}\n{hermes('B')}"
 FUNCTION = {"type": "function", "name": "weather", "parameters": WEATHER, "strict": False}
-UNIQUE = {"type": "array", "uniqueItems": True}
+REMOTE = {"$ref": "other.json"}
 
 
 class Forecast(BaseModel):
@@ -171,24 +171,24 @@ def test_a_response_that_fails_midway_says_so(folder, conforms):
 @pytest.mark.parametrize(
     ("path", "fields", "cause"),
     [
-        (CHAT, {"response_format": {"type": "json_schema", "schema": UNIQUE}}, "uniqueItems"),
-        (CHAT, {"response_format": {"type": "json_schema", "json_schema": UNIQUE}}, "key schema"),
+        (CHAT, {"response_format": {"type": "json_schema", "schema": REMOTE}}, "$ref"),
+        (CHAT, {"response_format": {"type": "json_schema", "properties": {}}}, "key schema"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs a schema"),
         (CHAT, {"response_format": {"type": "xml"}}, "json_object"),
         (CHAT, {"response_format": {"type": "json_object"}, "regex": "a"}, "both"),
         (CHAT, {"json_schema": {"enum": list(range(100_000))}}, "limit"),
         (CHAT, {"regex": "("}, "unclosed"),
-        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": UNIQUE}}}, "uniqueItems"),
-        (RESPONSES, {"previous_response_id": "resp_1"}, "not supported"),
-        (RESPONSES, {"tools": [{"type": "web_search"}]}, "web_search"),
+        (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": REMOTE}}}, "$ref"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "store to false"),
         (RESPONSES, {"input": []}, "list of items"),
         (RESPONSES, {"input": ""}, "not empty"),
         (RESPONSES, {"max_output_tokens": 2**63}, "whole number"),
         (CHAT, {"max_completion_tokens": 2**63}, "whole number"),
-        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "item_reference"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "a"}]}, "store to false"),
         (RESPONSES, {"input": [{"type": "reasoning", "content": [1]}]}, "no text"),
         (RESPONSES, {"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "image"),
-        (RESPONSES, {"input": "0" * 5000}, "tokens"),
+        (RESPONSES, {"input": "0" * 5000}, "set truncation to auto"),
+        (CHAT, {"messages": HI * 2000}, "truncate_prompt_tokens to -1, or raise --max-model-len"),
     ],
     ids=lambda value: str(value)[:24],
 )

@@ -12,6 +12,7 @@ import pytest
 from dunnock.errors import InferenceError
 from dunnock.server.route import respond
 from dunnock.server.routes import ROUTES
+from dunnock.server.settings import ServerSettings
 from tests.server.serving import CHAT, HELLO, PATIENCE, TEXT, Steps, error_of, serving, until
 from tests.tiny import tiny_model
 
@@ -197,7 +198,6 @@ def test_metrics_count_what_was_served(folder):
 def test_a_route_needs_no_http(served):
     [route] = [route for route in ROUTES if route.path == TEXT]
     body = SHORT | {"temperature": 0}
-    reply = json.loads(
-        "".join(asyncio.run(respond(served.models, route, json.dumps(body).encode(), "")))
-    )
+    responding = respond(served.models, ServerSettings(), route, json.dumps(body).encode(), "")
+    reply = json.loads("".join(asyncio.run(responding).content))
     assert reply["choices"] == served.http.post(TEXT, json=body).json()["choices"]

@@ -89,10 +89,9 @@ def test_published_templates_render_and_encode_as_in_transformers(
             options = {"tools": tools, "add_generation_prompt": messages[-1]["role"] != "assistant"}
             try:
                 text = oracle.apply_chat_template(messages, tokenize=False, **options, **kwargs)
-            except jinja2.TemplateError as error:
-                with pytest.raises(InvalidRequest) as caught:
-                    chat.render(messages, chat_template_kwargs=kwargs, **options)
-                assert str(error) in str(caught.value)
+            except jinja2.TemplateError:  # we reshape what the template refuses
+                text = chat.render(messages, chat_template_kwargs=kwargs, **options)
+                assert all(str(each["content"] or "").strip() in text for each in messages), path
                 continue
             assert chat.render(messages, chat_template_kwargs=kwargs, **options) == text, path
             ids = oracle.encode(text.removeprefix("<s>"))
@@ -244,9 +243,6 @@ def nested(depth):
         ([user("\ud800")], {}, "surrogate"),
         ([user("") | {"name": object()}], {}, "JSON data"),
         ([user(nested(70))], {}, "nested"),
-        ([call("{")], {}, "not valid JSON"),
-        ([call("[1]")], {}, "not a JSON object"),
-        ([call('{"a": "\\ud800"}')], {}, "surrogate"),
         ([user("")], {"tools": [1]}, "list of objects"),
         ([user("")], {"chat_template_kwargs": {"chat_template": ""}}, "cannot set"),
         ([user("")], {"chat_template_kwargs": []}, "names to values"),

@@ -5,10 +5,10 @@ import pytest
 
 from dunnock.text.chat.dialect import dialect_of
 from dunnock.text.chat.reply import ReplyFormat, ReplyReader, Thinking
-from dunnock.text.tools.calls import read_tools
 from dunnock.text.tools.gemma import GEMMA
-from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
-from dunnock.text.tools.lfm import LFM
+from dunnock.text.tools.in_json import GRANITE, HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
+from dunnock.text.tools.in_python import LFM
+from dunnock.text.tools.offers import read_tools
 from dunnock.text.tools.qwen_xml import QWEN_XML
 from tests.talking import HI, hermes, tool
 from tests.text.vocabularies import byte_level, open_chat, write_folder
@@ -23,10 +23,13 @@ FORMATS = {
     "gemma4": GEMMA,
     "lfm": LFM,
     "phi": HERMES,
+    "granite": GRANITE,
+    "nemo": OLDER_MISTRAL,
 }
 KINDS = {"city": "string", "code": "string", "days": "integer", "hot": "boolean", "more": "object"}
 PROPERTIES = {name: {"type": kind} for name, kind in KINDS.items()}
 PROPERTIES["maybe"] = {"anyOf": [{"type": "string"}, {"type": "null"}]}
+PROPERTIES["short"] = {"type": ["string", "null"], "maxLength": 99}
 TOOLS = [tool(parameters={"properties": PROPERTIES}, description="d"), tool("now", {})]
 ARGUMENTS = {
     "city": 'Zürich "old" 🦩\n</tool_call> [TOOL_CALLS] <tool_call|> <|tool_call_end|>, x=1)',
@@ -37,7 +40,70 @@ ARGUMENTS = {
     "more": {"a": [1.5, "b", False], "c": {}},
 }
 BERN = ("weather", {"city": "Bern"})
+NOW = ("now", {})
+BARE = '{"name": "weather", "arguments": {"city": "Bern"}}'
+
+
+def xml(*lines, name="weather"):
+    return "\n".join(["<tool_call>", f"<function={name}>", *lines, "</function>", "</tool_call>"])
+
+
+def parameter(name, text):
+    return f"<parameter={name}>\n{text}\n</parameter>"
+
+
+def city(text, **more):
+    return [("weather", {"city": text, **more})]
+
+
+IN_BERN = parameter("city", "Bern")
+TAGS = "End with </parameter> or </function>, and\n<parameter=other>\n</tool_call> too <"
+SLIPS = [
+    # An opener or a closer is missing.
+    (HERMES, f"<tool_call>\n{BARE}\n{hermes('Bern')}", "", [BERN] * 2),
+    (HERMES, f"<tool_call>\n{BARE}\nDone.", "\nDone.", [BERN]),
+    (HERMES, f"I will look.\n{BARE}\n</tool_call>", "I will look.", [BERN]),
+    (HERMES, BARE, "", [BERN]),
+    (HERMES, f"```json\n{BARE}\n```", "", [BERN]),
+    (HERMES, f"<tool_call>{BARE[:-1]}</tool_call>", "", [BERN]),
+    (HERMES, f"<tool_call>{BARE}}}</tool_call>", "", [BERN]),
+    (MISTRAL, 'weather[ARGS]{"city": "Bern"}', "", [BERN]),
+    (GEMMA, 'So call:weather{city:<|"|>Bern<|"|>}<tool_call|>', "So", [BERN]),
+    (LFM, "So [now()]<|tool_call_end|>", "So", [NOW]),
+    (GRANITE, f"[{BARE}]", "", [BERN]),
+    (QWEN_XML, "Well.\n\n" + xml(IN_BERN).removeprefix("<tool_call>\n"), "Well.", [BERN]),
+    (QWEN_XML, xml(IN_BERN).replace("</function>", ""), "", [BERN]),
+    (QWEN_XML, xml(IN_BERN).partition("</function>")[0], "", [BERN]),
+    (QWEN_XML, xml("<parameter=city>\nBern"), "", [BERN]),
+    (QWEN_XML, xml("<parameter=city>\nBern", parameter("days", 2)), "", city("Bern", days=2)),
+    (QWEN_XML, xml(IN_BERN, "</function>\n<function=now>"), "", [BERN, NOW]),
+    # Names have quotes, or the call is in another format.
+    (QWEN_XML, xml(parameter('"city"', "Bern"), name="'weather'"), "", [BERN]),
+    (QWEN_XML, xml('<parameter name="city">Bern</parameter>'), "", [BERN]),
+    (QWEN_XML, hermes("Bern"), "", [BERN]),
+    (HERMES, xml(IN_BERN), "", [BERN]),
+    (HERMES, "<tool_call>{'arguments': {city: 'Bern',}, 'name': 'weather'}", "", [BERN]),
+    (HERMES, f'<tool_call>{{"type": "function", "function": {BARE}}}</tool_call>', "", [BERN]),
+    (GEMMA, '<|tool_call>call:"weather"{"city":"Bern"}<tool_call|>', "", [BERN]),
+    (LLAMA, '[weather(city="Bern"), now()]', "", [BERN, NOW]),
+    (LLAMA, "weather('Bern', days=2)", "", city("Bern", days=2)),
+    (LLAMA, "[weather(city='''a\n'b' \\d\\x41''')]", "", city("a\n'b' \\dA")),
+    (LLAMA, 'Sure. <function=weather>{"city": "Bern"}</function>', "Sure.", [BERN]),
+    # Values are empty, or look like something else.
+    (HERMES, '<tool_call>{"name": "now", "arguments": ""}', "", [NOW]),
+    (HERMES, '<tool_call>{"name": "now", "arguments": null}', "", [NOW]),
+    (HERMES, hermes("\\ud83e\\udda9 \\ud800"), "", city("🦩 \ud800")),
+    (LFM, "<|tool_call_start|>[weather(city='Bern', days=)]", "", [BERN]),
+    (QWEN_XML, xml(*(parameter(n, "") for n in ("days", "city", "hot", "more"))), "", city("")),
+    (QWEN_XML, xml(parameter("city", TAGS)), "", city(TAGS)),
+    *[
+        (QWEN_XML, xml(parameter(name, text)), "", [("weather", {name: text})])
+        for name in ("city", "maybe", "short")
+        for text in ('"a"', "12", " nullable ", "{}")
+    ],
+]
 SAMPLES = [
+    *SLIPS,
     (HERMES, f"Let me see.\n{hermes('Bern')}\n{hermes('Bern')}\n", "Let me see.", [BERN] * 2),
     (HERMES, hermes("Bern").removesuffix("</tool_call>"), "", [BERN]),
     (HERMES, '<tool_call>{"name": "now", "arguments": "{}"}</tool_call>', "", [("now", {})]),
@@ -66,16 +132,23 @@ NOT_CALLS = [
     (HERMES, '<tool_call>{"name": "now", "arguments": {"a": '),
     (HERMES, "<tool_call>" + "[" * 5000),
     (LLAMA, '{"name": "now", "age": 3}'),
+    (HERMES, f"You could send {BARE} to it."),
+    (HERMES, '{"name": "Anna"}'),
+    (LLAMA, "weather(city='Bern') is how you call it"),
+    (LLAMA, "[now] or [1] never"),
+    (QWEN_XML, "<tool_call>\n<function=weather>\n<parameter=city>\nBe"),
     (LLAMA, 'Send {"name": "now", "parameters": {}}'),
     (LFM, "<|tool_call_start|>[__import__('os').getcwd()]<|tool_call_end|>"),
 ]
 
 
-def read(pieces, **reply):
-    reader = ReplyReader(ReplyFormat(tools=read_tools(TOOLS), **reply))
+def read(pieces, tools=TOOLS, is_cut=False, **reply):
+    reader = ReplyReader(ReplyFormat(tools=read_tools(tools), **reply))
     for piece in pieces:
         reader.push(piece)
-    reader.push("", last=True)
+    reader.push("", last=True, is_cut=is_cut)
+    for call in reader.calls:
+        assert "".join(p.arguments for p in reader.call_parts if p.id == call.id) == call.arguments
     assert [call.index for call in reader.calls] == list(range(len(reader.calls)))
     calls = [(call.name, json.loads(call.arguments)) for call in reader.calls]
     return "".join(reader.reasoning), "".join(reader.text), calls
@@ -101,7 +174,8 @@ def test_calls_read_back_as_a_template_writes_them(template, tmp_path, name):
     text = chat.render([*HI, turn], tools=TOOLS, add_generation_prompt=False)
     text = text[text.rindex("Hi") :]
     start = text.index(form.opener or "{")
-    end = text.rindex(form.closer or "}") + len(form.closer or "}")
+    closer = form.closer or "}" + (form.brackets or ("", ""))[1]
+    end = text.rindex(closer) + len(closer)
     assert read_at_every_split(text[start:end], calls=form) == ("", "", wanted)
 
 
@@ -116,6 +190,50 @@ def test_calls_as_models_write_them(form, output, text, calls):
 @pytest.mark.parametrize(("form", "output"), NOT_CALLS, ids=range(len(NOT_CALLS)))
 def test_what_is_no_call_stays_text(form, output):
     assert read_at_every_split(output, calls=form) == ("", output, [])
+
+
+@pytest.mark.parametrize(("form", "call"), [(HERMES, hermes("Bern")), (QWEN_XML, xml(IN_BERN))])
+def test_a_call_within_reasoning_counts_if_no_answer_follows(form, call):
+    reply = {"calls": form, "thinking": THINK, "starts_thinking": True}
+    for ending in ("", "\n</think>", "\n</think>\n\n"):
+        assert read_at_every_split(f"Hm.\n\n{call}{ending}", **reply) == ("Hm.", "", [BERN])
+    assert read_at_every_split(f"Hm. {call}</think>No.", **reply) == (f"Hm. {call}", "No.", [])
+    assert read([f"Hm. {call}"], is_cut=True, **reply) == (f"Hm. {call}", "", [])
+
+
+def test_a_strict_tool_is_called_only_where_its_grammar_applies():
+    tools = [tool(strict=True)]
+    assert read([hermes("Bern")], tools, calls=HERMES)[2] == [BERN]
+    for output in (BARE, f"So {BARE}</tool_call>", f"<think>{hermes('Bern')}</think>"):
+        assert read([output], tools, calls=HERMES, thinking=THINK)[2] == []
+
+
+def test_a_call_that_is_cut_short_is_text():
+    output = xml(IN_BERN).partition("</function>")[0]
+    assert read_at_every_split(output, calls=QWEN_XML, is_cut=True) == ("", output, [])
+
+
+@pytest.mark.parametrize(
+    ("form", "start"),
+    [
+        (HERMES, '<tool_call>\n{"name": "weather", "arguments": {"city": "a\\nlong '),
+        (LLAMA, "[weather(city='a\\nlong "),
+        (MISTRAL, '[TOOL_CALLS]weather[ARGS]{"city": "a\\nlong '),
+        (GEMMA, '<|tool_call>call:weather{city:<|"|>a\nlong '),
+        (QWEN_XML, "<tool_call>\n<function=weather>\n<parameter=city>\na\nlong "),
+    ],
+)
+def test_arguments_come_as_they_are_written(form, start):
+    reader = ReplyReader(ReplyFormat(calls=form, tools=read_tools(TOOLS)))
+    reader.push(start)
+    assert {part.name for part in reader.call_parts} == {"weather"}
+    assert "".join(part.arguments for part in reader.call_parts) == '{"city": "a\\nlong '
+
+
+def test_granites_tags_around_its_answer_are_dropped(template):
+    thinking = dialect_of(template("granite")).thinking
+    output = "<think>Hm</think><response>A <b> c </response>"
+    assert read_at_every_split(output, thinking=thinking) == ("Hm", "A <b> c", [])
 
 
 def test_only_a_leading_block_is_reasoning():

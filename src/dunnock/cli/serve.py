@@ -28,6 +28,10 @@ class ServerFlags(Flags):
     drain_seconds: int | None = flag(
         "The time that requests get to finish on SIGTERM; 30 by default."
     )
+    strict: bool | None = flag("Refuse a request that would get a warning.", "--strict")
+    stream_tool_calls: bool | None = flag(
+        "In chat, stream a call as it is written, not whole.", "--stream-tool-calls"
+    )
 
 
 @dataclass(frozen=True)

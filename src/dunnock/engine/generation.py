@@ -18,6 +18,7 @@ from dunnock.sampling.logprobs import logprob_of
 from dunnock.sampling.sampler import Sampler
 from dunnock.text.chat.reply import ReplyFormat, ReplyReader
 from dunnock.text.tokenizer.stream import TextStream
+from dunnock.text.tools.calls import joined
 
 if TYPE_CHECKING:
     from dunnock.sampling.matcher import GrammarMatcher
@@ -112,7 +113,8 @@ class Generation(Job):
         return self._extend(rows, report)
 
     def finish(self, ending: Ending, error: str | None = None) -> None:
-        self._reader.push(self._text.flush(), last=True)
+        is_cut = ending != "stop" or self._text.stopped
+        self._reader.push(self._text.flush(), last=True, is_cut=is_cut)
         self.status.text = "".join(self._reader.text)
         if ending == "stop" and self._reader.calls:
             ending = "tool_calls"
@@ -140,12 +142,13 @@ class Generation(Job):
         marks, self._marks = [self._delivered, *self._marks[1:], self._mark()], []
         self._delivered = marks[-1]
         for before, after in pairwise(marks):
-            tokens, texts, thoughts, calls = map(slice, before, after)
+            tokens, texts, thoughts, calls, parts = map(slice, before, after)
             delta = Delta(
                 index=self.index,
                 text="".join(reader.text[texts]),
                 reasoning="".join(reader.reasoning[thoughts]),
                 tool_calls=tuple(reader.calls[calls]),
+                call_parts=joined(reader.call_parts[parts]),
                 token_ids=status.generated_tokens[tokens],
                 logprobs=None if status.logprobs is None else status.logprobs[tokens],
                 prompt_logprobs=None if tokens.start else status.prompt_logprobs,
@@ -155,8 +158,9 @@ class Generation(Job):
 
     def _mark(self) -> tuple[int, ...]:
         """How far the answer has got, in tokens, and in parts of text, reasoning and calls."""
-        tokens, reader = self.status.generated_tokens, self._reader
-        return len(tokens), len(reader.text), len(reader.reasoning), len(reader.calls)
+        reader = self._reader
+        parts = len(reader.text), len(reader.reasoning), len(reader.calls), len(reader.call_parts)
+        return len(self.status.generated_tokens), *parts
 
     def _extend(self, rows: Rows, report: StepReport) -> Ending | None:
         """Sample a token from the last row, and add it with those that it forces."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from dunnock.sampling.logprobs import Logprob
-from dunnock.text.tools.calls import ToolCall
+from dunnock.text.tools.calls import CallPart, ToolCall
 
 FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 Ending = FinishReason | Literal["error"]
@@ -44,6 +44,7 @@ class Delta:
     prompt_logprobs: list[Logprob | None] | None = None  # on the first delta of a prompt's first
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # each comes whole
+    call_parts: tuple[CallPart, ...] = ()  # the same calls as they are written; provisional
     completion: Completion | None = None  # on the last delta
 
     @property

@@ -23,7 +23,7 @@ from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.ray_data import run_once
 from dunnock.server.errors import SHUTTING_DOWN, ApiError, api_error
 from dunnock.server.models import DEFAULT_QUEUE_SIZE, ModelEntry, Models, load_models
-from dunnock.server.route import Route, Stream, respond
+from dunnock.server.route import Route, RouteReply, Stream, respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.running import Server
 from dunnock.server.settings import ServerSettings
@@ -34,8 +34,10 @@ _USUAL_CONCURRENT = 16
 
 
 class Replica:
-    def __init__(self, entries: Sequence[ModelEntry], placement: Placement) -> None:
-        self._models = _load(entries, placement)
+    def __init__(
+        self, entries: Sequence[ModelEntry], settings: ServerSettings, placement: Placement
+    ) -> None:
+        self._models, self._settings = _load(entries, placement), settings
 
     async def reconfigure(self, config: object) -> None:
         """Ray awaits this before it sends any request."""
@@ -53,12 +55,14 @@ class Replica:
     ) -> AsyncGenerator[tuple[str, Any], None]:
         """A whole reply, or the start of a stream and then its events. An error ends either."""
         try:
-            reply = await respond(self._models, _ROUTES[route], body, request_id)
+            reply, warnings = await respond(
+                self._models, self._settings, _ROUTES[route], body, request_id
+            )
             if not isinstance(reply, Stream):
-                yield "reply", reply
+                yield "reply", (reply, warnings)
                 return
             try:
-                yield "stream", None
+                yield "stream", (None, warnings)
                 async with aclosing(reply.events) as events:
                     async for text in events:
                         yield "event", text
@@ -82,10 +86,10 @@ class _Replicas(Models):
         self._handle = handle.options(method_name="respond", stream=True)
         self._open: set[Any] = set()
 
-    async def forward(self, route: Route, body: bytes, request_id: str) -> list[str] | Stream:
+    async def forward(self, route: Route, body: bytes, request_id: str) -> RouteReply:
         if route.path == "/health":
             await self._check_health()
-            return await respond(self, route, body, request_id)
+            return await respond(self, ServerSettings(), route, body, request_id)
         key = await asyncio.to_thread(prefix_key, body) or request_id
         handle = self._handle.options(session_id=key)
         messages = handle.remote((route.method, route.path), body, request_id)
@@ -100,14 +104,14 @@ class _Replicas(Models):
                 yield text
 
         try:
-            reply: list[str] | None = await _next(messages)
+            reply, warnings = await _next(messages)
         except BaseException:
             cancel()
             raise
         if reply is None:
-            return Stream(events(), cancel)
+            return RouteReply(Stream(events(), cancel), warnings)
         self._open.discard(messages)
-        return reply
+        return RouteReply(reply, warnings)
 
     async def _check_health(self) -> None:
         """Asks Ray, since a replica may be too busy to answer."""
@@ -122,7 +126,7 @@ class _Replicas(Models):
 
 
 async def _next(messages: Any) -> Any:
-    """A replica's next reply or event. None marks the start of a stream, and its end."""
+    """A replica's next reply or event. None marks the end of a stream."""
     try:
         kind, value = await anext(messages)
     except StopAsyncIteration:
@@ -177,7 +181,8 @@ def serve_replicas(
     serve.start(proxy_location="Disabled")
     try:
         try:
-            handle = serve.run(deployment.bind(entries, placement), name=name, route_prefix=None)
+            bound = deployment.bind(entries, replace(settings, api_key=None), placement)
+            handle = serve.run(bound, name=name, route_prefix=None)
         except RuntimeError as error:
             raise InferenceError(f"the replicas did not start: {error}") from None
         replicas, names = _Replicas(name, handle), [entry.name for entry in entries]

@@ -14,9 +14,11 @@ from dunnock.server.models import ModelEntry, load_models
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Stream, new_request_id, respond
 from dunnock.server.routes import ROUTES
+from dunnock.server.settings import ServerSettings
 from dunnock.stopping import WAKE_SECONDS, deferring_signals
 
 _ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
+_SETTINGS = ServerSettings()
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
 
 
@@ -73,7 +75,9 @@ class Responder:
                 why = f"there is no route {shown(request.url)}; there are {', '.join(_ROUTES)}"
                 raise ApiError(404, "route_not_found", why)
             body = request.body.encode(errors="surrogatepass")
-            reply = await respond(self._models, _ROUTES[request.url], body, request_id)
+            reply, _ = await respond(
+                self._models, _SETTINGS, _ROUTES[request.url], body, request_id
+            )
             if isinstance(reply, Stream):
                 reply.cancel()
                 raise InvalidRequest("a batch cannot stream; leave stream out", param="stream")

@@ -169,7 +169,7 @@ class InputEncoder:
         if length > accepted:
             raise ContextLengthExceeded(
                 f"the input has {length} tokens, but the limit is {accepted}; "
-                "shorten it, or ask for truncation"
+                "shorten it, or set truncate_prompt_tokens to -1"
             )
         return length - fixed
 

@@ -48,6 +48,7 @@ _LARK_TOKEN = re.compile(
        | (?P<mark> :: | . )""",
     re.VERBOSE | re.DOTALL,
 )
+_QUOTED = re.compile(r'"(?:\\.|[^"\\\n])*+"?')
 _VERBOSE_FLAG = re.compile(r"\(\?[a-zA-Z-]*x")
 _UNICODE_CLASS = re.compile(r"\\[pPwW]")
 _CASE_FLAG = re.compile(r"\(\?[a-zA-Z-]*i")
@@ -92,8 +93,7 @@ class Complexity:
             elif "name" in grammar:
                 self._read_lark(grammar["lark_grammar"])
             else:  # our own grammar around the others, where a tool's enum can be a rule
-                self._branches += grammar["lark_grammar"].count(" | ")
-                self._weight += len(grammar["lark_grammar"]) // 4
+                self._read_own(grammar["lark_grammar"])
         if self._branches > MAX_BRANCHES:
             raise ValueError(f"its rules have over {MAX_BRANCHES} alternatives and repetitions")
 
@@ -107,6 +107,12 @@ class Complexity:
         """Whether llguidance can be trusted to reach the end of any forced text soon."""
         is_short = not self._repeats and max(self._total, self._longest) <= MAX_FORCED_BYTES // 2
         return not self._has_rules and (is_short or self._longest <= _MAX_REPEATED_BYTES)
+
+    def _read_own(self, source: str) -> None:
+        self._branches += source.count(" | ")
+        self._weight += len(source) // 4
+        self._repeats = True
+        self._note_forced(max(map(len, _QUOTED.findall(source)), default=0))
 
     def _read_schema(self, node: Any, has_pattern: bool) -> None:
         if isinstance(node, str):

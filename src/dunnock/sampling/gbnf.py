@@ -2,14 +2,19 @@
 
 llguidance has a converter, but it misreads or refuses much that is valid: `.`, several escapes,
 `(a+)?`, and rules whose names differ only by case or are `start`.
+
+Lark matches a row of terminals greedily, and GBNF does not. So a grammar with no recursion becomes
+one terminal, and any other has a terminal for each character.
 """
 
 import re
-from dataclasses import dataclass, field
 
+from dunnock.text.tokenizer.tokenizer import Tokenizer
 from dunnock.text.tools.lark import quoted
+from dunnock.warning import warn
 
 MAX_RULES = 1000
+_MAX_EXACT_BRANCHES = 1000  # matched by character; llguidance follows 2,000 items at one point
 
 _RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 _TOKEN = re.compile(
@@ -19,6 +24,7 @@ _TOKEN = re.compile(
       | " (?P<text> (?: [^"\\] | \\. )*+ ) "
       | \[ (?P<set> (?: [^]\\] | \\. )*+ ) \]
       | (?P<any> \. )
+      | (?P<token> !? < [^>]{1,256} > )
       | (?P<operator> [()|*+?] | \{ \s*+ \d++ \s*+ (?: , \s*+ \d*+ \s*+ )? \} )
       | .""",
     re.VERBOSE | re.DOTALL,
@@ -26,65 +32,80 @@ _TOKEN = re.compile(
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
 _ONE = re.compile(_CHARACTER, re.DOTALL)
 _RANGE = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
-_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]'}
+_ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]-'}
 
 
-@dataclass
-class _Rule:
-    parts: list[str] = field(default_factory=list)  # in Lark, except for the names of rules
-    names: set[str] = field(default_factory=set)  # those among `parts`
+_Part = tuple[str, str]  # its kind and its text
 
 
 def is_gbnf(source: str) -> bool:
     return _RULE.search(source) is not None
 
 
-def to_lark(source: str) -> str:
+def to_lark(source: str, tokenizer: Tokenizer) -> str:
     """Raises ValueError."""
     rules = _read(source)
     if len(rules) > MAX_RULES:
         raise ValueError(f"it has {len(rules)} rules; the limit is {MAX_RULES}")
-    if missing := {"root"}.union(*(rule.names for rule in rules.values())) - rules.keys():
+    # A token cannot be part of a terminal, so it counts as a rule that is never one.
+    uses = {n: {text for kind, text in rules[n] if kind in ("name", "token")} for n in rules}
+    named = {text for parts in rules.values() for kind, text in parts if kind == "name"}
+    if missing := (named | {"root"}) - rules.keys():
         raise ValueError(f"it has no rule named {min(missing)}")
-    # A rule without recursion becomes one terminal, which Lark spells in capitals. That is exact,
-    # where a row of terminals is matched greedily.
     terminals: set[str] = set()
-    while more := {name for name, rule in rules.items() if rule.names <= terminals} - terminals:
+    while more := {name for name in rules if uses[name] <= terminals} - terminals:
         terminals |= more
+    by_character = "root" not in terminals
+    branches = sum(parts.count(("operator", "|")) for parts in rules.values())
+    if by_character and branches > _MAX_EXACT_BRANCHES:
+        why = f"grammar has recursion and over {_MAX_EXACT_BRANCHES} alternatives"
+        warn(f"{why}, so each rule without recursion takes the longest text it can", "grammar")
+        by_character = False
     spelled = {}
     for index, name in enumerate(rules):
         label = f"r{index}_{re.sub('[^0-9A-Za-z]', '_', name)}"
-        spelled[name] = label.upper() if name in terminals else label.lower()
-    lines = (
-        f"{spelled[name]}: {' '.join(spelled.get(part, part) for part in rule.parts)}"
-        for name, rule in rules.items()
-    )
+        spelled[name] = label.upper() if name in terminals and not by_character else label.lower()
+
+    def written(kind: str, text: str) -> str:
+        if kind == "token":
+            return _token(text, tokenizer)
+        return spelled[text] if kind == "name" else _in_lark(kind, text, by_character)
+
+    lines = (f"{spelled[n]}: {' '.join(written(*part) for part in rules[n])}" for n in rules)
     return "\n".join([*lines, f"start: {spelled['root']}"])
 
 
-def _read(source: str) -> dict[str, _Rule]:
+def _read(source: str) -> dict[str, list[_Part]]:
     """As in llama.cpp, the last definition of a name stands."""
-    rules: dict[str, _Rule] = {}
-    rule = None
+    rules: dict[str, list[_Part]] = {}
+    parts = None
     for token in _TOKEN.finditer(source):
         kind = token.lastgroup
         if kind == "rule":
-            rule = rules[token[kind]] = _Rule()
+            parts = rules[token[kind]] = []
         elif kind == "space":
             continue
-        elif kind is None or rule is None:
+        elif kind is None or parts is None:
             line = source.count("\n", 0, token.start()) + 1
             raise ValueError(f"line {line} is not GBNF, from {source[token.start() :][:20]!r} on")
         else:
-            rule.parts.append(_in_lark(kind, token[kind]))
-            if kind == "name":
-                rule.names.add(token[kind])
+            parts.append((kind, token[kind]))
     return rules
 
 
-def _in_lark(kind: str, body: str) -> str:
+def _token(text: str, tokenizer: Tokenizer) -> str:
+    """`<[id]>` or `<text>` is that token, and with `!` before it, any other."""
+    name = text.removeprefix("!")
+    given = re.fullmatch(r"<\[([0-9]+)\]>", name)
+    if (token := int(given[1]) if given else tokenizer._encoder.token_of(name)) is None:
+        raise ValueError(f"{name} is not one token of this model")
+    return f"<[{'^' * text.startswith('!')}{token}]>"
+
+
+def _in_lark(kind: str, body: str, by_character: bool) -> str:
     if kind == "text":
-        return quoted("".join(map(_character, _ONE.findall(body))))
+        text = "".join(map(_character, _ONE.findall(body)))
+        return f"({' '.join(map(quoted, text))})" if by_character and text else quoted(text)
     if kind == "set":
         ranges = (
             "-".join(f"\\x{{{ord(_character(end)):x}}}" for end in ends if end)

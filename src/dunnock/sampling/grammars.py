@@ -2,18 +2,18 @@
 
 import json
 import re
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from dunnock.errors import InvalidRequest
 from dunnock.sampling import gbnf
+from dunnock.sampling.json_rules import IN_ORDER, JsonRules, check_length
 from dunnock.sampling.params import SamplingParams
-from dunnock.sampling.schemas import for_llguidance
 from dunnock.text.chat.reply import ReplyFormat
 from dunnock.text.tokenizer.tokenizer import Tokenizer
-from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.lark import Rules, quoted
 
-MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
 MAX_CALLS = 32
 
 _ANY = {"type": "object"}
@@ -25,39 +25,48 @@ _CAUSES = {
     "lexer precomputation": "it is too complex",
     "Parser Error: Current row": "it is too ambiguous, or has too many alternatives at one point",
     "parser error: Too many items": "it is too ambiguous, or forces too much text in a row",
-    "oneOf constraints": "oneOf needs alternatives that plainly exclude each other; use anyOf",
 }
 
 
 class Grammar(NamedTuple):
     text: str  # as llguidance takes it
     param: str  # the request's parameter to name if it does not compile
+    simpler: "Callable[[], Grammar] | None" = None  # what to try if it does not
+    loss: str = ""  # the warning that is due if it compiles
 
 
 def grammar_of(params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer) -> Grammar | None:
     """The grammar for an answer, or None if nothing constrains it."""
-    guards_calls = reply.must_call or any(tool.strict for tool in reply.tools.values())
-    if params.constraint is None and not guards_calls:
+    if params.constraint is None and not any(tool.strict for tool in reply.tools.values()):
         return None
-    rules, param = Rules(tokenizer), params.constraint or "tools"
+    return _grammar(params, reply, tokenizer, frees_order=True)
+
+
+def _grammar(
+    params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer, frees_order: bool
+) -> Grammar:
+    rules, param = JsonRules(tokenizer, frees_order=frees_order), params.constraint or "tools"
+    simpler = partial(_simpler, params, reply, tokenizer)
     try:
-        own = [] if params.constraint is None else [{"name": "answer", **_constraint(params)}]
+        constraint = _constraint(params, rules, tokenizer)
         param = "tools" if reply.calls else param
-        start = _start(rules, reply, has_constraint=bool(own))
-        schemas = [
-            {"name": f"schema{index}", "json_schema": for_llguidance(schema, param)}
-            for index, schema in enumerate(rules.schemas)
-        ]
-        whole = {"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}
-        parts = own if start == "@answer" else [whole, *own, *schemas]
+        start, parts = _start(rules, reply, constraint), rules.grammars
+        if not re.fullmatch(r"@\w+", start):
+            parts = [{"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}, *parts]
         text = json.dumps({"grammars": parts}, allow_nan=False)
-        if len(text) > MAX_GRAMMAR_LENGTH:
-            raise ValueError(f"it has {len(text)} characters; the limit is {MAX_GRAMMAR_LENGTH}")
+        check_length(len(text))
     except InvalidRequest:
         raise
     except ValueError as error:
+        if rules.has_free_order:
+            return simpler()
         raise refusal(param, str(error)) from None
-    return Grammar(text, param)
+    return Grammar(text, param, simpler if rules.has_free_order else None)
+
+
+def _simpler(params: SamplingParams, reply: ReplyFormat, tokenizer: Tokenizer) -> Grammar:
+    grammar = _grammar(params, reply, tokenizer, frees_order=False)
+    return grammar._replace(loss=IN_ORDER.format("a schema this large or unusual"))
 
 
 def refusal(param: str, cause: str) -> InvalidRequest:
@@ -70,26 +79,26 @@ def in_plain_words(error: str) -> str:
     return next((words for start, words in _CAUSES.items() if error.startswith(start)), error)
 
 
-def _start(rules: Rules, reply: ReplyFormat, *, has_constraint: bool) -> str:
-    answer = "@answer" if reply.calls is None else _calls(rules, reply, has_constraint)
+def _start(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
+    answer = constraint if reply.calls is None else _calls(rules, reply, constraint)
     if (thinking := reply.thinking) is None:
         return answer
     thought = f"{rules.through(thinking.closer)} {rules.text(thinking.gap)}"
     if reply.starts_thinking:
         return f"{thought} ({answer})"
     is_token = rules.text(thinking.opener) != quoted(thinking.opener)
-    if not (has_constraint or reply.must_call or is_token):
+    if not (constraint or reply.must_call or is_token):
         return answer  # its free text already allows a think block
     return f"({rules.text(thinking.opener)} {thought})? ({answer})"
 
 
-def _calls(rules: Rules, reply: ReplyFormat, has_constraint: bool) -> str:
+def _calls(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
     """The answer of a request with tools, after any reasoning."""
     form = reply.calls
     assert form is not None
     one = rules.rule(
         " | ".join(
-            form.grammar(rules, name, tool.parameters if reply.must_call or tool.strict else _ANY)
+            form.grammar(rules, name, tool.parameters if tool.strict else _ANY)
             for name, tool in reply.tools.items()
         )
     )
@@ -104,26 +113,34 @@ def _calls(rules: Rules, reply: ReplyFormat, has_constraint: bool) -> str:
     calls = f"{rules.text(form.opener)} {rest}"
     if reply.must_call:
         return calls
-    if has_constraint:
-        return f"@answer | {calls}"
+    if constraint:
+        return f"{constraint} | {calls}"
     if not form.opener:
         return rf"/\s*[^{{\s](?s:.*)/ | {calls}"
     return f"{rules.without(form.opener)} | {rules.through(form.opener)} {rest}"
 
 
-def _constraint(params: SamplingParams) -> Json:
+def _constraint(params: SamplingParams, rules: JsonRules, tokenizer: Tokenizer) -> str:
+    """The expression for the answer's text. It is empty if that text is free."""
+    if params.constraint is None:
+        return ""
+    if params.json_schema is not None:
+        return rules.answer(params.json_schema)
+    rules.grammars.append({"name": "answer", "lark_grammar": _lark(params, tokenizer)})
+    return "@answer"
+
+
+def _lark(params: SamplingParams, tokenizer: Tokenizer) -> str:
     from llguidance import regex_to_lark
 
-    if params.json_schema is not None:
-        return {"json_schema": for_llguidance(params.json_schema, "json_schema")}
     if params.regex is not None:
-        return {"lark_grammar": f"start: /{regex_to_lark(params.regex)}/"}
+        return f"start: /{regex_to_lark(params.regex)}/"
     if params.choices is not None:
-        return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, params.choices))}"}
+        return f"start: CHOICE\nCHOICE: {' | '.join(map(quoted, params.choices))}"
     assert params.grammar is not None
     source = params.grammar.removeprefix("\ufeff")
     if gbnf.is_gbnf(source):
-        return {"lark_grammar": gbnf.to_lark(source)}
+        return gbnf.to_lark(source, tokenizer)
     if option := _UNAPPLIED_OPTION.search(source):
         raise ValueError(f"the rule option {option[1]} is not supported")
-    return {"lark_grammar": source}
+    return source

@@ -11,27 +11,23 @@ import re
 import threading
 import time
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from types import SimpleNamespace
-from typing import Any
+from functools import partial
 from weakref import WeakKeyDictionary, proxy, ref
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
-from dunnock.errors import QueueFull, SamplingError, StringToTokenError
+from dunnock.errors import QueueFull, SamplingError
+from dunnock.formats.tensor import Bytes
 from dunnock.sampling import trial
 from dunnock.sampling.complexity import MAX_FORCED_BYTES, Complexity
 from dunnock.sampling.filters import Mask
 from dunnock.sampling.grammar_cache import GrammarCache
 from dunnock.sampling.grammars import Grammar, in_plain_words, refusal
+from dunnock.sampling.token_index import TokenIndex
 from dunnock.stopping import heed_stop
-from dunnock.text.tokenizer.tokenizer import (
-    Tokenizer,
-    encode_within,
-    network_tokens,
-    special_tokens,
-)
+from dunnock.text.tokenizer.tokenizer import Tokenizer
+from dunnock.warning import warn
 
 # Both are over five times what ordinary grammars take, so that a slow machine accepts those too.
 TOKEN_SECONDS = 0.125  # the CPU time that matching may take for each token
@@ -44,9 +40,11 @@ _MAX_GROWTH = 100 << 20  # after this much, start afresh, well before the lexer 
 _MEASURE_SECONDS = 0.01  # of matching, between two measurements
 _MAX_SCOUTED_TOKENS = 512
 _MAX_PREFIXES = 256  # tokens that can all be prefixes of one text
-_CACHED_TEXT_LENGTH = 64
 _TOO_MUCH_FORCED = f"it forces over {MAX_FORCED_BYTES} bytes of text in a row"
 _TOO_SLOW = f"it takes over {TOKEN_SECONDS} s a token; make it less ambiguous"
+_TOO_COSTLY = (
+    f"it is too complex: compiling it takes over {trial.MAX_SECONDS} s or {trial.MAX_MEBIBYTES} MiB"
+)
 _NO_FORCING = {"name": "-", "lark_grammar": '%llguidance {"no_forcing": true}\nstart: ""'}
 
 _compilers: WeakKeyDictionary[Tokenizer, "_Compiler"] = WeakKeyDictionary()
@@ -57,7 +55,7 @@ _compilers_lock = threading.Lock()
 class _Compiled:
     """What all matchers of one grammar share. Its lexer gains states as any of them is used."""
 
-    vocabulary: int
+    vocabulary: TokenIndex
     spellings: list[bytes] | None  # of the tokens, if the grammar is scouted
     compiled_bytes: float
     compiled_fuel: float
@@ -99,11 +97,15 @@ class GrammarMatcher:
         self._leave_failed_lexer()
         start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(bits, count=self._compiled.vocabulary, bitorder="little")
+        mask = np.unpackbits(
+            bits, count=len(self._compiled.vocabulary.spellings), bitorder="little"
+        )
         is_scouted = self._forces and self._compiled.spellings is not None
         if is_scouted and (forced := self._matcher.compute_ff_tokens()):
             mask[:] = 0  # as llguidance does when it forces text itself
             mask[forced[0]] = 1
+        elif self._forces:
+            self._drop_dead_ends(mask)
         self._check(start)
         return mask.view(np.bool_)
 
@@ -126,6 +128,30 @@ class GrammarMatcher:
         self._overdue = max(self._overdue - TOKEN_SECONDS, 0)
         self._tokens += [token, *forced]
         return forced
+
+    def _drop_dead_ends(self, mask: Bytes) -> None:
+        """Where forced text ends, bar the tokens that would split it as the tokenizer never does.
+
+        A model that wants ` 31` where ` "` is forced would take a bare space. It has never seen a
+        quote after that, so it would go on with junk.
+        """
+        vocabulary = self._compiled.vocabulary
+        if not (forced := self._matcher.compute_ff_bytes()):
+            return
+        first = next(iter(vocabulary.indexed.tokenize_bytes(forced)), None)
+        if first is None or not mask[first]:
+            return
+        spelling = vocabulary.spellings[first]
+        shorter = (vocabulary.tokens.get(spelling[:length]) for length in range(1, len(spelling)))
+        mask[[token for token in shorter if token is not None]] = 0
+        if spelling != forced or np.count_nonzero(mask) == 1:
+            return
+        ahead = self._matcher.deep_copy()
+        ahead.consume_token(first)
+        if not (ahead.is_accepting() or ahead.is_error()):
+            following = vocabulary.first_bytes(ahead.compute_bitmask())
+            longer = (vocabulary.tokens.get(forced + bytes([byte])) for byte in following)
+            mask[first] = not following or not all(t is not None and mask[t] for t in longer)
 
     def _leave_failed_lexer(self) -> None:
         """If another answer has broken the shared lexer, return to this place with a new one."""
@@ -170,7 +196,11 @@ def compile_grammar(grammar: Grammar, tokenizer: Tokenizer) -> GrammarMatcher:
         compiler = _compilers[tokenizer]
     entry = compiler.get(grammar.text)
     if isinstance(entry, _Refused):
-        raise refusal(grammar.param, entry.cause)
+        if grammar.simpler is None or entry.cause == _TOO_COSTLY:
+            raise refusal(grammar.param, entry.cause)
+        return compile_grammar(grammar.simpler(), tokenizer)
+    if grammar.loss:
+        warn(grammar.loss, grammar.param)
     return entry
 
 
@@ -184,8 +214,7 @@ class _Compiler:
     """Compiles and caches the grammars for one vocabulary."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
-        self._size = network_tokens(tokenizer)
-        self._vocabulary, self._spellings = _vocabulary(tokenizer, self._size)
+        self._vocabulary = TokenIndex(tokenizer)
         self.cache: GrammarCache[GrammarMatcher | _Refused] = GrammarCache(_size_of)
 
     def get(self, source: str) -> GrammarMatcher | _Refused:
@@ -199,8 +228,7 @@ class _Compiler:
             if is_scouted:
                 text = json.dumps({"grammars": [*json.loads(text)["grammars"], _NO_FORCING]})
             if complexity.needs_trial and not trial.survives_trial(text, heed_stop):
-                limits = f"{trial.MAX_SECONDS} s or {trial.MAX_MEBIBYTES} MiB"
-                raise ValueError(f"it is too complex: compiling it takes over {limits}")
+                raise ValueError(_TOO_COSTLY)
             heed_stop()
             with trial.in_background(partial(self._start, text, is_scouted), text) as compiling:
                 matcher = compiling.result()
@@ -213,11 +241,12 @@ class _Compiler:
 
     def _start(self, text: str, is_scouted: bool) -> GrammarMatcher:
         start = time.thread_time()
-        matcher = LLMatcher(self._vocabulary, text, log_level=0)
+        matcher = LLMatcher(self._vocabulary.indexed, text, log_level=0)
         warnings = matcher.get_grammar_warnings()
         # A grammar that is too complex or matches nothing fails here, and not in the engine.
         matcher.compute_bitmask()
-        spellings, scouted_at = self._spellings if is_scouted else None, time.thread_time()
+        spellings = self._vocabulary.spellings if is_scouted else None
+        scouted_at = time.thread_time()
         forces = _forced_text_ends(matcher, spellings)
         if time.thread_time() - scouted_at > TOKEN_SECONDS + _GRACE_SECONDS:
             raise ValueError(_TOO_SLOW)  # or the clock would decide which text is forced
@@ -229,7 +258,7 @@ class _Compiler:
             raise ValueError(ahead.get_error() or warnings[0])
         size = _BASE_BYTES + (time.thread_time() - start) * _BYTES_PER_SECOND
         ahead.compute_bitmask()  # this brings its count of fuel up to date
-        compiled = _Compiled(self._size, spellings, size, _lexer_fuel(ahead), ref(self))
+        compiled = _Compiled(self._vocabulary, spellings, size, _lexer_fuel(ahead), ref(self))
         return GrammarMatcher(matcher, compiled, forces)
 
 
@@ -276,51 +305,3 @@ def _lexer_fuel(matcher: LLMatcher) -> float:
     failed.consume_tokens([2**32 - 1])
     found = re.search(r'\n  "lexer_cost": (\d+)', failed.get_error())
     return int(found[1]) if found else math.inf
-
-
-def _vocabulary(tokenizer: Tokenizer, size: int) -> tuple[LLTokenizer, list[bytes]]:
-    """The vocabulary as llguidance indexes it, and the bytes of each token."""
-    ends = sorted(token for token in tokenizer.end_tokens if token < size)
-    special = {token for token in special_tokens(tokenizer) if token < size}
-    spellings = [tokenizer.token_to_bytes(token, special=True) for token in range(size)]
-    table = {data: token for token, data in enumerate(spellings) if token not in special}
-    longest = max(map(len, table), default=0)
-
-    def encode(text: str) -> list[int]:
-        """Tokens that spell exactly `text`: the tokenizer's own, unless it changes the text."""
-        if len(data := text.encode()) > 2 * MAX_FORCED_BYTES:
-            return []  # such a grammar is about to be refused
-        try:
-            ids = encode_within(tokenizer, text)
-        except StringToTokenError:
-            ids = []
-        is_plain = special.isdisjoint(ids) and max(ids, default=0) < size
-        if is_plain and b"".join(spellings[token] for token in ids) == data:
-            return ids
-        ids, start = [], 0
-        while start < len(data):
-            pieces = (data[start : start + length] for length in range(longest, 0, -1))
-            if (piece := next((each for each in pieces if each in table), None)) is None:
-                break
-            ids.append(table[piece])
-            start += len(piece)
-        return ids
-
-    cached = lru_cache(4096)(encode)
-    wrapper: Any = _Wrapper(
-        is_tokenizer_wrapper=True,
-        tokens=spellings,
-        special_token_ids=sorted(special),
-        eos_token_id=ends[0] if ends else None,
-        bos_token_id=None,
-        encode=lambda text: (cached if len(text) <= _CACHED_TEXT_LENGTH else encode)(text),
-    )
-    return LLTokenizer(wrapper, eos_token=ends or None), spellings
-
-
-class _Wrapper(SimpleNamespace):
-    """What llguidance asks of a tokenizer."""
-
-    def __call__(self, text: str) -> list[int]:
-        ids: list[int] = self.encode(text)
-        return ids

@@ -17,7 +17,7 @@ from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import ApiDialect, Respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import ServerSettings
-from dunnock.server.transport import RECORD, RouteApp, send_error
+from dunnock.server.transport import RECORD, WARNING_HEADER, RouteApp, send_error
 
 # Only the web page's own files run, and a browser refuses any attempt to set markup from a string.
 _WEB_POLICY = (
@@ -47,7 +47,7 @@ def build_app(
             allow_origins=settings.cors_origins,
             allow_methods=("GET", "POST"),
             allow_headers=("*",),
-            expose_headers=("Retry-After", "X-Request-Id"),
+            expose_headers=("Retry-After", "X-Request-Id", WARNING_HEADER),
         )
     if on_loopback or settings.allowed_hosts:
         app = guards.checking_host(app, (*settings.allowed_hosts, settings.host))

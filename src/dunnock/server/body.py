@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
@@ -13,6 +14,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from dunnock.checks import shown, valid_unicode
 from dunnock.errors import InvalidRequest
 from dunnock.stopping import heed_stop
+from dunnock.warning import MAX_WARNINGS, warn
 
 MAX_NESTING = 64
 MAX_CONTAINERS = 500_000  # the garbage collector walks all of them while it holds the GIL
@@ -24,51 +26,73 @@ def optional(description: str, **limits: Any) -> Any:
     return Field(None, description=description, **limits)
 
 
-def _describe_unused_fields(schema: dict[str, Any], fields: Any) -> None:
+def _describe_other_fields(schema: dict[str, Any], fields: Any) -> None:
+    for name, own in fields.aliases.items():
+        schema["properties"][name] = {"description": f"Another name for `{own}`."}
     for name in sorted(fields.inert):
         schema["properties"][name] = {"description": "Accepted, and changes nothing."}
     for name, values in fields.neutral.items():
-        only = {"enum": [*values, None], "description": "Other values are not supported."}
-        schema["properties"][name] = only
+        only = " or ".join(map(json.dumps, values))
+        outcome = "refused" if name in fields.refused else "ignored, with a warning"
+        schema["properties"][name] = {"description": f"Any value but `{only}` is {outcome}."}
 
 
 class Fields(BaseModel):
     """A JSON object. No string is read as a number, and no field is silently ignored."""
 
-    model_config = ConfigDict(
-        strict=True, extra="forbid", frozen=True, json_schema_extra=_describe_unused_fields
-    )
+    model_config = ConfigDict(strict=True, frozen=True, json_schema_extra=_describe_other_fields)
 
+    # Other engines' names for fields.
+    aliases: ClassVar[dict[str, str]] = {}
     # Fields that change no result, whatever they hold.
     inert: ClassVar[frozenset[str]] = frozenset()
     # Features that the server lacks, each with the values that leave it off.
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}
+    # Those of them without which an answer is useless, each with the way out.
+    refused: ClassVar[dict[str, str]] = {}
     # Fields that may need a grammar to be compiled.
     grammar_fields: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
+        """The fields, with other engines' forms of them put in ours. It may change `data`."""
+        for name in cls.aliases:
+            put(data, cls.aliases[name], data.pop(name, None), name)
+        return data
 
     @model_validator(mode="before")
     @classmethod
     def _known_fields(cls, data: object) -> object:
         if not isinstance(data, dict):
             return data
-        known = cls.model_fields
-        for name, value in data.items():
-            if name in known or name in cls.inert or value is None:
-                continue
-            if name not in cls.neutral:
-                raise _Unsupported(name, f"the field {shown(name)} is not supported")
-            if value not in cls.neutral[name]:
-                allowed = " or ".join(map(json.dumps, cls.neutral[name]))
-                raise _Unsupported(name, f"{name} is not supported, except as {allowed}")
-        return {name: _whole(value) for name, value in data.items() if name in known}
+        fields, known = cls.translated(dict(data)), cls.model_fields
+        others = (
+            name
+            for name, value in fields.items()
+            if name not in known
+            and name not in cls.inert
+            and value not in (None, *cls.neutral.get(name, ()))
+        )
+        for name in islice(others, MAX_WARNINGS):
+            if name in cls.refused:
+                raise InvalidRequest(f"{name} is not supported; {cls.refused[name]}", param=name)
+            cause = "supported" if name in cls.neutral else "known"
+            warn(f"the field {name:.64} is not {cause}, and has no effect", name[:64])
+        return {name: _whole(value) for name, value in fields.items() if name in known}
+
+
+def put(data: dict[str, Any], name: str, value: object, given_as: str) -> None:
+    """Set a field to a value that came under another name, unless that value is null."""
+    if value is not None:
+        if data.get(name) not in (None, value):
+            raise InvalidRequest(
+                f"{given_as} and {name} disagree; give one of them", param=given_as
+            )
+        data[name] = value
 
 
 class Body(Fields):
     model: str | None = optional("Any name will do when one model is loaded.")
-
-
-class _Unsupported(Exception):
-    """This is not a ValueError, so that pydantic lets it through unchanged."""
 
 
 class _PythonParser(json.JSONDecoder):
@@ -121,9 +145,6 @@ def read_body(schema: type[R], body: bytes) -> R:
         _check_values([value], name[:64])
     try:
         return schema.model_validate(data)
-    except _Unsupported as error:
-        name, message = error.args
-        raise InvalidRequest(message, param=name[:64]) from None
     except ValidationError as error:
         raise _first_fault(error) from None
 
@@ -163,6 +184,8 @@ def _check_values(level: list[Any], param: str | None) -> None:
 
 def _first_fault(error: ValidationError) -> InvalidRequest:
     fault = error.errors(include_url=False)[0]
+    if isinstance(own := fault.get("ctx", {}).get("error"), InvalidRequest):
+        return own
     param, *inner = fault["loc"]
     where = f"{param}" + "".join(f"[{at}]" if isinstance(at, int) else f".{at}" for at in inner)
     if fault["type"] == "missing":

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import psutil
-from uvicorn.protocols.http.auto import AutoHTTPProtocol
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from dunnock.server.settings import ServerSettings
 
@@ -89,13 +89,15 @@ async def _next_client(listener: socket.socket) -> socket.socket | None:
 
 
 def limited_protocol(settings: ServerSettings, connections: Connections) -> type[asyncio.Protocol]:
-    """uvicorn's protocol, which also drops a client that never ends its headers or never reads."""
-    base: Any = AutoHTTPProtocol
+    """uvicorn's protocol, which also drops a client that never ends its headers or never reads.
+
+    It uses h11, since httptools loses the body of a request that offers an upgrade, as Java's do.
+    """
+    base: Any = H11Protocol
 
     class LimitedProtocol(base):  # type: ignore[misc]
         _stall: asyncio.TimerHandle | None = None
         _head_deadline: asyncio.TimerHandle | None = None
-        _head_bytes: int | None = None  # while httptools reads headers; h11 counts for itself
 
         def connection_made(self, transport: asyncio.BaseTransport) -> None:
             super().connection_made(transport)
@@ -113,18 +115,9 @@ def limited_protocol(settings: ServerSettings, connections: Connections) -> type
                 self._await_head()
             else:
                 self._end_idleness()
-            if self._head_bytes is not None and not self.transport.is_closing():
-                self._head_bytes += len(data)
-                if self._head_bytes > MAX_HEAD_BYTES:
-                    self.send_400_response("Invalid HTTP request received.")
 
-        def on_message_begin(self) -> None:
-            self._head_bytes = 0
-            super().on_message_begin()
-
-        def on_headers_complete(self) -> None:
-            self._head_bytes = None
-            super().on_headers_complete()
+        def _unsupported_upgrade_warning(self) -> None:
+            """An upgrade is only an offer, so uvicorn's advice to install WebSockets is wrong."""
 
         def on_response_complete(self) -> None:
             super().on_response_complete()  # this starts the next request, if one was pipelined

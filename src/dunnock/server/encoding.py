@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 Json = dict[str, Any]
+JsonReply = Json | Iterator[Any]
 
 CHUNK_BYTES = 16 * 1024  # are encoded or sent before other requests get a turn
 _PLACEHOLDER = secrets.token_hex(16)  # no client can put it in a reply, since none ever sees it
@@ -29,7 +30,7 @@ class LongText:
     text: str
 
 
-async def encode(reply: Json) -> list[str]:
+async def encode(reply: JsonReply) -> list[str]:
     """The reply's JSON, in chunks. It is ASCII, so a chunk has as many bytes as characters."""
     chunks = [""]
     for piece in _pieces(reply):

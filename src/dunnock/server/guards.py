@@ -8,6 +8,7 @@ import logging
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from urllib.parse import quote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -46,7 +47,8 @@ def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialec
             metrics.count_reply(record.route, record.status)
             is_routine = record.route in _POLLED_PATHS and record.status == 200
             seconds = time.perf_counter() - started
-            line = f"{record.id} {record.route} {record.status} {seconds:.3f}s {record.fault}"
+            path = quote(scope["path"][:200]) if record.fault == "route_not_found" else record.route
+            line = f"{record.id} {path} {record.status} {seconds:.3f}s {record.fault}"
             _log.log(logging.DEBUG if is_routine else logging.INFO, line.rstrip())
 
     return guard

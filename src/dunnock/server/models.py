@@ -16,6 +16,7 @@ from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
+from dunnock.server.recent import Recent
 from dunnock.server.workers import Workers
 
 DEFAULT_QUEUE_SIZE = 1024
@@ -46,6 +47,7 @@ class Models:
     def __init__(self, served: Sequence[ServedModel]) -> None:
         self._by_name = {model.name: model for model in served}
         self.workers = Workers()
+        self.recent = Recent()
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())

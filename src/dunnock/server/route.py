@@ -4,13 +4,15 @@ import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from dunnock.server.body import Fields, read_body
-from dunnock.server.encoding import Json, encode
+from dunnock.server.encoding import Json, JsonReply, encode
 from dunnock.server.errors import ApiError
 from dunnock.server.models import Models
+from dunnock.server.settings import ServerSettings
 from dunnock.server.workers import SMALL_BODY_BYTES
+from dunnock.warning import collecting_warnings
 
 T = TypeVar("T")
 
@@ -38,6 +40,7 @@ class Exchange:
     """What a handler has beside the body's fields."""
 
     models: Models
+    settings: ServerSettings
     id: str
     body_size: int
     has_grammar: bool
@@ -56,22 +59,31 @@ class Route:
     method: str
     path: str
     schema: type[Fields]
-    handle: Callable[[Any, Exchange], Awaitable[Json | Stream]]
+    handle: Callable[[Any, Exchange], Awaitable[JsonReply | Stream]]
 
 
-Respond = Callable[[Route, bytes, str], Awaitable[list[str] | Stream]]
+class RouteReply(NamedTuple):
+    content: list[str] | Stream  # a list holds chunks of JSON
+    warnings: list[str]
 
 
-async def respond(models: Models, route: Route, data: bytes, request_id: str) -> list[str] | Stream:
-    """The reply to a JSON body, as chunks of JSON or as a stream. Cancelling this cancels the work.
+Respond = Callable[[Route, bytes, str], Awaitable[RouteReply]]
 
-    Whatever refuses a request is raised here, before any stream starts.
+
+async def respond(
+    models: Models, settings: ServerSettings, route: Route, data: bytes, request_id: str
+) -> RouteReply:
+    """The reply to a JSON body. Cancelling this cancels the work.
+
+    Whatever refuses a request, or warns of it, does so before any stream starts.
     """
-    read = partial(read_body, route.schema, data)
-    body = read() if len(data) <= SMALL_BODY_BYTES else await models.workers.run(read, len(data))
-    has_grammar = any(getattr(body, name) for name in body.grammar_fields)
-    reply = await route.handle(body, Exchange(models, request_id, len(data), has_grammar))
-    return reply if isinstance(reply, Stream) else await encode(reply)
+    read, size = partial(read_body, route.schema, data), len(data)
+    with collecting_warnings(is_strict=settings.strict) as warnings:
+        body = read() if size <= SMALL_BODY_BYTES else await models.workers.run(read, size)
+        has_grammar = any(getattr(body, name) for name in body.grammar_fields)
+        reply = await route.handle(body, Exchange(models, settings, request_id, size, has_grammar))
+    content = reply if isinstance(reply, Stream) else await encode(reply)
+    return RouteReply(content, list(warnings.values()))
 
 
 def new_request_id() -> str:

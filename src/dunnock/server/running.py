@@ -103,7 +103,7 @@ class Server(uvicorn.Server):
         if (most := self._connections.limit * 9 // 10) < settings.max_open_requests:
             _log.warning("only %d requests can be open at once; raise `ulimit -n` for more", most)
             settings = replace(settings, max_open_requests=most)
-        answer = forward or partial(respond, models)
+        answer = forward or partial(respond, models, settings)
         config = uvicorn.Config(
             build_app(answer, Metrics(models), settings, on_loopback=is_loopback(address)),
             http=limited_protocol(settings, self._connections),

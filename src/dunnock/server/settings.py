@@ -21,6 +21,8 @@ class ServerSettings:
     head_seconds: float = 30  # for all of a request's headers to come
     stall_seconds: float = 30  # the longest pause in sending a body or reading a reply
     drain_seconds: int = 30
+    strict: bool = False  # refuse a request in place of warning of it
+    stream_tool_calls: bool = False  # in chat, as they are written and not whole
 
     def __post_init__(self) -> None:
         whole("port", self.port, 0, 65535, InvalidRequest)

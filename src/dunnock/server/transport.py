@@ -15,11 +15,13 @@ from dunnock.server.route import ApiDialect, Respond, Route, Stream, new_request
 from dunnock.server.settings import ServerSettings
 
 RECORD = "dunnock.record"  # the key of a request's `Record` in its ASGI scope
+WARNING_HEADER = "Dunnock-Warning"
+_MAX_WARNING = 3000  # characters: by default, nginx takes 4 KiB for all of a reply's headers
 
 
 @dataclass
 class Record:
-    """What the guards and the log know of a request. It holds nothing that the client wrote."""
+    """What the guards and the log know of a request. It holds no part of a body."""
 
     dialect: ApiDialect
     id: str = field(default_factory=new_request_id)
@@ -88,13 +90,14 @@ class RouteApp:
 
     async def _answer(self, body: bytes, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            reply = await self.respond(self.route, body, scope[RECORD].id)
+            reply, warnings = await self.respond(self.route, body, scope[RECORD].id)
         except Exception as error:
             return await send_error(error, scope, receive, send)
+        headers = {WARNING_HEADER: "; ".join(warnings)[:_MAX_WARNING].strip()} if warnings else {}
         if isinstance(reply, Stream):
-            return await _send_stream(reply, scope[RECORD], send)
-        length = str(sum(map(len, reply)))
-        await _start(send, {"content-length": length, "content-type": "application/json"})
+            return await _send_stream(reply, headers, scope[RECORD], send)
+        headers |= {"content-length": str(sum(map(len, reply))), "content-type": "application/json"}
+        await _start(send, headers)
         for chunk in reply[:-1]:
             await _send_text(send, chunk)
             await asyncio.sleep(0)
@@ -106,13 +109,12 @@ async def _hang_up(receive: Receive) -> None:
         pass
 
 
-async def _send_stream(stream: Stream, record: Record, send: Send) -> None:
+async def _send_stream(stream: Stream, headers: dict[str, str], record: Record, send: Send) -> None:
     kind, last, size = f"{record.dialect.stream_type}; charset=utf-8", "", 0
     try:
         # Without the last header, nginx holds the events back.
-        await _start(
-            send, {"content-type": kind, "cache-control": "no-cache", "x-accel-buffering": "no"}
-        )
+        own = {"content-type": kind, "cache-control": "no-cache", "x-accel-buffering": "no"}
+        await _start(send, headers | own)
         async with aclosing(stream.events) as events:
             async for text in events:
                 await _send_text(send, text)

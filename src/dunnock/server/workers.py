@@ -4,6 +4,7 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from dunnock import machine
@@ -42,7 +43,7 @@ class Workers:
         # A pool keeps a cancelled call until its turn. Emptying this list frees the body at once.
         wanted = [work]
         future = asyncio.get_running_loop().run_in_executor(
-            self._pools[key], _run_wanted, wanted, size_class > 1
+            self._pools[key], copy_context().run, _run_wanted, wanted, size_class > 1
         )
         self._awaited.add(future)
         try:

@@ -4,7 +4,6 @@ import codecs
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 from itertools import chain
-from typing import ClassVar
 
 from pydantic import Field, SkipValidation
 
@@ -25,7 +24,9 @@ from dunnock.server.openai.generating import GenerationRequest, TopCount
 from dunnock.server.openai.logprobs import TextLogprobs, prompt_logprobs
 from dunnock.server.route import Exchange, Route, Stream
 from dunnock.stopping import heed_stop
+from dunnock.text.infilling import Infilling, infilling_of
 from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_prompt
+from dunnock.warning import warn
 
 MAX_ANSWERS = 2048
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -40,12 +41,11 @@ class CompletionRequest(GenerationRequest):
     )
     echo: bool | None = optional("Put the prompt before each answer.")
     logprobs: TopCount | None = optional("Score tokens, with this many rivals each.")
-    best_of: int | None = optional("Only 1 or `n`.")
-
-    neutral: ClassVar = GenerationRequest.neutral | {
-        "add_special_tokens": (True,),
-        "suffix": ("",),
-    }
+    best_of: int | None = optional("More than `n` is ignored, with a warning.")
+    suffix: str | None = optional(
+        "The text after the answer, for a model that fills in the middle."
+    )
+    add_special_tokens: bool | None = optional("If false, no BOS is added to a text.")
 
 
 @dataclass(frozen=True)
@@ -81,31 +81,46 @@ def _prepare(body: CompletionRequest, llm: AsyncLLM) -> tuple[list[_Prompt], lis
     top = max((count for count in tops if count is not None), default=None)
     params = body.params(max_tokens=most, prompt_logprobs=top)
     if body.best_of not in (None, 1, params.n):
-        raise InvalidRequest("best_of is not supported, except as 1 or n", param="best_of")
+        warn("best_of is not supported, and has no effect", "best_of")
+    infilling = infilling_of(llm.tokenizer) if body.suffix else None
+    if infilling:
+        params = replace(params, stop_token_ids=[*params.stop_token_ids, *infilling.ends])
 
     given: object = body.prompt
     listed = given if isinstance(given, list) and given and type(given[0]) is not int else [given]
     if (count := len(listed) * params.n) > MAX_ANSWERS:
         why = f"the prompts and n make {count} answers; the limit is {MAX_ANSWERS}"
         raise InvalidRequest(why, param="prompt")
-    prompts = [_prompt(each, body, params, llm) for each in listed]
+    prompts = [_prompt(each, body, params, llm, infilling) for each in listed]
     if body.echo or top is not None:
         tokens = params.n * sum(len(prompt.tokens) for prompt in prompts)
         generating.check_echo_size(tokens, top, "echo" if body.echo else "prompt_logprobs")
     ids = [prompt.tokens for prompt in prompts]
-    return prompts, prompt_requests(llm.engine.context, ids, params, body.priority or 0)
+    requests = prompt_requests(llm.engine.context, ids, params, body.priority or 0)
+    return prompts, [body.showing_special(request, llm.tokenizer) for request in requests]
 
 
 def _prompt(
-    given: object, body: CompletionRequest, params: SamplingParams, llm: AsyncLLM
+    given: object,
+    body: CompletionRequest,
+    params: SamplingParams,
+    llm: AsyncLLM,
+    infilling: Infilling | None,
 ) -> _Prompt:
     def refusal(why: str) -> Exception:
         return InvalidRequest(why, param="prompt")
 
     heed_stop()
-    if given in ("", []):
+    if infilling and body.suffix:
+        if not isinstance(given, str) or body.echo or body.truncate_prompt_tokens:
+            why = "suffix needs a prompt of text, and neither echo nor truncate_prompt_tokens"
+            raise InvalidRequest(why, param="suffix")
+        whole = infilling.prompt(given, body.suffix)
+    elif given in ("", []):
         raise refusal("the prompt is empty")
-    if isinstance(given, str):
+    elif isinstance(given, str) and body.add_special_tokens is False:
+        whole = llm.tokenizer.encode(given, add_special=False)
+    elif isinstance(given, str):
         whole = encode_prompt(llm.tokenizer, given)
     elif isinstance(given, list):
         whole = token_ids(given, llm.model.vocabulary, refusal)

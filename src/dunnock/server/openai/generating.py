@@ -2,14 +2,15 @@
 
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, SkipValidation
 
+from dunnock.engine.request import Request
 from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
-from dunnock.errors import InvalidRequest, SchedulerError
+from dunnock.errors import ContextLengthExceeded, InvalidRequest, SchedulerError
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.params import (
     CONSTRAINTS,
@@ -18,17 +19,20 @@ from dunnock.sampling.params import (
     MAX_STOPS,
     SamplingParams,
 )
-from dunnock.server.body import Body, Fields, optional
+from dunnock.server.body import Body, Fields, optional, put
 from dunnock.server.encoding import Json, encode, to_json
 from dunnock.server.errors import SHUTTING_DOWN
 from dunnock.server.openai.dialect import DONE, event
 from dunnock.server.openai.shaping import schema_of
+from dunnock.text.chat.reply import ReplyFormat
+from dunnock.text.tokenizer.tokenizer import Tokenizer, special_tokens
 
 MAX_TOP_LOGPROBS = 20
 MAX_ECHOED = 1_000_000
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
+_GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 
 class StreamOptions(Fields):
@@ -77,16 +81,48 @@ class GenerationRequest(SamplingFields):
     truncate_prompt_tokens: int | None = optional(
         "Keep this many of the prompt's last tokens; -1 keeps what fits.", ge=-1
     )
+    skip_special_tokens: bool | None = optional("If false, the text spells them out.")
     stream_options: StreamOptions | None = optional(
         "`include_usage` ends a stream with the totals."
     )
 
     grammar_fields: ClassVar[tuple[str, ...]] = (*CONSTRAINTS, "response_format")
-    inert = frozenset({"user", "cache_prompt"})
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
-        "skip_special_tokens": (True,),
-        "use_beam_search": (False,),
+    aliases: ClassVar = {
+        "repeat_penalty": "repetition_penalty",
+        "stop_sequences": "stop",
+        **dict.fromkeys(("n_predict", "num_predict", "max_new_tokens"), "max_tokens"),
+        **{f"guided_{name}": own for name, own in _GUIDES.items()},
     }
+    inert = frozenset(
+        {"user", "cache_prompt", "id_slot", "keep_alive", "num_gpu", "request_id", "metadata"}
+        | {"client_metadata", "guided_decoding_backend"}
+    )
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+        **dict.fromkeys(("use_beam_search", "include_stop_str_in_output"), (False,)),
+        **dict.fromkeys(("typical_p", "tfs_z", "length_penalty"), (1,)),
+        **dict.fromkeys(("mirostat", "dry_multiplier", "xtc_probability", "n_probs"), (0,)),
+    }
+
+    @classmethod
+    def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if isinstance(outputs := data.get("structured_outputs"), dict):  # vLLM's
+            del data["structured_outputs"]
+            for name, value in outputs.items():
+                if name in _GUIDES:
+                    put(data, _GUIDES[name], value, "structured_outputs")
+                elif name == "json_object" and value:
+                    put(data, "json_schema", {"type": "object"}, "structured_outputs")
+                elif value:
+                    data[f"structured_outputs.{name}"] = value
+        data = super().translated(data)
+        # The rest are llama.cpp's.
+        for name, unset in (("max_tokens", -1), ("grammar", ""), ("stop", "")):
+            if data.get(name) == unset:
+                data[name] = None
+        pairs = data.get("logit_bias")
+        if isinstance(pairs, list) and all(type(p) is list and len(p) == 2 for p in pairs):
+            data["logit_bias"] = {str(token): -100 if b is False else b for token, b in pairs}
+        return data
 
     def params(self, **own: Any) -> SamplingParams:
         """`own` has the values that a route spells in its own way."""
@@ -94,11 +130,20 @@ class GenerationRequest(SamplingFields):
             raise InvalidRequest("a stream cannot carry prompt_logprobs", param="prompt_logprobs")
         values = {name: value for name, value in self if name in _SAMPLING} | own
         if (schema := schema_of(self.response_format, "response_format")) is not None:
-            if given := [name for name in CONSTRAINTS if values[name] is not None]:
+            given = [name for name in CONSTRAINTS if values[name] is not None]
+            if given == ["json_schema"] and schema == {"type": "object"}:
+                schema = values["json_schema"]
+            elif given:
                 why = f"response_format and {given[0]} cannot both be set"
                 raise InvalidRequest(why, param="response_format")
             values["json_schema"] = schema
         return SamplingParams(**values)
+
+    def showing_special(self, request: Request, tokenizer: Tokenizer) -> Request:
+        if self.skip_special_tokens is not False:
+            return request
+        reply = replace(request.reply or ReplyFormat(), shown=special_tokens(tokenizer))
+        return replace(request, reply=reply)
 
     @property
     def own_names(self) -> dict[str, str]:
@@ -117,11 +162,16 @@ class GenerationRequest(SamplingFields):
 
 
 @contextmanager
-def naming(names: Mapping[str, str]) -> Iterator[None]:
+def naming(
+    names: Mapping[str, str], truncating: str = "truncate_prompt_tokens to -1"
+) -> Iterator[None]:
     """Make an error name the request's field, where the engine has another name for it."""
     try:
         yield
     except InvalidRequest as error:
+        if isinstance(error, ContextLengthExceeded) and error.param == "prompt":
+            ways_out = f"shorten it, set {truncating}, or raise --max-model-len if the model allows"
+            error.args = (f"{error}; {ways_out}",)
         error.param = names.get(error.param or "", error.param)
         raise
 

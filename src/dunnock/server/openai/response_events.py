@@ -1,26 +1,46 @@
 """An answer as the events of OpenAI's Responses API. The last one holds the whole response."""
 
+import json
+import re
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterator, Mapping
 from itertools import count
 
 from dunnock.engine.results import Completion, Delta
 from dunnock.errors import DunnockError
 from dunnock.server.encoding import Json, to_json
 from dunnock.server.openai.generating import finished
-from dunnock.text.tools.calls import ToolCall
+from dunnock.server.openai.response_tools import Origin
+from dunnock.text.tools.calls import CallPart
 
 _TEXT, _REASONING = "output_text", "reasoning_text"
 _ITEMS: dict[str, Json] = {
     _TEXT: {"type": "message", "role": "assistant"},
     _REASONING: {"type": "reasoning", "summary": []},
 }
-_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc"}
+_PREFIXES = {"message": "msg", "reasoning": "rs", "function_call": "fc", "custom_tool_call": "ctc"}
+_FIRST_STRING = re.compile(r'\{"[^"]*+": "')
+_IN_STRING = re.compile(r'(?:[^"\\]++|\\.)*+')
 
 
 class ResponseEvents:
-    def __init__(self, head: Json, request_id: str) -> None:
+    """`keep` gets the finished output. Only a stream shows a call before it is whole."""
+
+    def __init__(
+        self,
+        head: Json,
+        request_id: str,
+        origins: Mapping[str, Origin],
+        keep: Callable[[list[Json]], None],
+        is_streamed: bool,
+    ) -> None:
         self._head = head
+        self._origins = origins
+        self._keep = keep
+        self._is_streamed = is_streamed
+        self._call: str | None = None  # the id of the call under way
+        self._arguments = ""  # that call's, so far
+        self._sent = 0  # how far in them a custom tool's input has been sent
         self._request_id = request_id
         self._output: list[Json] = []  # the items that are done
         self._item: Json = {}  # the item under way, as it was at its start
@@ -51,14 +71,21 @@ class ResponseEvents:
 
     def _of_delta(self, delta: Delta) -> Iterator[Json]:
         self._tokens += len(delta.token_ids)
+        whole = {call.id: CallPart(call.id, call.name, call.arguments) for call in delta.tool_calls}
+        parts = list(delta.call_parts if self._is_streamed else whole.values())
+        if parts and parts[0].id == self._call:
+            yield from self._write_call(parts.pop(0))
+        if self._call in whole:
+            yield from self._close_call("completed")
         if delta.reasoning:
             self._reasoning_tokens = self._tokens
             yield from self._write(_REASONING, delta.reasoning)
         if delta.text:
             yield from self._write(_TEXT, delta.text)
-        for call in delta.tool_calls:
-            yield from self._close("completed")
-            yield from self._call(call)
+        for part in parts:
+            yield from self._write_call(part)
+            if part.id in whole:
+                yield from self._close_call("completed")
         if delta.completion is not None:
             yield from self._end(finished(delta.completion))
 
@@ -73,18 +100,52 @@ class ResponseEvents:
             yield self._within(f"{kind}.delta", content_index=0, delta=text, **_scores(kind))
 
     def _close(self, status: str) -> Iterator[Json]:
+        if self._call is not None:  # it never became whole
+            yield from self._close_call("incomplete")
         if (kind := self._kind) is not None:
             self._kind, text = None, "".join(self._pieces)
             yield self._within(f"{kind}.done", content_index=0, text=text, **_scores(kind))
             yield self._within("content_part.done", content_index=0, part=_part(kind, text))
             yield self._done(status=status, content=[_part(kind, text)])
 
-    def _call(self, call: ToolCall) -> Iterator[Json]:
-        item = {"type": "function_call", "call_id": call.id, "name": call.name, "arguments": ""}
-        yield self._begin(item)
-        yield self._within("function_call_arguments.delta", delta=call.arguments)
-        yield self._within("function_call_arguments.done", name=call.name, arguments=call.arguments)
-        yield self._done(status="completed", arguments=call.arguments)
+    def _write_call(self, part: CallPart) -> Iterator[Json]:
+        name, namespace, is_custom = self._origins[part.name]
+        if part.id != self._call:
+            yield from self._close("completed")
+            self._call, self._arguments, self._sent = part.id, "", 0
+            item = {"type": "function_call", "call_id": part.id, "name": name, "arguments": ""}
+            if is_custom:
+                item = {"type": "custom_tool_call", "call_id": part.id, "name": name, "input": ""}
+            yield self._begin(item | ({"namespace": namespace} if namespace else {}))
+        self._arguments += part.arguments
+        if is_custom and (text := self._more_input()):
+            yield self._within("custom_tool_call_input.delta", delta=text)
+        elif part.arguments and not is_custom:
+            yield self._within("function_call_arguments.delta", delta=part.arguments)
+
+    def _more_input(self) -> str:
+        """A custom tool's input is the call's first argument, whatever the model has named it."""
+        if not self._sent and (opening := _FIRST_STRING.match(self._arguments)):
+            self._sent = opening.end()
+        if not (self._sent and (found := _IN_STRING.match(self._arguments, self._sent))):
+            return ""
+        self._sent = found.end()
+        return str(json.loads(f'"{found[0]}"'))
+
+    def _close_call(self, status: str) -> Iterator[Json]:
+        self._call, text = None, self._arguments
+        if "arguments" in self._item:
+            name = self._item["name"]
+            yield self._within("function_call_arguments.done", name=name, arguments=text)
+            yield self._done(status=status, arguments=text)
+            return
+        if self._sent:
+            self._sent = 0
+            text = self._more_input()
+        else:  # the model wrote no string, so the tool gets what it did write
+            yield self._within("custom_tool_call_input.delta", delta=text)
+        yield self._within("custom_tool_call_input.done", input=text)
+        yield self._done(status=status, input=text)
 
     def _end(self, completion: Completion) -> Iterator[Json]:
         is_cut = completion.finish_reason == "length"
@@ -92,6 +153,7 @@ class ResponseEvents:
         if not (completion.text or completion.tool_calls or is_cut):
             yield from self._write(_TEXT, "")  # clients expect a message, if only an empty one
         yield from self._close(status)
+        self._keep(self._output)
         prompt, answer = len(completion.prompt_token_ids), len(completion.token_ids)
         cached = {"cached_tokens": completion.cached_tokens, "cache_write_tokens": 0}
         yield self._whole(

@@ -1,26 +1,26 @@
-"""`/v1/responses`, with no stored state."""
+"""`/v1/responses`"""
 
 import time
 from contextlib import aclosing
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, SkipValidation
 
-from dunnock.checks import shown
 from dunnock.engine.request import Request, chat_request
 from dunnock.engine.stream import ResultStream
-from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.body import Fields, optional
-from dunnock.server.encoding import Json
+from dunnock.server.encoding import Json, to_json
 from dunnock.server.openai import shaping
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.openai.generating import SamplingFields, naming
 from dunnock.server.openai.response_events import ResponseEvents
+from dunnock.server.openai.response_items import as_messages, whole_input
+from dunnock.server.openai.response_tools import ResponseTools
+from dunnock.server.recent import Recent
 from dunnock.server.route import Exchange, Route, Stream
-from dunnock.text.tools.calls import read_tools
 
 _NAMES = {
     "prompt": "input",
@@ -45,7 +45,7 @@ class TextOptions(Fields):
 class ReasoningOptions(Fields):
     effort: shaping.Effort | None = None
 
-    neutral: ClassVar = {"summary": ("auto",), "context": ("auto",)}
+    neutral: ClassVar = {"summary": ("auto", "none"), "context": ("auto",)}
 
 
 class ResponseRequest(shaping.TurnFields, SamplingFields):
@@ -60,30 +60,55 @@ class ResponseRequest(shaping.TurnFields, SamplingFields):
     metadata: Annotated[dict[str, str], BeforeValidator(_first_bad_entry)] | None = optional(
         "Comes back in the reply."
     )
+    store: bool | None = optional("Keep it in memory for a later request. True by default.")
+    previous_response_id: str | None = optional("Go on from a recent response.")
+    truncation: Literal["auto", "disabled"] | None = optional(
+        "`auto` drops the start of a prompt that is too long."
+    )
 
     grammar_fields = ("text", "tools")
     inert = frozenset(
-        {"user", "store", "service_tier", "safety_identifier", "stream_options"}
+        {"user", "client_metadata", "service_tier", "safety_identifier", "stream_options"}
         | {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
     )
     neutral: ClassVar = {
         "background": (False,),
         "conversation": (None,),
         "include": ([], ["reasoning.encrypted_content"]),  # reasoning always comes as plain text
-        "previous_response_id": (None,),
+        "prompt": (None,),
         "top_logprobs": (0,),
-        "truncation": ("disabled",),
+    }
+    refused: ClassVar = {
+        "background": "leave it out, and wait for the reply",
+        "conversation": "use previous_response_id, or send the whole conversation as input",
+        "prompt": "send the prompt's text as instructions",
     }
 
 
+class _Turn(NamedTuple):
+    request: Request
+    settings: Json  # those that a response repeats
+    tools: ResponseTools
+    items: str  # its whole input as JSON, if that is to be stored
+
+
 async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
-    """Answer as OpenAI's Responses API does. Nothing is stored, so send the whole conversation."""
-    model = exchange.models.choose(body.model, GENERATE)
-    with naming(_NAMES):
-        prepared, settings = await exchange.compute(_prepare, body, model.llm)
-    answers = ResultStream(model.llm.engine, [prepared])
-    head = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
-    events = ResponseEvents(head | {"model": model.name} | settings, exchange.id)
+    """Answer as OpenAI's Responses API does. Recent responses are kept in memory."""
+    model, recent = exchange.models.choose(body.model, GENERATE), exchange.models.recent
+    with naming(_NAMES, truncating="truncation to auto"):
+        turn = await exchange.compute(_prepare, body, model.llm, recent)
+    head: Json = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}
+
+    def keep(output: list[Json]) -> None:
+        if turn.items:
+            texts = list(map(to_json, output))
+            recent.keep(head["id"], f"[{','.join([turn.items[1:-1], *texts])}]")
+            for item, text in zip(output, texts, strict=True):
+                recent.keep(item["id"], f"[{text}]")
+
+    answers = ResultStream(model.llm.engine, [turn.request])
+    head |= {"model": model.name} | turn.settings
+    events = ResponseEvents(head, exchange.id, turn.tools.origins, keep, bool(body.stream))
     if body.stream:
         return Stream(events.stream(answers), answers.cancel)
     with answers:
@@ -93,8 +118,12 @@ async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
     return last
 
 
-def _prepare(body: ResponseRequest, llm: AsyncLLM) -> tuple[Request, Json]:
-    """The engine's request, and the settings that a response repeats."""
+def _prepare(body: ResponseRequest, llm: AsyncLLM, recent: Recent) -> _Turn:
+    items = whole_input(body.input, body.previous_response_id, recent)
+    tools, choice = ResponseTools(body.tools), body.tool_choice
+    if isinstance(choice, dict) and "name" in choice:
+        choice = choice | {"name": tools.name_of(choice)}
+    room = llm.max_model_len - min(body.max_output_tokens or 1024, llm.max_model_len // 2)
     form = body.text.format if body.text else None
     effort = body.reasoning.effort if body.reasoning else None
     params = SamplingParams(
@@ -104,85 +133,29 @@ def _prepare(body: ResponseRequest, llm: AsyncLLM) -> tuple[Request, Json]:
     )
     prepared = chat_request(
         llm.engine.context,
-        _messages(body),
+        as_messages(items, body.instructions, tools),
         params,
         body.priority or 0,
-        **body.turn_options(llm, effort, "reasoning"),
+        keep=room if body.truncation == "auto" else None,
+        **body.turn_options(llm, effort, "reasoning")
+        | {"tools": tools.functions, "tool_choice": choice},
     )
-    unset = {"type": "function", "parameters": None, "strict": False}
     settings = {
         "instructions": body.instructions,
         "max_output_tokens": body.max_output_tokens,
         "temperature": prepared.params.temperature,
         "top_p": prepared.params.top_p,
         "text": {"format": form or {"type": "text"}},
-        "tools": [unset | t.declaration["function"] for t in read_tools(body.tools).values()],
+        "tools": tools.echo,
         "tool_choice": body.tool_choice or "auto",
         "parallel_tool_calls": body.parallel_tool_calls is not False,
         "reasoning": {"effort": effort, "summary": None},
         "metadata": body.metadata or {},
-        "previous_response_id": None,
-        "store": False,
-        "truncation": "disabled",
+        "previous_response_id": body.previous_response_id,
+        "store": body.store is not False,
+        "truncation": body.truncation or "disabled",
     }
-    return prepared, settings
-
-
-def _messages(body: ResponseRequest) -> list[Json]:
-    items: object = body.input
-    if items and isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    if not items or not isinstance(items, list) or not all(type(item) is dict for item in items):
-        raise InvalidRequest("input must be text or a list of items, and not empty", param="input")
-    messages: list[Json] = []
-
-    def answer(*later: str) -> Json:
-        """The assistant message for the next item. A new one starts if it has any of `later`."""
-        last = messages[-1] if messages else {}
-        if last.get("role") != "assistant" or any(key in last for key in later):
-            messages.append({"role": "assistant"})
-        return messages[-1]
-
-    for index, item in enumerate(items):
-        match item.get("type") or "message":
-            case "message" if item.get("role") == "assistant":
-                answer("content")["content"] = item.get("content")
-            case "message":
-                messages.append({"role": item.get("role"), "content": item.get("content")})
-            case "reasoning":
-                if thought := _thought(item, index):
-                    turn = answer("reasoning_content", "content", "tool_calls")
-                    turn["reasoning_content"] = thought
-            case "function_call":
-                function = {"name": item.get("name"), "arguments": item.get("arguments")}
-                call = {"id": item.get("call_id"), "type": "function", "function": function}
-                answer().setdefault("tool_calls", []).append(call)
-            case "function_call_output":
-                result = {"tool_call_id": item.get("call_id"), "content": item.get("output")}
-                messages.append({"role": "tool", **result})
-            case kind:
-                why = f"input[{index}] has the type {shown(kind)}, which is not supported"
-                raise InvalidRequest(why, param="input")
-    return _instructed(messages, body.instructions) if body.instructions else messages
-
-
-def _instructed(messages: list[Json], instructions: str) -> list[Json]:
-    """Some templates take only one system message, so the input's own joins the instructions."""
-    content: object = instructions
-    match messages:
-        case [{"role": "system" | "developer", "content": str(own)}, *rest]:
-            content, messages = f"{instructions}\n\n{own}", rest
-        case [{"role": "system" | "developer", "content": list(parts)}, *rest]:
-            content, messages = [f"{instructions}\n", *parts], rest
-    return [{"role": "system", "content": content}, *messages]
-
-
-def _thought(item: Json, index: int) -> str:
-    parts = item.get("content") or item.get("summary") or []
-    try:
-        return "\n".join(part["text"] for part in parts)
-    except (TypeError, KeyError):
-        raise InvalidRequest(f"input[{index}] has a part with no text", param="input") from None
+    return _Turn(prepared, settings, tools, to_json(items) if settings["store"] else "")
 
 
 ROUTES = (Route(OPENAI, "POST", "/v1/responses", ResponseRequest, responses),)

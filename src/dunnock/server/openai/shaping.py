@@ -10,10 +10,10 @@ from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.server.body import Fields, optional
 from dunnock.server.encoding import Json
 from dunnock.text.chat.dialect import dialect_of
+from dunnock.warning import warn
 
 _TOOL = {
     "type": "object",
-    "properties": {"type": {"const": "function"}},
     "anyOf": [{"required": ["function"]}, {"required": ["name"]}],
 }
 # `read_tools` and `read_choice` check them.
@@ -32,8 +32,12 @@ def schema_of(form: Json | None, param: str) -> Json | None:
         raise InvalidRequest(f"{param}.json_schema must be an object", param=param)
     found = {key: value for key, value in (form | inner).items() if value is not None}
     if others := found.keys() - _FORMAT_KEYS - {"json_schema"}:
-        why = f"{param} has the field {shown(min(others))}; a schema goes under the key schema"
-        raise InvalidRequest(why, param=param)
+        if "schema" not in found and inner.keys() & {"type", "properties", "anyOf", "$ref"}:
+            return inner  # the schema itself, with no wrapper
+        if "schema" not in found:
+            why = f"{param} has the field {shown(min(others))}; a schema goes under the key schema"
+            raise InvalidRequest(why, param=param)
+        warn(f"the field {min(others):.64} of {param} is not known, and has no effect", param)
     kind, schema = form.get("type"), found.get("schema")
     if kind == "text" and schema is None:
         return None
@@ -62,8 +66,8 @@ class TurnFields(Fields):
             return options
         thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
         if thinks and dialect_of(source).thinking is None:
-            why = f"this model does not reason, so {param} must be none"
-            raise InvalidRequest(why, param=param)
+            warn(f"this model does not reason, so {param} has no effect", param)
+            return options
         variables = self.chat_template_kwargs or {}
         if variables.get("enable_thinking", thinks) != thinks:
             raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)

@@ -16,9 +16,10 @@ from dunnock.server.openai.logprobs import token_text
 from dunnock.server.openai.shaping import Tools
 from dunnock.server.route import Exchange, Route
 from dunnock.text.tokenizer.tokenizer import encode_prompt
-from dunnock.text.tools.calls import read_tools
+from dunnock.text.tools.offers import read_tools
+from dunnock.warning import warn
 
-_FOR_MESSAGES = ("chat_template_kwargs", "add_generation_prompt", "tools")
+_FOR_MESSAGES = ("chat_template_kwargs", "add_generation_prompt", "continue_final_message", "tools")
 
 
 class TokenizeRequest(Body):
@@ -35,8 +36,16 @@ class TokenizeRequest(Body):
     )
     tools: Tools = optional("For `messages`: functions that the model may call.")
     return_token_strs: bool | None = optional("Also give each token's text.")
+    continue_final_message: bool | None = optional("For `messages`: leave the last one open.")
 
-    neutral: ClassVar = {"continue_final_message": (False,)}
+    aliases: ClassVar = {"content": "prompt", "add_special": "add_special_tokens"}  # llama.cpp's
+    neutral: ClassVar = {"with_pieces": (False,), "parse_special": (True,)}
+
+    @classmethod
+    def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
+        if data.get("content") is not None and data.get("add_special_tokens") is None:
+            data.setdefault("add_special", False)  # as in llama.cpp, whose form this is
+        return super().translated(data)
 
 
 class DetokenizeRequest(Body):
@@ -49,7 +58,7 @@ async def tokenize(body: TokenizeRequest, exchange: Exchange) -> Json:
 
 
 async def detokenize(body: DetokenizeRequest, exchange: Exchange) -> Json:
-    """Give the text of token ids as `prompt`, special tokens included."""
+    """Give the text of token ids as `prompt` and as `content`, special tokens included."""
     return await exchange.compute(_detokenize, body, exchange.models.choose(body.model).llm)
 
 
@@ -62,13 +71,14 @@ async def tokenizer_info(body: Fields, exchange: Exchange) -> Json:
 def _tokenize(body: TokenizeRequest, llm: AsyncLLM) -> Json:
     if body.messages is not None and body.prompt is None:
         if body.add_special_tokens:
-            why = "add_special_tokens is for a prompt; the chat template adds its own"
-            raise InvalidRequest(why, param="add_special_tokens")
+            why = "add_special_tokens has no effect on messages, as the chat template adds its own"
+            warn(why, "add_special_tokens")
         tokens = llm.model.chat_template.encode(
             body.messages,
             tools=[tool.declaration for tool in read_tools(body.tools).values()],
             chat_template_kwargs=body.chat_template_kwargs,
             add_generation_prompt=body.add_generation_prompt is not False,
+            continue_final_message=bool(body.continue_final_message),
         )
     elif body.prompt is None or body.messages is not None:
         raise InvalidRequest("give either prompt or messages", param="prompt")
@@ -90,7 +100,8 @@ def _tokenize(body: TokenizeRequest, llm: AsyncLLM) -> Json:
 def _detokenize(body: DetokenizeRequest, llm: AsyncLLM) -> Json:
     tokenizer = llm.tokenizer
     ids = token_ids(body.tokens, len(tokenizer), lambda why: InvalidRequest(why, param="tokens"))
-    return {"prompt": LongText(tokenizer.decode(ids, special=True))}
+    text = LongText(tokenizer.decode(ids, special=True))
+    return {"prompt": text, "content": text}
 
 
 ROUTES = (

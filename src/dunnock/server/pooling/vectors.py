@@ -1,4 +1,4 @@
-"""`/v1/embeddings`, `/pooling` and `/classify`"""
+"""`/v1/embeddings`, `/embed`, `/pooling` and `/classify`"""
 
 import base64
 from collections.abc import Callable
@@ -6,18 +6,21 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 from pydantic import Field, SkipValidation
 
-from dunnock.errors import InvalidRequest
+from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.llm.pooled import pool
 from dunnock.pooling import work
-from dunnock.pooling.config import agreed
+from dunnock.pooling.config import PoolerConfig, agreed
 from dunnock.pooling.pooler import Options
+from dunnock.pooling.recipe import GENERATE
 from dunnock.pooling.work import PoolingWork, Text
 from dunnock.server.body import Body, optional
-from dunnock.server.encoding import Json, LongText
+from dunnock.server.encoding import Json, JsonReply, LongText
 from dunnock.server.models import ServedModel
 from dunnock.server.openai.dialect import OPENAI, envelope
 from dunnock.server.route import Exchange, Route
+from dunnock.text.tokenizer.framing import read_frame
+from dunnock.warning import warn
 
 T = TypeVar("T")
 Input = SkipValidation[str | list[str] | list[int] | list[list[int]]]
@@ -30,6 +33,7 @@ class PoolingFields(Body):
     truncate_prompt_tokens: int | None = optional(
         "Cut longer inputs to this many tokens; -1 is the model's limit."
     )
+    truncate: bool | None = optional("Cut longer inputs to the model's limit.")
     prompt_name: str | None = optional(
         "One of the model's prompts, to put before each text or the query."
     )
@@ -40,14 +44,17 @@ class PoolingFields(Body):
     activation: bool | None = optional("An older name for `use_activation`.")
     priority: int | None = optional("From -2 to 1. Lower goes first.")
 
-    inert = frozenset({"user"})
-    neutral: ClassVar[dict[str, tuple[object, ...]]] = {"add_special_tokens": (True,)}
+    inert = frozenset({"user", "keep_alive", "request_id"})
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+        "add_special_tokens": (True,),
+        "truncation_direction": ("right", "Right"),
+    }
 
     def options(self, model: ServedModel, task: str) -> Options:
         names = ("use_activation", "normalize", "softmax", "activation")
         activates = agreed({name: getattr(self, name) for name in names})
         cut = self.truncate_prompt_tokens
-        if cut is None and model.truncates:
+        if cut is None and (model.truncates if self.truncate is None else self.truncate):
             cut = model.llm.pooler.longest(task)
         return Options(
             truncate_prompt_tokens=cut,
@@ -82,16 +89,28 @@ class PoolingRequest(EmbeddingRequest):
     )
 
 
+class EmbedRequest(PoolingFields):
+    inputs: Input = Field(description=f"A text or a list of token ids, or up to {MAX_TEXTS}.")
+    dimensions: int | None = optional("Keep a vector's first values.")
+
+    aliases: ClassVar = {"input": "inputs"}
+
+
 async def embeddings(body: EmbeddingRequest, exchange: Exchange) -> Json:
     """Give an `embedding` for each input."""
-    model = exchange.models.choose(body.model, "embed")
-    texts = listed(body.input, "input")
-    planned = work.encode(model.llm.pooler, texts, "embed", **body.options(model, "embed"))
+    model, planned = _embedding(body, body.input, "input", exchange)
 
     def entry(vector: Floats) -> Json:
         return {"object": "embedding", "embedding": body.encoded(vector)}
 
     return await listing(body, exchange, model, planned, entry)
+
+
+async def embed(body: EmbedRequest, exchange: Exchange) -> JsonReply:
+    """Give a list of vectors, as text-embeddings-inference does."""
+    model, planned = _embedding(body, body.inputs, "inputs", exchange)
+    vectors, _ = await computed(body, exchange, model, planned)
+    return iter(vectors)
 
 
 async def pooling(body: PoolingRequest, exchange: Exchange) -> Json:
@@ -118,16 +137,38 @@ async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
     return await listing(body, exchange, model, planned, entry)
 
 
-def listed(value: object, param: str, *, may_be_blank: bool = False) -> list[Text]:
+def _embedding(
+    body: PoolingFields, given: object, param: str, exchange: Exchange
+) -> tuple[ServedModel, PoolingWork[list[Floats]]]:
+    model, texts = exchange.models.choose(body.model, "embed"), listed(given, param)
+    warn_if_only_a_language_model(model)
+    if lists := [text for text in texts if isinstance(text, list)]:
+        before, after = read_frame(model.llm.tokenizer, 1).parts
+        if any(
+            ids[: len(before)] != before or ids[len(ids) - len(after) :] != after for ids in lists
+        ):
+            warn(
+                "these token ids lack the model's opening and closing tokens, so they may be "
+                "another tokenizer's; in LangChain, pass check_embedding_ctx_length=False",
+                param,
+            )
+    return model, work.encode(model.llm.pooler, texts, "embed", **body.options(model, "embed"))
+
+
+def warn_if_only_a_language_model(model: ServedModel) -> None:
+    """A user who has given a pooler config has chosen to pool with this model."""
+    if model.tasks[0] == GENERATE and model.llm.pooler.given == PoolerConfig():
+        why = f"{model.name} is a language model, not trained to embed, so its vectors are poor"
+        warn(f"{why}; name an embedding or rerank model in `dunnock serve` too", "model")
+
+
+def listed(value: object, param: str) -> list[Text]:
     if not isinstance(value, str | list):
         raise InvalidRequest(f"{param} must be a text or a list of them", param=param)
     texts = work.listed(value)
     if not 0 < len(texts) <= MAX_TEXTS:
         why = f"{param} must have 1 to {MAX_TEXTS} texts, not {len(texts)}"
         raise InvalidRequest(why, param=param)
-    for index, text in enumerate(texts):
-        if text in ("", []) and not may_be_blank:
-            raise InvalidRequest(f"{param} has an empty text, at {index}", param=param)
     return texts
 
 
@@ -152,6 +193,8 @@ async def computed(
     try:
         result, tokens = await pool(engine, planned, priority, exchange.compute, MAX_REPLY_VALUES)
     except InvalidRequest as error:
+        if isinstance(error, ContextLengthExceeded) and "truncate_prompt_tokens" in str(error):
+            error.args = (f"{error}, or start the server with --truncate",)
         if error.param is None and isinstance(body, ClassifyRequest):
             error.param = "input"
         raise
@@ -160,6 +203,7 @@ async def computed(
 
 ROUTES = (
     Route(OPENAI, "POST", "/v1/embeddings", EmbeddingRequest, embeddings),
+    Route(OPENAI, "POST", "/embed", EmbedRequest, embed),
     Route(OPENAI, "POST", "/pooling", PoolingRequest, pooling),
     Route(OPENAI, "POST", "/classify", ClassifyRequest, classify),
 )

@@ -9,8 +9,8 @@ from dunnock.text.chat.reply import Thinking
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.calls import CallFormat
 from dunnock.text.tools.gemma import GEMMA
-from dunnock.text.tools.in_json import HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
-from dunnock.text.tools.lfm import LFM
+from dunnock.text.tools.in_json import GRANITE, HERMES, LLAMA, MISTRAL, OLDER_MISTRAL
+from dunnock.text.tools.in_python import LFM
 from dunnock.text.tools.qwen_xml import QWEN_XML
 
 # Each format, with text that only its templates contain. The first that matches wins.
@@ -18,6 +18,7 @@ _FORMATS = (
     ("<function=", QWEN_XML),
     ("<tool_call>", HERMES),
     ("<|tool_call>", GEMMA),
+    ("<|tool_call|>", GRANITE),
     ("[ARGS]", MISTRAL),
     ("[TOOL_CALLS]", OLDER_MISTRAL),
     ("List of tools", LFM),
@@ -25,6 +26,7 @@ _FORMATS = (
     ('"parameters": dictionary', LLAMA),
 )
 _THINKING = (
+    Thinking("<think>", "</think>", "", "<response>", "</response>"),
     Thinking("<think>", "</think>", "\n\n"),
     Thinking("[THINK]", "[/THINK]", ""),
     Thinking("<|channel>thought", "<channel|>", ""),
@@ -37,6 +39,9 @@ MARKERS = frozenset(
 )
 _READS_TOOLS = re.compile(r"""(?<![\w.'"])tools\b""")
 _READS_RESULTS = re.compile("""['"]tool['"]""")
+# Granite's and DeepSeek's templates test a variable that no message sets.
+_READS_THINKING = re.compile(r"\b(?:if|elif|not|and)\s+thinking\b")
+_SETS_THINKING = re.compile(r"\bset\s+thinking\s*=\s*+(?![fF]alse|[tT]rue)")
 _INSTRUCTIONS = (
     "You can call these functions:\n{tools}\n\nTo call one, write:\n<tool_call>\n"
     '{{"name": <its name>, "arguments": <a JSON object>}}\n</tool_call>'
@@ -46,6 +51,7 @@ _INSTRUCTIONS = (
 @dataclass(frozen=True)
 class Dialect:
     thinking: Thinking | None
+    switch: str | None  # the variable that turns reasoning on and off
     calls: CallFormat
     # Whether the template can render tool declarations, past calls and their results.
     takes_tools: bool
@@ -55,14 +61,20 @@ class Dialect:
 
 @lru_cache(16)
 def dialect_of(source: str) -> Dialect:
-    thinking = next((each for each in _THINKING if each.closer in source), None)
+    found = (each for each in _THINKING if each.closer in source and each.answer_closer in source)
+    thinking, switch = next(found, None), None
+    if "enable_thinking" in source:
+        switch = "enable_thinking"
+    elif _READS_THINKING.search(source) and not _SETS_THINKING.search(source):
+        switch = "thinking"
     calls = next((each for words, each in _FORMATS if words in source), None)
     # GLM, Seed and Functionary use some of those words for formats of their own.
     is_other = "<arg_key>" in source or (calls is QWEN_XML and QWEN_XML.opener not in source)
     takes_calls = "tool_calls" in source
     if calls is None or is_other or not _READS_TOOLS.search(source):
-        return Dialect(thinking, HERMES, False, takes_calls, bool(_READS_RESULTS.search(source)))
-    return Dialect(thinking, calls, True, takes_calls, True)
+        takes_results = bool(_READS_RESULTS.search(source))
+        return Dialect(thinking, switch, HERMES, False, takes_calls, takes_results)
+    return Dialect(thinking, switch, calls, True, takes_calls, True)
 
 
 def with_tools_as_text(given: Json, dialect: Dialect) -> Json:

@@ -1,7 +1,10 @@
 """Checking a conversation, and putting it in the shape that chat templates read."""
 
 import json
+import re
 import reprlib
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from dunnock.errors import InvalidRequest
@@ -12,7 +15,10 @@ MAX_MESSAGES = 10_000
 
 # A closed set, because some templates build a special token out of the role.
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
-_TEXT_PARTS = ("text", "input_text", "output_text")
+_OTHER_NAMES = {"human": "user", "ai": "assistant", "model": "assistant"}
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
+_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
+_READS_KEY = re.compile(r"""\.(\w+)\b(?!\()|(?:\[|get\()\s*['"](\w+)['"]""")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
@@ -29,54 +35,82 @@ class Parts(list[Json]):
         return other + (str(self) if isinstance(other, str) else list(self))
 
 
-def read_messages(messages: object, *, has_developer: bool, reads_parts: bool) -> list[Json]:
-    """The checked conversation, adapted if the template lacks the developer role or text parts."""
+def read_messages(messages: object, source: str) -> list[Json]:
+    """The checked conversation, with the roles and text parts that the template `source` reads."""
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list with at least one message")
     if len(messages) > MAX_MESSAGES:
         raise _invalid("messages", f"has {len(messages)} entries; the limit is {MAX_MESSAGES}")
     conversation: list[Json] = plain(messages, "messages")
+    has_developer, part_keys = _reads(source)
+    follows_calls = False
     for index, message in enumerate(conversation):
         where = f"messages[{index}]"
         if not isinstance(message, dict):
             raise _invalid(where, "must be an object with a role and content")
-        role = message.get("role")
-        if role not in _ROLES:
+        role = str(given := message.get("role")).lower()
+        if (role := _OTHER_NAMES.get(role, role)) not in _ROLES:
             known = ", ".join(_ROLES[:5])
-            raise _invalid(where, f"has the role {reprlib.repr(role)}; the roles are {known}")
+            raise _invalid(where, f"has the role {reprlib.repr(given)}; the roles are {known}")
         if role == "developer" and not has_developer:
-            message["role"] = "system"
+            role = "system"
+        message["role"] = "tool" if role == "function" and follows_calls else role
         # Templates test for this key, so an empty value would read as a call.
-        if calls := message.pop("tool_calls", None):
+        calls = message.pop("tool_calls", None)
+        if not calls and (function := message.pop("function_call", None)):
+            calls = [{"type": "function", "function": function}]
+        if follows_calls := bool(calls):
             message["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
-        if message.get("content") is None and role == "assistant":
-            message["content"] = ""
-        message["content"] = _content(message.get("content"), f"{where}.content", reads_parts)
+        message["content"] = _content(message, f"{where}.content", part_keys)
         if thoughts := [message[key] for key in _REASONING if message.get(key) is not None]:
             message.setdefault("thinking", thoughts[0])
             message["reasoning_content"] = thoughts[0]
     return conversation
 
 
-def _content(content: object, where: str, reads_parts: bool) -> str | Parts:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list):
+@lru_cache(16)
+def _reads(source: str) -> tuple[bool, frozenset[str]]:
+    """Whether a template knows the developer role, and the keys that it may read of a text part."""
+    keys = frozenset(map("".join, _READS_KEY.findall(source)))
+    return bool(re.search("""['"]developer['"]""", source)), keys if "text" in keys else frozenset()
+
+
+def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Parts:
+    content, role = message.get("content"), message["role"]
+    if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
+        return content or ""
+    listed = [content] if isinstance(content, dict) else content
+    if role == "tool" and not (isinstance(listed, list) and all(map(_is_part, listed))):
+        return json.dumps(content, ensure_ascii=False)
+    if not isinstance(listed, list):
         raise _invalid(where, "must be a string or a list of text parts")
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind is not None and kind not in (*_TEXT_PARTS, "refusal"):
+    parts, thoughts = Parts(), []
+    for part in listed:
+        part = part if isinstance(part, dict) else {"text": part}
+        kind = part.get("type") or "text"
+        is_thought = role == "assistant" and kind in ("thinking", "reasoning")
+        if kind not in _TEXT_PARTS and not is_thought:
             raise _invalid(
                 where, f"has a part of type {reprlib.repr(kind)}; only text is supported"
             )
-        text = part.get("refusal" if kind == "refusal" else "text") if kind else part
-        if not isinstance(text, str):
+        if not isinstance(text := part.get("text", part.get(kind)), str):
             raise _invalid(where, 'has a part that is not like {"type": "text", "text": "..."}')
-        texts.append(text)
-    if reads_parts and len(texts) > 1:
-        return Parts({"type": "text", "text": text} for text in texts)
-    return "\n".join(texts)
+        if is_thought:
+            thoughts.append(text)
+        else:
+            own = {key: value for key, value in part.items() if key in part_keys}
+            parts.append(own | {"type": "text", "text": text})
+    if thoughts:
+        message.setdefault("reasoning_content", "\n".join(thoughts))
+    if part_keys and (len(parts) > 1 or any(len(part) > 2 for part in parts)):
+        return parts
+    return "\n".join(part["text"] for part in parts)
+
+
+def _is_part(value: object) -> bool:
+    """Whether an item of a tool's result is a content part, as opposed to the tool's own data."""
+    is_typed = isinstance(value, dict) and value.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS)
+    return is_typed or isinstance(value, str)
 
 
 def _tool_calls(calls: object, where: str) -> list[Json]:
@@ -86,16 +120,20 @@ def _tool_calls(calls: object, where: str) -> list[Json]:
         function = call.get("function", call) if isinstance(call, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise _invalid(where, "has a call with no function name")
-        arguments = function.get("arguments") or {}
-        if isinstance(arguments, str):
-            try:
-                arguments = json.loads(arguments)
-            except (ValueError, RecursionError) as error:
-                raise _invalid(where, f"has arguments that are not valid JSON: {error}") from None
-        if not isinstance(arguments, dict):
-            raise _invalid(where, "has arguments that are not a JSON object")
-        function["arguments"] = plain(arguments, "messages")
+        function["arguments"] = _arguments(function.get("arguments") or {})
     return calls
+
+
+def _arguments(given: object) -> Json:
+    """Templates need an object, so anything else goes inside one, where the model still sees it."""
+    arguments = given
+    with suppress(ValueError, RecursionError):
+        for _ in range(2):  # some clients encode them twice
+            if isinstance(arguments, str):
+                arguments = plain(json.loads(arguments), "messages")
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, dict) else {"invalid_arguments": given}
 
 
 def _invalid(where: str, fault: str) -> InvalidRequest:

@@ -1,17 +1,22 @@
 """Telling an answer's reasoning, text and tool calls apart, as it arrives."""
 
-import json
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from dunnock.text.tools.calls import CallFormat, Tool, ToolCall
+from dunnock.text.tools.calls import CallFormat, CallPart, CallScanner, ToolCall
+from dunnock.text.tools.offers import Tool
+from dunnock.text.tools.parsing import read_block, read_closed_block, read_whole_answer
+from dunnock.text.tools.qwen_xml import FUNCTION
+from dunnock.text.tools.scanner import Reading
 
 
 class Thinking(NamedTuple):
     opener: str
     closer: str
     gap: str  # what the model writes between the closer and its answer
+    answer_opener: str = ""  # some models put tags around the answer too
+    answer_closer: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,27 +27,41 @@ class ReplyFormat:
     starts_thinking: bool = False  # the prompt has opened it
     calls: CallFormat | None = None
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that it may call
-    must_call: bool = False
+    must_call: bool = False  # and then every tool is strict
     one_call: bool = False
     verbatim: bool = False  # the text follows a constraint, so nothing in it is a marker
     stop: tuple[str, ...] = ()  # strings that end the turn
     shown: frozenset[int] = frozenset()  # special tokens whose text the reader needs
 
 
+class _Block(NamedTuple):
+    scanner: CallScanner
+    reading: Reading[None]
+    before: str  # the space and opener, which are restored if no call follows
+    is_sure: bool  # if not, its calls count only once all of it has been read
+
+
 class ReplyReader:
     """Parses a streamed answer, however it is chunked. A call that fails to parse stays text.
 
-    Space around reasoning and calls is dropped. The three lists only grow.
+    Space around reasoning and calls is dropped. The four lists only grow.
     """
 
     def __init__(self, reply: ReplyFormat) -> None:
         self.reasoning: list[str] = []
         self.text: list[str] = []
         self.calls: list[ToolCall] = []
+        self.call_parts: list[CallPart] = []
         self._reply = reply
         self._rest = ""  # text that is not yet parsed
-        self._space = ""  # the space before a block, restored if that is not a call
-        self._searched = 0  # where to resume the search for a block's end
+        self._held = ""  # the reasoning from its first call on, until it is known what follows
+        self._block: _Block | None = None
+        self._is_cut = False
+        # A grammar guards a strict tool's arguments only after the format's own opener.
+        self._lenient = {name: tool for name, tool in reply.tools.items() if not tool.strict}
+        form = None if reply.verbatim else reply.calls
+        self._openers = [each for each in (form.opener, FUNCTION) if each] if form else []
+        self._markers = [*self._openers, *([form.body_start] if form and form.body_start else [])]
         self._state = self._answer
         if reply.thinking:
             self._state = self._thought if reply.starts_thinking else self._start
@@ -50,20 +69,22 @@ class ReplyReader:
     @property
     def is_done(self) -> bool:
         """Whether the one call that was allowed has been made."""
-        return self._reply.one_call and bool(self.calls)
+        return self._reply.one_call and bool(self.calls) and self._block is None
 
     @property
     def is_free(self) -> bool:
         """Whether this is the middle of reasoning or prose, where a grammar allows any text."""
-        prose = self._state == self._prose and not self._reply.must_call
+        prose = self._state == self._prose and not (self._reply.must_call or self._reply.verbatim)
         return (prose or self._state == self._thought) and not self._rest.strip()
 
-    def push(self, text: str, *, last: bool = False) -> None:
+    def push(self, text: str, *, last: bool = False, is_cut: bool = False) -> None:
+        """`is_cut` says that the model did not choose to end here, so an open call is broken."""
         self._rest += text
-        while self._rest and not self.is_done and self._state(last):
+        self._is_cut = is_cut
+        while (self._rest or self._block) and not self.is_done and self._state(last):
             pass
-        if last and self._state == self._block and not self.is_done:
-            self._block(last)
+        if last and self._held:
+            self._release_held(may_call=not is_cut)
 
     # Each state takes what it can of `_rest`, and says whether it has moved on to another.
 
@@ -79,100 +100,142 @@ class ReplyReader:
 
     def _thought(self, last: bool) -> bool:
         assert self._reply.thinking
-        closer = self._reply.thinking.closer
-        if not self.reasoning:
+        closer, openers = self._reply.thinking.closer, self._openers if self._lenient else []
+        if not (self.reasoning or self._held):
             self._rest = self._rest.lstrip()
         thought, closed, after = self._rest.partition(closer)
         if not (closed or last):
-            thought = thought[: _safe_length(thought, closer)]
-        if thought := thought.rstrip():
-            self.reasoning.append(thought)
+            thought = thought[: _safe_length(thought, [closer, *openers])]
+        thought = thought.rstrip()
         self._rest = after if closed else self._rest[len(thought) :]
+        if shown := "" if self._held else thought[: _first(thought, openers)[0]].rstrip():
+            self.reasoning.append(shown)
+        self._held += thought[len(shown) :]
         if closed:
             self._state = self._gap
         return bool(closed)
 
     def _gap(self, last: bool) -> bool:
-        assert self._reply.thinking
-        gap = self._reply.thinking.gap
-        if self._reply.verbatim and len(self._rest) < len(gap):
-            return False
-        self._rest = self._rest.removeprefix(gap) if self._reply.verbatim else self._rest.lstrip()
-        if self._rest or self._reply.verbatim:
-            self._state = self._answer
-        return bool(self._rest)
+        thinking = self._reply.thinking
+        assert thinking
+        if self._reply.verbatim:
+            if len(self._rest) < len(thinking.gap):
+                return False
+            self._rest = self._rest.removeprefix(thinking.gap)
+        else:
+            self._rest, opener = self._rest.lstrip(), thinking.answer_opener
+            if opener and self._rest.startswith(opener):
+                self._rest = self._rest[len(opener) :]
+                self._markers.append(thinking.answer_closer)
+                return True
+            if not self._rest or (opener.startswith(self._rest) and not last):
+                return False
+        self._release_held(may_call=False)
+        self._state = self._answer
+        return True
 
     def _answer(self, last: bool) -> bool:
-        calls, text = self._reply.calls, self._rest.lstrip()
-        if calls is None:
+        reply, text = self._reply, self._rest.lstrip()
+        start = len(self._rest) - len(text)
+        if reply.calls is None:
+            self._state = self._prose if self._markers else self._plain
+        elif text.startswith(reply.calls.opener or "{"):
+            self._open(start, reply.calls.opener, read_block, reply.tools)
+        elif not last and any(each.startswith(text) for each in (reply.calls.opener, FUNCTION)):
+            return False
+        elif reply.verbatim:
             self._state = self._plain
-        elif calls.opener and not self._reply.verbatim:
-            self._state = self._prose
-        elif text.startswith(calls.opener or "{"):
-            self._open(len(self._rest) - len(text))
-        elif last or not calls.opener.startswith(text):
-            self._state = self._plain
-        return self._state != self._answer
+        else:
+            is_plain = text.startswith(("{", "[", FUNCTION))
+            self._open(start, "", read_block if is_plain else read_whole_answer, self._lenient)
+        return True
 
     def _plain(self, last: bool) -> bool:
         self._emit(len(self._rest))
         return False
 
     def _prose(self, last: bool) -> bool:
-        assert self._reply.calls
-        opener = self._reply.calls.opener
-        if (start := self._rest.find(opener)) >= 0:
-            self._open(start)
-        elif last and not self.calls:
-            self._emit(len(self._rest))
-        else:
-            safe = len(self._rest) if last else _safe_length(self._rest, opener)
-            self._emit(len(self._rest[:safe].rstrip()))
-        return start >= 0
-
-    def _block(self, last: bool) -> bool:
-        calls = self._reply.calls
-        assert calls
-        # A closer may stand within a string, so the block ends at the first that makes it parse.
-        boundary = calls.closer or calls.opener
-        while boundary and (end := self._rest.find(boundary, self._searched)) >= 0:
-            if self._take(end, len(calls.closer)):
-                return True
-            self._searched = end + 1
-        self._searched = max(self._searched, len(self._rest) - len(boundary))
-        if last and not self._take(len(self._rest), 0):
-            self._rest, self._state = self._space + calls.opener + self._rest, self._plain
-            self._emit(len(self._rest))
-        return False
-
-    def _open(self, start: int) -> None:
-        assert self._reply.calls
-        after = self._rest[start + len(self._reply.calls.opener) :]
-        self._rest = self._rest[:start]
-        self._emit(len(self._rest.rstrip()))
-        self._space, self._rest, self._searched, self._state = self._rest, after, 0, self._block
-
-    def _take(self, end: int, skip: int) -> bool:
-        """Read the block that ends at `end`, if it holds calls of the tools on offer."""
+        start, marker = _first(self._rest, self._markers)
         reply = self._reply
-        assert reply.calls
+        if not marker:
+            safe = len(self._rest) if last else _safe_length(self._rest, self._markers)
+            self._emit(safe if last and not self.calls else len(self._rest[:safe].rstrip()))
+        elif reply.thinking and marker == reply.thinking.answer_closer:
+            self._rest = self._rest[:start].rstrip() + self._rest[start + len(marker) :]
+        elif reply.calls and marker == reply.calls.opener:
+            self._open(start, marker, read_block, reply.tools)
+        else:
+            self._open(start, "", read_block if marker == FUNCTION else read_closed_block)
+        return bool(marker)
+
+    def _calls(self, last: bool) -> bool:
+        assert self._block
+        scanner, reading, before, is_sure = self._block
+        scanner.text += self._rest
+        scanner.is_complete, self._rest = last and not self._is_cut, ""
+        is_open = is_read = False
         try:
-            found = [
-                (reply.tools[name].name, json.dumps(arguments, ensure_ascii=False, allow_nan=False))
-                for name, arguments in reply.calls.parse(self._rest[:end], reply.tools)
-            ]
-        except (ValueError, KeyError, RecursionError):
+            next(reading)
+            if not (is_open := not last):  # the answer is cut, so all the rest is text
+                scanner.at = len(scanner.text)
+        except StopIteration:
+            is_read = True
+        except ValueError:
+            pass
+        if is_sure or is_read:
+            self._take(scanner)
+        if is_open or self._block is None:
             return False
-        for name, arguments in found[: 1 if reply.one_call else None]:
-            # An escape in the answer can make half of a surrogate pair, so escape it again.
-            arguments = arguments.encode(errors="backslashreplace").decode()
-            label = reply.calls.new_id()
-            self.calls.append(
-                ToolCall(index=len(self.calls), id=label, name=name, arguments=arguments)
-            )
-        if found:
-            self._rest, self._state = self._rest[end + skip :], self._prose
-        return bool(found)
+        self._block, self._state, end = None, self._prose, scanner.at
+        if not is_read:
+            settled = scanner.settled if is_sure else 0
+            # A block with no opener may be ordinary text, in which a real one is still to come.
+            end = max(end, settled, 1) if is_sure else 1
+            self._rest = ("" if settled else before) + scanner.text[settled:end]
+            self._emit(len(self._rest.rstrip()))
+        self._rest += scanner.text[end:]
+        return True
+
+    def _open(
+        self,
+        start: int,
+        opener: str,
+        read: Callable[[CallScanner, CallFormat], Reading[None]],
+        tools: Mapping[str, Tool] | None = None,
+    ) -> None:
+        form = self._reply.calls
+        assert form
+        body, self._rest = self._rest[start + len(opener) :], self._rest[:start]
+        self._emit(len(self._rest.rstrip()))
+        scanner = CallScanner(body, self._lenient if tools is None else tools, form.new_id)
+        self._block = _Block(scanner, read(scanner, form), self._rest + opener, read is read_block)
+        self._rest, self._state = "", self._calls
+
+    def _take(self, scanner: CallScanner) -> None:
+        """Move what the scanner has found into the answer."""
+        parts, whole = scanner.parts, scanner.whole
+        scanner.parts, scanner.whole = [], []
+        if self._reply.one_call and (self.calls or whole):
+            only = self.calls[0].id if self.calls else whole[0].id
+            if any(part.id != only for part in parts):
+                self._block = None  # a second call has begun, which ends the answer
+            parts, whole = ([part for part in each if part.id == only] for each in (parts, whole))
+        self.call_parts += parts
+        for call in whole:
+            self.calls.append(ToolCall(index=len(self.calls), **call._asdict()))
+
+    def _release_held(self, *, may_call: bool) -> None:
+        """A call within the reasoning counts only if the model ends its turn with no answer."""
+        held, self._held = self._held, ""
+        if may_call:
+            inner = ReplyReader(replace(self._reply, thinking=None, tools=self._lenient))
+            inner.push(held, last=True)
+            if inner.calls:
+                held = "".join(inner.text)
+                self.calls += inner.calls
+                self.call_parts += inner.call_parts
+        if held:
+            self.reasoning.append(held)
 
     def _emit(self, length: int) -> None:
         if length:
@@ -180,7 +243,16 @@ class ReplyReader:
             self._rest = self._rest[length:]
 
 
-def _safe_length(text: str, marker: str) -> int:
-    """How much of `text` cannot be the start of `marker`."""
-    starts = range(max(0, len(text) - len(marker) + 1), len(text))
-    return next((start for start in starts if marker.startswith(text[start:])), len(text))
+def _first(text: str, markers: Sequence[str]) -> tuple[int, str]:
+    """The first marker in `text` and its place, or else the text's length and no marker."""
+    found = ((text.find(marker), marker) for marker in markers)
+    return min((each for each in found if each[0] >= 0), default=(len(text), ""))
+
+
+def _safe_length(text: str, markers: Sequence[str]) -> int:
+    """How much of `text` cannot be the start of a marker."""
+    longest = max(map(len, markers), default=0)
+    for start in range(max(0, len(text) - longest + 1), len(text)):
+        if any(marker.startswith(text[start:]) for marker in markers):
+            return start
+    return len(text)

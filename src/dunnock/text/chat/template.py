@@ -10,6 +10,7 @@ import re
 import secrets
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
+from functools import partial
 from itertools import chain, islice, pairwise, zip_longest
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.chat.messages import read_messages
+from dunnock.text.chat.reshaping import reshaped, sample, with_short_ids
 from dunnock.text.json_data import map_strings, plain
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 from dunnock.text.tokenizer.turns import CHATML
@@ -27,7 +29,6 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 
-_READS_PARTS = re.compile(r"""\.text\b|\[\s*['"]text['"]\s*\]|get\(\s*['"]text['"]""")
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
 
 
@@ -42,6 +43,7 @@ class ChatTemplate:
         self.roles = tokenizer._roles  # "eos_token" and the like
         self._model_name = model_name
         self._compiled: dict[str, Template] = {}
+        self._shapes: dict[tuple[str, str], bool] = {}  # by source and shape: whether it is taken
         markers = tokenizer._markers
         self._longest = max(map(len, markers), default=0)
         self._markers = sorted(markers)
@@ -76,6 +78,7 @@ class ChatTemplate:
         tools: Messages | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
     ) -> list[int]:
         """The prompt as tokens. Only the template's own special tokens become special tokens."""
         source, given = self._read(messages, tools, chat_template_kwargs)
@@ -86,7 +89,10 @@ class ChatTemplate:
                 message["content"] = map_strings(
                     message["content"], lambda text: self._split_tags(text, wedge)
                 )
-        ids = self._tokens(source, given, add_generation_prompt, wedge)
+        if continue_final_message:
+            ids = self._tokens(source, given, False, wedge, _mark_end(given["messages"][-1]))
+        else:
+            ids = self._tokens(source, given, add_generation_prompt, wedge)
         before = self.tokenizer._before
         return ids if ids[: len(before)] == before else before + ids
 
@@ -100,8 +106,9 @@ class ChatTemplate:
         return self._tokens(source, given, bool(options.get("add_generation_prompt")), wedge)
 
     def _tokens(
-        self, source: str, given: Json, add_generation_prompt: bool, wedge: str
+        self, source: str, given: Json, add_generation_prompt: bool, wedge: str, end: str = ""
     ) -> list[int]:
+        """The tokens of the rendered text, up to `end` if that is given."""
         text = self._render_wedged(source, given, add_generation_prompt, wedge)
         # By deleting text, a template can form a special token that no string spelled out. A wedge
         # after every character that starts one prevents that, but also hides tags such as </think>
@@ -111,6 +118,11 @@ class ChatTemplate:
             safe = self._render_wedged(source, guarded, add_generation_prompt, wedge)
             find = self.tokenizer._marker_pattern.findall
             text = text if find(text) == find(safe) else safe
+        if end:
+            text, found, _ = text.replace(json.dumps(end)[1:-1], end).rpartition(end)
+            if not found:
+                why = "the chat template leaves out the final message, so it cannot be continued"
+                raise InvalidRequest(why, param="continue_final_message")
         return self._encode(text, wedge)
 
     def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
@@ -129,12 +141,24 @@ class ChatTemplate:
                 raise InvalidRequest(f"{param} cannot set {name}", param=param)
         source = self.source(has_tools=bool(tools))
         given["tools"] = tools or None
-        given["messages"] = read_messages(
-            messages,
-            has_developer="'developer'" in source or '"developer"' in source,
-            reads_parts=bool(_READS_PARTS.search(source)),
-        )
+        dialect, conversation = dialect_of(source), read_messages(messages, source)
+        if dialect.switch and "enable_thinking" in given:
+            given.setdefault(dialect.switch, given["enable_thinking"])
+        if dialect.calls.short_ids:
+            conversation = with_short_ids(conversation)
+        given["messages"] = reshaped(conversation, partial(self._takes, source))
         return source, given
+
+    def _takes(self, source: str, shape: str) -> bool:
+        """Whether the template renders all of a conversation of this shape."""
+        if (source, shape) not in self._shapes:
+            messages, words = sample(shape)
+            try:
+                text = self._render(source, {"messages": messages, "tools": None}, True)
+            except InvalidRequest:
+                text = ""
+            self._shapes[source, shape] = all(word in text for word in words)
+        return self._shapes[source, shape]
 
     def _render(self, source: str, given: Json, add_generation_prompt: bool) -> str:
         if source not in self._compiled:
@@ -211,6 +235,19 @@ class ChatTemplate:
             ids += chain.from_iterable(islice(encoded, len(stretch)))
             ids += [closing["id"]] if closing else []
         return ids
+
+
+def _mark_end(message: Json) -> str:
+    """Put a random mark after a message's text, and return it."""
+    if message.get("tool_calls"):
+        why = "continue_final_message needs a last message with no tool calls"
+        raise InvalidRequest(why, param="continue_final_message")
+    mark, content = _new_wedge(), message["content"]
+    if isinstance(content, str):
+        message["content"] += mark
+    else:
+        content[-1]["text"] += mark
+    return mark
 
 
 def _new_wedge() -> str:

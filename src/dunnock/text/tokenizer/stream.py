@@ -2,6 +2,7 @@
 
 import codecs
 from collections.abc import Collection, Sequence
+from itertools import compress
 
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
@@ -11,7 +12,7 @@ class TextStream:
 
     The text continues `prompt`, so a first token keeps its leading space unless the prompt has no
     text. A stop string counts only if it ends after the first `min_tokens` tokens. Special
-    tokens have no text, except those in `shown`.
+    tokens have no text, except those in `shown`, but a stop string that spells one out matches it.
     """
 
     def __init__(
@@ -30,6 +31,9 @@ class TextStream:
         self._initials = {text[0] for text in stop}
         self._until_stops = min_tokens  # how many more tokens must come before a stop string counts
         self._held = ""  # the end of the text, while it may yet become a stop string
+        named = {name for text in stop for name in tokenizer._marker_pattern.findall(text)}
+        self._hidden = {tokenizer._markers[name]["id"] for name in named}.difference(shown)
+        self._is_visible: list[bool] = []  # for each held character, if any token is hidden
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character, which the answer then completes.
         self._decoder.decode(b"".join(map(tokenizer.token_to_bytes, prompt[-3:])))
@@ -40,32 +44,43 @@ class TextStream:
         """Add a token, and return the text that is now safe to show."""
         if self.stopped:
             return ""
-        data = self._tokenizer.token_to_bytes(token, token in self._shown)
-        if self._at_start and data:
+        is_hidden = token in self._hidden
+        data = self._tokenizer.token_to_bytes(token, token in self._shown or is_hidden)
+        if self._at_start and data and not is_hidden:
             data, self._at_start = data.removeprefix(b" "), False
         self._until_stops -= 1
-        return self._release(self._decoder.decode(data))
+        return self._release(self._decoder.decode(data), is_hidden)
 
     def flush(self) -> str:
         """End the answer, and return the text that was held back."""
         if self.stopped:
             return ""
-        text = self._release(self._decoder.decode(b"", final=True)) + self._held
+        text = self._release(self._decoder.decode(b"", final=True))
+        text += self._visible(self._held)
         self._held = ""
         return text
 
-    def _release(self, new: str) -> str:
+    def _release(self, new: str, is_hidden: bool = False) -> str:
         if not self._stops:
             return new
+        if self._hidden:
+            self._is_visible += [not is_hidden] * len(new)
         old, text = len(self._held), self._held + new
         if self._until_stops < 0:
             found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
             if starts := [start for start in found if start >= 0]:
                 self.stopped, self._held = True, ""
-                return text[: min(starts)]
+                return self._visible(text[: min(starts)])
         safe = next((i for i in range(len(text)) if self._may_stop(text, i)), len(text))
         self._held = text[safe:]
-        return text[:safe]
+        return self._visible(text[:safe])
+
+    def _visible(self, released: str) -> str:
+        if not self._hidden:
+            return released
+        text = "".join(compress(released, self._is_visible))
+        del self._is_visible[: len(released)]
+        return text
 
     def _may_stop(self, text: str, start: int) -> bool:
         if text[start] not in self._initials:

@@ -1,20 +1,18 @@
-"""The tools that a request offers, and the calls that an answer makes."""
+"""The calls that an answer makes, and what all their formats have in common."""
 
 import re
-import reprlib
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import groupby
+from typing import NamedTuple
 
-from dunnock.errors import InvalidRequest
-from dunnock.text.json_data import plain
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.lark import Rules
+from dunnock.text.tools.offers import Tool
+from dunnock.text.tools.scanner import Reading, Scanner
 
-MAX_TOOLS = 128
-NAME = r"[A-Za-z0-9_.-]{1,128}"
-
-Parsed = list[tuple[str, Json]]  # each function's name, with its arguments
+_NAME = re.compile(r"[A-Za-z0-9_.-]{0,129}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,12 +28,68 @@ class ToolCall:
         return {"id": self.id, "type": "function", "function": function}
 
 
-@dataclass(frozen=True)
-class Tool:
+class CallPart(NamedTuple):
+    """The next piece of a call's arguments. The call may yet turn out broken, and become text."""
+
+    id: str
     name: str
-    parameters: Json  # a JSON Schema for an object
-    strict: bool
-    declaration: Json  # as chat templates read it
+    arguments: str
+
+
+def joined(parts: list[CallPart]) -> tuple[CallPart, ...]:
+    """The same text, in one part for each call."""
+    calls = groupby(parts, lambda part: (part.id, part.name))
+    return tuple(CallPart(*key, "".join(part.arguments for part in own)) for key, own in calls)
+
+
+class CallScanner(Scanner):
+    """A block of calls. For each, its format's parser calls `begin`, `write` and `end`."""
+
+    def __init__(self, text: str, tools: Mapping[str, Tool], new_id: Callable[[], str]) -> None:
+        super().__init__(text)
+        self.tools = tools
+        self.parts: list[CallPart] = []
+        self.whole: list[CallPart] = []
+        self.settled = 0  # where the last whole call ends
+        self._new_id = new_id
+        self._pieces: list[str] = []
+        self._id = self._name = ""
+
+    def name(self) -> Reading[str]:
+        """A tool's name, with or without quotes. Any other word raises as early as it can."""
+        yield from self.peek()
+        quote = yield from self.skips('"', "'")
+        start = self.at
+        name = self.match(_NAME)
+        while self.at == len(self.text) and not self.is_complete:
+            if not any(known.startswith(name) for known in self.tools):
+                break
+            self.at = start
+            yield
+            name = self.match(_NAME)
+        if name not in self.tools or (yield from self.skips(quote)) != quote:
+            self.at = start
+            raise ValueError("not a tool")
+        return name
+
+    def begin(self, name: str) -> Tool:
+        if name not in self.tools:
+            raise ValueError("not a tool")
+        self._id, self._name, self._pieces = self._new_id(), name, []
+        self.parts.append(CallPart(self._id, name, ""))
+        return self.tools[name]
+
+    def write(self, arguments: str) -> None:
+        if arguments:
+            self._pieces.append(arguments)
+            self.parts.append(CallPart(self._id, self._name, arguments))
+
+    def end(self) -> None:
+        self.whole.append(CallPart(self._id, self._name, "".join(self._pieces)))
+        self.settled = self.at
+
+
+Parser = Callable[[CallScanner], Reading[None]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,10 +97,11 @@ class CallFormat:
     """How a family of models writes calls. A block of them is `opener`, a body and `closer`."""
 
     opener: str  # if empty, a block is the whole answer
-    closer: str  # if empty, a block runs to the next one or to the end
-    parse: Callable[[str, Mapping[str, Tool]], Parsed]  # reads a body, or raises ValueError
+    closer: str
+    parse: Parser  # reads a body
     grammar: Callable[[Rules, str, Json], str]  # for one call, given its name and schema
     write: Callable[[str, Json], str]  # one call, for a template that cannot write past ones
+    body_start: str = ""  # by which a body is found if the model has left out the opener
     between: str | None = ""  # separates two calls; None if a turn holds only one
     brackets: tuple[str, str] | None = None  # around a turn's calls, where one block holds all
     markers: tuple[str, ...] = ()  # within a body; they may be special tokens
@@ -55,68 +110,3 @@ class CallFormat:
 
     def new_id(self) -> str:
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"
-
-
-def read_tools(tools: object) -> dict[str, Tool]:
-    """By name. A tool is OpenAI's `{"type": "function", "function": {...}}`, or its inner part."""
-    listed = plain([] if tools is None else tools, "tools")
-    if not isinstance(listed, list) or not all(isinstance(tool, dict) for tool in listed):
-        raise _invalid("tools must be a list of objects")
-    if len(listed) > MAX_TOOLS:
-        raise _invalid(f"tools has {len(listed)} entries; the limit is {MAX_TOOLS}")
-    found: dict[str, Tool] = {}
-    for index, entry in enumerate(listed):
-        tool = _tool(entry, f"tools[{index}]")
-        if found.setdefault(tool.name, tool) is not tool:
-            raise _invalid(f"tools has two functions named {tool.name}")
-    return found
-
-
-def read_choice(choice: object, tools: Mapping[str, Tool]) -> str | Tool:
-    """One of "auto", "none" and "required", or the tool that must be called."""
-    if choice is None or choice in ("auto", "none"):
-        return "auto" if tools and choice != "none" else "none"
-    if choice == "required":
-        if not tools:
-            raise InvalidRequest("tool_choice needs tools to choose from", param="tool_choice")
-        return "required"
-    name = choice
-    if isinstance(choice, Mapping) and choice.get("type", "function") == "function":
-        function = choice.get("function", choice)
-        name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str) or name not in tools:
-        raise InvalidRequest(
-            "tool_choice must be auto, none, required or one of the functions in tools, "
-            f"not {reprlib.repr(name or choice)}",
-            param="tool_choice",
-        )
-    return tools[name]
-
-
-def _tool(entry: Json, where: str) -> Tool:
-    if (kind := entry.get("type", "function")) != "function":
-        raise _invalid(f"{where} has the type {reprlib.repr(kind)}; only function is supported")
-    function = entry.get("function", {key: v for key, v in entry.items() if key != "type"})
-    name = function.get("name") if isinstance(function, dict) else None
-    if not isinstance(name, str) or not re.fullmatch(NAME, name):
-        raise _invalid(f"{where} needs a name of 1 to 128 letters, digits, dots, _ or -")
-    function = {key: value for key, value in function.items() if value is not None}
-    for key, kind, wanted in (
-        ("parameters", dict, "a JSON Schema"),
-        ("description", str, "a string"),
-        ("strict", bool, "true or false"),
-    ):
-        if key in function and not isinstance(function[key], kind):
-            raise _invalid(f"{key} of the function {name} must be {wanted}")
-    parameters = {"type": "object", **function.get("parameters", {})}
-    if parameters["type"] != "object":
-        raise _invalid(f"parameters of the function {name} must have the type object")
-    if not parameters.get("properties") and parameters.keys() <= {"type", "properties", "required"}:
-        # Its author means a function with no arguments, though the schema allows any.
-        parameters["additionalProperties"] = bool(parameters.get("required"))
-    declaration = {"type": "function", "function": function}
-    return Tool(name, parameters, function.get("strict", False), declaration)
-
-
-def _invalid(message: str) -> InvalidRequest:
-    return InvalidRequest(message, param="tools")

@@ -1,39 +1,39 @@
-"""Gemma 4's calls: `call:f{x:1,y:<|"|>text<|"|>}`, with the keys in order."""
+"""Gemma 4's calls: `call:f{x:1,y:<|"|>text<|"|>}`."""
 
 import json
-from collections.abc import Mapping
 
 from dunnock.text.tokenizer.vocabulary import Json
-from dunnock.text.tools.arguments import Argument, arguments_of, in_order
-from dunnock.text.tools.calls import CallFormat, Parsed, Tool
+from dunnock.text.tools.arguments import Argument, arguments_of, in_any_order
+from dunnock.text.tools.calls import CallFormat, CallScanner
 from dunnock.text.tools.lark import Rules
-from dunnock.text.tools.values import GEMMA_QUOTE, Scanner
+from dunnock.text.tools.scanner import GEMMA_QUOTE, Reading
 
 
-def _parse(body: str, tools: Mapping[str, Tool]) -> Parsed:
-    scanner = Scanner(body)
-    scanner.expect("call:")
-    name = scanner.key()
-    scanner.expect("{")
-    arguments = scanner.pairs(":", "}")
+def _parse(scanner: CallScanner) -> Reading[None]:
+    yield from scanner.takes("call:")
+    name = yield from scanner.name()
+    yield from scanner.expect("{")
+    scanner.begin(name)
+    yield from scanner.pairs("}", scanner.write)
     scanner.end()
-    return [(name, arguments)]
 
 
 def _grammar(rules: Rules, name: str, schema: Json) -> str:
     def written(argument: Argument) -> str:
-        head = f"{argument.name}:{GEMMA_QUOTE}"
+        quote = rules.text(GEMMA_QUOTE)
         if argument.is_any_string:
-            return f"{rules.text(head)} {rules.through(GEMMA_QUOTE)}"
-        if words := argument.words:
-            return " | ".join(rules.text(f"{head}{word}{GEMMA_QUOTE}") for word in words)
-        return f"{rules.text(f'{argument.name}:')} {rules.json(argument.schema)}"
+            values = [f"{quote} {rules.through(GEMMA_QUOTE)}"]
+        elif words := argument.words:
+            values = [f"{quote} {rules.text(word + GEMMA_QUOTE)}" for word in words]
+        else:
+            return f"{rules.text(f'{argument.name}:')} {rules.json(argument.whole_schema)}"
+        values += ['"null"'] * ("null" in argument.types)
+        return f"{rules.text(f'{argument.name}:')} ({' | '.join(values)})"
 
     # Each name has a character after it, so that none is the start of another.
     if (arguments := arguments_of(schema)) is None:
         return f"{rules.text(f'call:{name} ')} {rules.json(schema)}"
-    arguments.sort(key=lambda argument: argument.name.lower())
-    listed = in_order(rules, arguments, written, ",")
+    listed = in_any_order(rules, arguments, written, ",")
     return f"{rules.text(f'call:{name}{{')} {listed} {rules.text('}')}"
 
 
@@ -47,6 +47,7 @@ GEMMA = CallFormat(
     parse=_parse,
     grammar=_grammar,
     write=_write,
+    body_start="call:",
     markers=(GEMMA_QUOTE,),
     stop=("<|tool_response>",),
 )

@@ -1,43 +1,82 @@
-"""The formats whose arguments are a JSON object: Hermes and Qwen, Llama 3, Mistral."""
+"""The formats whose arguments are a JSON object: Hermes and Qwen, Llama 3, Mistral, Granite."""
 
 import json
-from collections.abc import Mapping
 from typing import Any
 
 from dunnock.text.tokenizer.vocabulary import Json
-from dunnock.text.tools.calls import CallFormat, Parsed, Tool
+from dunnock.text.tools.calls import CallFormat, CallScanner
 from dunnock.text.tools.lark import Rules
-from dunnock.text.tools.values import Scanner, decode
+from dunnock.text.tools.scanner import Reading, Write, as_json, ignore
 
 
-def _objects(body: str, tools: Mapping[str, Tool]) -> Parsed:
+def read_objects(scanner: CallScanner) -> Reading[None]:
     """Objects with a name and arguments: one, a list, or several in a row."""
-    scanner, found = Scanner(body), []
-    while not scanner.is_at_end():
-        value = scanner.json()
-        found += value if isinstance(value, list) else [value]
-        scanner.takes(";")
-    return [_named(call) for call in found]
+    yield from scanner.takes("[")
+    yield from _call(scanner)
+    while True:
+        end = scanner.at
+        yield from scanner.takes(",", ";")
+        if (yield from scanner.peek()) != "{":
+            scanner.at = end
+            break
+        yield from _call(scanner)
+    while (yield from scanner.takes("]", "}", ";")):  # small models lose count of their brackets
+        pass
 
 
-def _named(call: Any) -> tuple[str, Json]:
-    known = {"name", "arguments", "parameters", "type", "id"}
-    if not isinstance(call, dict) or not call.keys() <= known:
-        raise ValueError("not a call")
-    return str(call.get("name")), _object(call.get("arguments", call.get("parameters", {})))
-
-
-def _object(value: Any) -> Json:
-    if isinstance(value, str):  # some models quote it, as OpenAI's API does
-        value = decode(value)
-    if not isinstance(value, dict):
+def read_arguments(scanner: CallScanner, write: Write) -> Reading[None]:
+    """An object. Some models quote it, as OpenAI's API does, or write an empty value for none."""
+    if (yield from scanner.takes("{")):
+        return (yield from scanner.pairs("}", write))
+    pieces: list[str] = []
+    yield from scanner.value(pieces.append)
+    value = json.loads("".join(pieces)) or "{}"
+    if not isinstance(value, str) or not (text := as_json(value)).startswith("{"):
         raise ValueError("not an object")
-    return value
+    write(text)
 
 
-def _name_then_object(body: str, tools: Mapping[str, Tool]) -> Parsed:
-    name, _, arguments = body.partition("[ARGS]")
-    return [(name.partition("[CALL_ID]")[0].strip(), _object(decode(arguments)))]
+def _call(scanner: CallScanner, is_inner: bool = False) -> Reading[None]:
+    name, is_begun, held = "", False, list[str]()
+    yield from scanner.expect("{")
+    while True:
+        key = yield from scanner.key()
+        yield from scanner.expect(":")
+        if key == "function" and (yield from scanner.peek()) == "{" and not (name or is_inner):
+            yield from _call(scanner, is_inner=True)
+            yield from scanner.takes("}")
+            return
+        if key in ("name", "function") and not name:
+            name = yield from scanner.name()
+        elif key in ("arguments", "parameters", "args") and not (is_begun or held):
+            if is_begun := bool(name):
+                scanner.begin(name)
+            yield from read_arguments(scanner, scanner.write if is_begun else held.append)
+        elif key in ("type", "id"):
+            yield from scanner.value(ignore)
+        else:
+            raise ValueError("not a call")
+        if not (yield from scanner.takes(",")) or (yield from scanner.peek()) == "}":
+            break
+    if not (yield from scanner.takes("}")) and not is_begun:
+        raise ValueError("not a call")
+    if not is_begun:
+        scanner.begin(name)
+        scanner.write("".join(held) or "{}")
+    scanner.end()
+
+
+def _name_then_object(scanner: CallScanner) -> Reading[None]:
+    if (yield from scanner.peek()) in ("[", "{"):
+        return (yield from read_objects(scanner))
+    name = yield from scanner.name()
+    if (yield from scanner.takes("[CALL_ID]")):
+        yield from scanner.key()
+    yield from scanner.takes("[ARGS]")
+    yield from scanner.expect("{")
+    scanner.begin(name)
+    yield from scanner.pairs("}", scanner.write)
+    scanner.end()
 
 
 def _format(before: str, after: str, **fields: Any) -> CallFormat:
@@ -50,7 +89,12 @@ def _format(before: str, after: str, **fields: Any) -> CallFormat:
     def write(name: str, arguments: Json) -> str:
         return before.replace("NAME", name) + json.dumps(arguments, ensure_ascii=False) + after
 
-    return CallFormat(grammar=grammar, write=write, **{"parse": _objects, **fields})
+    return CallFormat(grammar=grammar, write=write, **{"parse": read_objects, **fields})
+
+
+def _list_format(opener: str, **fields: Any) -> CallFormat:
+    fields |= {"opener": opener, "closer": "", "between": ", ", "brackets": ("[", "]")}
+    return _format('{"name": "NAME", "arguments": ', "}", **fields)
 
 
 HERMES = _format(
@@ -58,6 +102,7 @@ HERMES = _format(
     "}\n",
     opener="<tool_call>",
     closer="</tool_call>",
+    body_start='{"name"',
     between="\n",
 )
 LLAMA = _format('{"name": "NAME", "parameters": ', "}", opener="", closer="", between=None)
@@ -70,12 +115,5 @@ MISTRAL = _format(
     markers=("[ARGS]", "[CALL_ID]"),
     short_ids=True,
 )
-OLDER_MISTRAL = _format(
-    '{"name": "NAME", "arguments": ',
-    "}",
-    opener="[TOOL_CALLS]",
-    closer="",
-    between=", ",
-    brackets=("[", "]"),
-    short_ids=True,
-)
+OLDER_MISTRAL = _list_format("[TOOL_CALLS]", short_ids=True)
+GRANITE = _list_format("<|tool_call|>")

@@ -2,20 +2,22 @@
 
 import json
 import re
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 _ANYTHING = "/(?s:.*)/"
 
+Member = tuple[str, bool]  # an expression, and whether it is required
 
-class Rules:
+
+class Rules(ABC):
     """Builds a grammar. Each method returns an expression for use in further rules."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self.lines: list[str] = []
-        self.schemas: list[Mapping[str, Any]] = []  # the grammar `@schema0` is the first
         self._tokenizer = tokenizer
 
     def rule(self, body: str, options: str = "") -> str:
@@ -33,9 +35,13 @@ class Rules:
         ]
         return " ".join(written) or '""'
 
+    @abstractmethod
     def json(self, schema: Mapping[str, Any]) -> str:
-        self.schemas.append(schema)
-        return self.rule(f"@schema{len(self.schemas) - 1}")
+        """A tool's arguments, or one of them, as JSON."""
+
+    @abstractmethod
+    def members(self, members: Sequence[Member], separator: str) -> str:
+        """Each required member and any of the others, once each."""
 
     def without(self, text: str) -> str:
         """Any text that does not hold `text`."""

@@ -2,86 +2,178 @@
 
 import json
 import re
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Collection
+from contextlib import suppress
 
 from dunnock.text.tokenizer.vocabulary import Json
-from dunnock.text.tools.arguments import Argument, arguments_of, in_order, referent
-from dunnock.text.tools.calls import NAME, CallFormat, Parsed, Tool
+from dunnock.text.tools.arguments import Argument, arguments_of, in_any_order, type_name
+from dunnock.text.tools.calls import CallFormat, CallScanner
+from dunnock.text.tools.in_json import read_arguments
 from dunnock.text.tools.lark import Rules
-from dunnock.text.tools.values import Scanner, decode
+from dunnock.text.tools.offers import Tool
+from dunnock.text.tools.scanner import Reading, Write, as_json, escaped, ignore
 
-_FUNCTION = re.compile(rf"\s*<function=({NAME})>(.*)</function>\s*", re.DOTALL)
-_PARAMETER = re.compile(r"\s*<parameter=([^>\n]+)>\n?")
+FUNCTION = "<function="
 _END = "</parameter>"
-_TYPES = {dict: "object", list: "array", bool: "boolean", int: "number", float: "number"}
+_AFTER_FUNCTION = ("</tool_call>", "<tool_call>", FUNCTION)
+_IN_TAG = re.compile(r"[^<>\n]*")
+_BEFORE_TAG = re.compile(r"(?:[^<\n]++|\n(?=[^<]))*+")
+_NULLS = ("null", "None")
 
 
-def _parse(body: str, tools: Mapping[str, Tool]) -> Parsed:
-    if (function := _FUNCTION.fullmatch(body)) is None:
-        raise ValueError("not a function")
-    name, rest = function.groups()
-    if rest.lstrip().startswith("{"):
-        return [(name, decode(rest))]
-    root, arguments = tools[name].parameters, {}
-    named = root.get("properties")
-    while rest.strip():
-        if (parameter := _PARAMETER.match(rest)) is None:
-            raise ValueError("not a parameter")
-        schema = named.get(parameter[1]) if isinstance(named, dict) else None
-        arguments[parameter[1]], rest = _value(rest[parameter.end() :], schema, root)
-    return [(name, arguments)]
-
-
-def _value(text: str, schema: Any, root: Json) -> tuple[Any, str]:
-    """A value and the text after it. Nothing marks a string, so only the schema can tell."""
-    argument = Argument("", schema if isinstance(schema, dict) else {}, False)
-    if not (argument.is_any_string or argument.words):
-        scanner, types = Scanner(text), _types(schema, root)
-        try:
-            value = scanner.value()
-            scanner.expect(_END)
-        except ValueError:
-            pass
+def read_functions(scanner: CallScanner) -> Reading[None]:
+    while True:
+        yield from scanner.expect("<function")
+        tool = scanner.begin((yield from _name(scanner)))
+        if (yield from scanner.peek()) == "{":
+            yield from read_arguments(scanner, scanner.write)
         else:
-            kind = "null" if value is None else _TYPES.get(type(value))
-            if isinstance(value, str) or kind in types or "string" not in types:
-                return value, scanner.rest
-    end = text.index(_END)
-    return text[:end].removesuffix("\n"), text[end + len(_END) :]
+            yield from _parameters(scanner, tool)
+        if not (yield from scanner.takes("</function>")) and not (yield from _is_over(scanner)):
+            raise ValueError("not a parameter")
+        scanner.end()
+        yield from scanner.peek()
+        if not (yield from scanner.sees(FUNCTION)):
+            scanner.at = scanner.settled
+            return
 
 
-def _types(schema: Any, root: Json, depth: int = 0) -> set[str]:
-    """The types that a schema names, with integer as number. Empty if it may be any."""
-    if not isinstance(schema, dict) or depth > 3:
-        return set()
-    if named := schema.get("type"):
-        listed = named if isinstance(named, list) else [named]
-        return {"number" if each == "integer" else str(each) for each in listed}
-    if isinstance(words := schema.get("enum"), list) and all(isinstance(w, str) for w in words):
-        return {"string"}
-    target = referent(schema, root) if "$ref" in schema else None
-    options = schema.get("anyOf") or schema.get("oneOf") or [target]
-    found = (
-        [_types(each, root, depth + 1) for each in options[:16]] if type(options) is list else []
-    )
-    return set().union(*found) if all(found) else set()
+def _name(scanner: CallScanner) -> Reading[str]:
+    """The rest of a tag, which models write as `=x>`, `="x">` or ` name="x">`."""
+    inside = yield from scanner.run(_IN_TAG)
+    if not (yield from scanner.skips(">")):
+        return ""
+    return inside.partition("=")[2].strip().strip("\"'")
+
+
+def _is_over(scanner: CallScanner, words: tuple[str, ...] = _AFTER_FUNCTION) -> Reading[bool]:
+    """Whether the text ends here or one of `words` follows. The scanner does not move."""
+    start = scanner.at
+    is_over = not (yield from scanner.peek()) or bool((yield from scanner.sees(*words)))
+    scanner.at = start
+    return is_over
+
+
+def _parameters(scanner: CallScanner, tool: Tool) -> Reading[None]:
+    named = tool.parameters.get("properties")
+    named = named if isinstance(named, dict) else {}
+    written: set[str] = set()
+    scanner.write("{")
+    while (yield from scanner.takes("<parameter")):
+        if not (name := (yield from _name(scanner))):
+            raise ValueError("not a parameter")
+        yield from scanner.skips("\n")
+        argument = Argument(name, named.get(name), tool.parameters)
+        write = ignore if name in written else scanner.write
+        key = f'{", " if written else ""}"{escaped(name)}": '
+        if (yield from _value(scanner, tool, argument, named.keys() - written, key, write)):
+            written.add(name)
+    scanner.write("}")
+
+
+def _value(
+    scanner: CallScanner,
+    tool: Tool,
+    argument: Argument,
+    awaited: Collection[str],
+    key: str,
+    write: Write,
+) -> Reading[bool]:
+    """Write `key` and the value, unless that is empty. Only the schema tells a string from JSON."""
+    lengths, types = argument.lengths, argument.types
+    is_bare = (lengths is not None) if tool.strict else types - {"null"} == {"string"}
+    may_be_null = "null" in types and (yield from scanner.sees(*_NULLS))
+    if is_bare and not argument.words:
+        start = scanner.at
+        scanner.at += len(may_be_null or "")
+        if may_be_null and (yield from _ends_value(scanner, tool, awaited)):
+            write(f"{key}null")
+            return True
+        scanner.at = start
+        write(f'{key}"')
+        if tool.strict and lengths:  # the grammar lets nothing end the value before this
+            shortest = yield from scanner.ahead(lengths[0])
+            scanner.at += len(shortest)
+            write(escaped(shortest))
+        yield from _bare_text(scanner, tool, awaited, lambda text: write(escaped(text)))
+        write('"')
+        return True
+    pieces: list[str] = []
+    yield from _bare_text(scanner, tool, awaited, pieces.append)
+    if value := _typed("".join(pieces), argument, is_json=tool.strict):
+        write(key + value)
+    return bool(value)
+
+
+def _typed(text: str, argument: Argument, *, is_json: bool) -> str:
+    """The JSON for a bare value, or the empty string if it is to be left out."""
+    types, words = argument.types, argument.words or ()
+    if text not in words:
+        if not text.strip() and (words or (types and "string" not in types)):
+            return ""
+        with suppress(ValueError):
+            value = as_json(text)
+            kind = type_name(json.loads(value))
+            is_other = kind != "string" and (not types or kind in types)
+            if is_json or is_other or words or (types and "string" not in types):
+                return value
+    return f'"{escaped(text)}"'
+
+
+def _bare_text(
+    scanner: CallScanner, tool: Tool, awaited: Collection[str], write: Write
+) -> Reading[None]:
+    while True:
+        write(scanner.match(_BEFORE_TAG))
+        if (yield from _ends_value(scanner, tool, awaited)):
+            return
+        if not (character := (yield from scanner.ahead(1))):
+            raise ValueError("the value is not closed")
+        scanner.at += 1
+        write(character)
+
+
+def _ends_value(scanner: CallScanner, tool: Tool, awaited: Collection[str]) -> Reading[bool]:
+    """Whether the value ends here. If so, move past its closer, where the model has written one.
+
+    A value may mention the tags, so one counts only before what would follow it in a call.
+    """
+    start = scanner.at
+    yield from scanner.skips("\n")
+    tag = scanner.at
+    if tool.strict:
+        ends = bool((yield from scanner.skips(f"{_END}\n")))
+    elif (yield from scanner.skips(_END)):
+        ends = yield from _is_over(scanner, ("<parameter", "</function>", *_AFTER_FUNCTION))
+    else:
+        ends = False
+        if (yield from scanner.skips("</function>", "</tool_call>")):
+            ends = yield from _is_over(scanner)
+        elif scanner.text[tag - 1] == "\n" and (yield from scanner.skips("<parameter")):
+            ends = (yield from _name(scanner)) in awaited
+        scanner.at = tag
+    if not ends:
+        scanner.at = start
+    return ends
 
 
 def _grammar(rules: Rules, name: str, schema: Json) -> str:
     def written(argument: Argument) -> str:
-        head = f"<parameter={argument.name}>\n"
-        if argument.is_any_string:
-            return f"{rules.text(head)} {rules.through(_END)} {rules.text(chr(10))}"
+        head, nulls = f"<parameter={argument.name}>\n", ["null"] * ("null" in argument.types)
         if words := argument.words:
-            return " | ".join(rules.text(f"{head}{word}\n{_END}\n") for word in words)
+            return " | ".join(rules.text(f"{head}{word}\n{_END}\n") for word in words + nulls)
+        if lengths := argument.lengths:
+            least, most = lengths
+            text = "|".join([f"(?s:.{{{least},{'' if most is None else most}}})", *nulls])
+            value = rules.rule(f'/{text}/ "\\n"? "{_END}\\n"', "[lazy]")
+            return f"{rules.text(head)} {value}"
         tail = rules.text(f"\n{_END}\n")
-        return f"{rules.text(head)} {rules.json(argument.schema)} {tail}"
+        return f"{rules.text(head)} {rules.json(argument.whole_schema)} {tail}"
 
     head, tail = rules.text(f"\n<function={name}>\n"), rules.text("</function>\n")
     if (arguments := arguments_of(schema)) is None:
         return f"{head} {rules.json(schema)} {rules.text(chr(10))} {tail}"
-    return f"{head} {in_order(rules, arguments, written, '')} {tail}"
+    return f"{head} {in_any_order(rules, arguments, written, '')} {tail}"
 
 
 def _write(name: str, arguments: Json) -> str:
@@ -96,7 +188,7 @@ QWEN_XML = CallFormat(
     opener="<tool_call>",
     closer="</tool_call>",
     between="\n",
-    parse=_parse,
+    parse=read_functions,
     grammar=_grammar,
     write=_write,
 )

@@ -1,0 +1,145 @@
+"""Reshaping a conversation that a chat template would refuse, or would drop a part of.
+
+Whether a template takes some shape is found by rendering a small conversation of that shape.
+A shape has a letter for each message: `s`ystem, `u`ser, `a`ssistant, `t`ool result, one `c`all,
+two `C`alls, and a user's text as a list of `p`arts.
+"""
+
+import hashlib
+import re
+from collections.abc import Callable
+from itertools import pairwise, takewhile
+from typing import Any
+
+from dunnock.text.chat.messages import Parts
+from dunnock.text.tokenizer.vocabulary import Json
+
+Takes = Callable[[str], bool]
+
+_ROLES = {"s": "system", "u": "user", "p": "user", "t": "tool"}
+_SYSTEM = ("system", "developer")
+_MOST_SEARCHED = 128  # calls, for the one that a result answers
+_FILLER = "..."  # for a turn that is missing; some templates refuse an empty one
+
+
+def sample(shape: str) -> tuple[list[Json], list[str]]:
+    """A conversation of this shape, and the words that its prompt must hold."""
+    messages, words = [], list[str]()
+
+    def word() -> str:
+        words.append(f"sample{len(words)}x")
+        return words[-1]
+
+    for letter in shape:
+        text = "" if letter in "cC" else word()
+        content = Parts([{"type": "text", "text": text}]) if letter == "p" else text
+        message: Json = {"role": _ROLES.get(letter, "assistant"), "content": content}
+        if letter in "cC":
+            functions = [
+                {"name": "f", "arguments": {"x": word()}} for _ in range(1 + (letter == "C"))
+            ]
+            message["tool_calls"] = [{"type": "function", "function": f} for f in functions]
+        messages.append(message)
+    return with_short_ids(messages), words
+
+
+def reshaped(messages: list[Json], takes: Takes) -> list[Json]:
+    """`takes` is asked only about shapes that the conversation has. No text is lost."""
+    if takes("u"):
+        messages = _alternating(_one_call_a_turn(_system_placed(messages, takes), takes), takes)
+    elif takes("p"):
+        return [each | {"content": _as_parts(each["content"])} for each in messages]
+    return messages
+
+
+def with_short_ids(messages: list[Json]) -> list[Json]:
+    """Give each call and its result an id of nine letters and digits, the same in every turn."""
+
+    def short(given: object) -> str:
+        if isinstance(given, str) and re.fullmatch("[A-Za-z0-9]{9}", given):
+            return given
+        return hashlib.sha256(str(given).encode()).hexdigest()[:9]
+
+    unanswered: list[str] = []
+    for place, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            for index, call in enumerate(calls):
+                call["id"] = short(call.get("id") or (place, index))
+            unanswered = [call["id"] for call in reversed(calls)]
+        elif message["role"] == "tool":
+            in_turn = unanswered.pop() if unanswered else None
+            message["tool_call_id"] = short(message.get("tool_call_id") or in_turn)
+    return messages
+
+
+def _system_placed(messages: list[Json], takes: Takes) -> list[Json]:
+    """A late system message stays where it is, as a user's, so that the prefix cache still hits."""
+    leading = list(takewhile(lambda message: message["role"] in _SYSTEM, messages))
+    rest = messages[len(leading) :]
+    if any(message["role"] in _SYSTEM for message in rest) and not takes("uasu"):
+        rest = [each | {"role": "user"} if each["role"] in _SYSTEM else each for each in rest]
+    if len(leading) > 1 and not takes("ssu"):
+        leading = [_joined(leading)]
+    if leading and not takes("su"):
+        count = int(bool(rest) and rest[0]["role"] == "user")
+        return [_joined([*leading, *rest[:count]]) | {"role": "user"}, *rest[count:]]
+    if not rest and not takes("s"):
+        return [_joined(leading) | {"role": "user"}]
+    return leading + rest
+
+
+def _one_call_a_turn(messages: list[Json], takes: Takes) -> list[Json]:
+    if all(len(message.get("tool_calls", ())) < 2 for message in messages) or takes("uCtt"):
+        return messages
+    found: list[Json] = []
+    waiting: list[Json] = []  # calls, each of which goes before its result
+    for message in messages:
+        if message["role"] == "tool" and waiting:
+            ids = [call.get("id") for call in waiting[:_MOST_SEARCHED]]
+            own = message.get("tool_call_id")
+            found.append(_calling(waiting.pop(ids.index(own) if own in ids else 0)))
+        elif waiting:
+            found += map(_calling, waiting)
+            waiting = []
+        if len(message.get("tool_calls", ())) > 1:
+            waiting = message.pop("tool_calls")
+            if not (message["content"] or message.get("reasoning_content")):
+                continue
+        found.append(message)
+    return found + list(map(_calling, waiting))
+
+
+def _alternating(messages: list[Json], takes: Takes) -> list[Json]:
+    runs = [[messages[0]]]
+    for before, message in pairwise(messages):
+        shape = {"user": "uu", "assistant": "uaau"}.get(message["role"])
+        is_repeat = before["role"] == message["role"] and "tool_calls" not in before
+        if shape and is_repeat and not takes(shape):
+            runs[-1].append(message)
+            continue
+        if (before["role"], message["role"]) == ("tool", "user") and not takes("uctu"):
+            runs.append([{"role": "assistant", "content": _FILLER}])
+        runs.append([message])
+    found = [_joined(run) for run in runs]
+    first = sum(1 for _ in takewhile(lambda message: message["role"] in _SYSTEM, found))
+    if first < len(found) and found[first]["role"] == "assistant" and not takes("au"):
+        found.insert(first, {"role": "user", "content": _FILLER})
+    return found
+
+
+def _calling(call: Json) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": [call]}
+
+
+def _joined(messages: list[Json]) -> Json:
+    """One message with the first one's role, and the text and reasoning of all."""
+    if len(messages) == 1:
+        return messages[0]
+    joined = {key: value for message in messages for key, value in message.items()}
+    for key in joined.keys() & {"content", "reasoning_content", "thinking"}:
+        joined[key] = "\n\n".join(str(each[key]) for each in messages if each.get(key))
+    return joined | {"role": messages[0]["role"]}
+
+
+def _as_parts(content: Any) -> Parts:
+    return content if isinstance(content, Parts) else Parts([{"type": "text", "text": content}])

@@ -1,0 +1,46 @@
+"""Prompts for models that fill in the middle, between a prefix and a suffix."""
+
+from typing import NamedTuple
+
+from dunnock.errors import InvalidRequest
+from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_within
+
+# The tokens before the prefix, before the suffix and before the middle.
+_MARKERS = (
+    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
+    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
+    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
+    ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
+)
+# These end a middle too, though a model's files seldom list them as end tokens.
+_ENDS = (
+    *("<|endoftext|>", "▁<EOT>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>"),
+    *("<|file_sep|>", "<file_sep>", "<|file_separator|>"),
+)
+
+
+class Infilling(NamedTuple):
+    tokenizer: Tokenizer
+    markers: list[int]
+    ends: list[int]
+
+    def prompt(self, prefix: str, suffix: str) -> list[int]:
+        """Both texts are a file's, so a special token that they spell out stays text."""
+        tokenizer, (first, second, third) = self.tokenizer, self.markers
+        before, after = (tokenizer._as_text(encode_within(tokenizer, t)) for t in (prefix, suffix))
+        return [*tokenizer._before, first, *before, second, *after, third]
+
+
+def infilling_of(tokenizer: Tokenizer) -> Infilling:
+    def known(names: tuple[str, ...]) -> list[int]:
+        tokens = map(tokenizer._encoder.token_of, names)
+        return [token for token in tokens if token is not None and token < tokenizer._rows]
+
+    for names in _MARKERS:
+        if len(markers := known(names)) == len(names):
+            return Infilling(tokenizer, markers, markers + known(_ENDS))
+    raise InvalidRequest(
+        "this model lacks fill-in-the-middle tokens; leave suffix out, or use a model for code",
+        param="suffix",
+    )
