@@ -5,6 +5,7 @@ import pytest
 from dunnock.errors import InvalidRequest
 from dunnock.jobs.affinity import prefix_key
 from dunnock.jobs.cluster import Placement, place
+from dunnock.server.recent import Recent
 
 NODES = [{"memory": 1.0}, {"CPU": 8.0, "GPU": 1.0}, {"CPU": 16.0, "GPU": 2.0}]
 
@@ -29,8 +30,15 @@ def test_what_cannot_fit_is_refused_and_does_not_wait(replicas, options):
         place(NODES, replicas, options)
 
 
-def key(**fields):
-    return prefix_key(json.dumps(fields).encode())
+def key(earlier=None, **fields):
+    return prefix_key(json.dumps(fields).encode(), earlier or Recent())
+
+
+def test_a_response_is_followed_to_its_replica():
+    earlier = Recent()
+    earlier.keep("resp_1", json.dumps(key(input="Hi")))
+    assert key(earlier, input="More", previous_response_id="resp_1") == key(input="Hi")
+    assert key(earlier, input="More", previous_response_id="resp_2") == key(input="More")
 
 
 def test_requests_that_start_alike_share_a_key():
@@ -43,4 +51,4 @@ def test_requests_that_start_alike_share_a_key():
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"{}", b"\xff", b"[" * 10**5, b'{"input": [{}]}'])
 def test_a_body_with_no_prompt_has_no_key(body):
-    assert prefix_key(body) is None
+    assert prefix_key(body, Recent()) is None

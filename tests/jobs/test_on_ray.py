@@ -202,6 +202,11 @@ def test_replicas_serve_as_one_server_does(cluster):
             ours, theirs = http.post(path, json=body), one.http.post(path, json=body)
             assert ours.status_code == theirs.status_code
             assert steady(ours.json()) == steady(theirs.json())
+            assert ours.headers.get("dunnock-warning") == theirs.headers.get("dunnock-warning")
+        turn = {"max_output_tokens": 1}
+        for text in "abcdefgh":
+            reply = http.post("/v1/responses", json=turn | {"input": text}).json()
+            turn["previous_response_id"] = reply["id"]
         *events, done, _ = http.post(CHAT, json=chat | {"stream": True}).text.split("\n\n")
         assert done == "data: [DONE]"
         assert [steady(json.loads(e[6:])) for e in events] == steady(one.events(CHAT, **chat))

@@ -90,7 +90,9 @@ class _Replicas(Models):
         if route.path == "/health":
             await self._check_health()
             return await respond(self, ServerSettings(), route, body, request_id)
-        key = await asyncio.to_thread(prefix_key, body) or request_id
+        key = await asyncio.to_thread(prefix_key, body, self.recent) or request_id
+        if route.path.endswith("/responses"):
+            self.recent.keep(f"resp_{request_id}", f'"{key}"')
         handle = self._handle.options(session_id=key)
         messages = handle.remote((route.method, route.path), body, request_id)
         self._open.add(messages)
