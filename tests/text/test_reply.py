@@ -77,6 +77,18 @@ SLIPS = [
     (QWEN_XML, xml("<parameter=city>\nBern"), "", [BERN]),
     (QWEN_XML, xml("<parameter=city>\nBern", parameter("days", 2)), "", city("Bern", days=2)),
     (QWEN_XML, xml(IN_BERN, "</function>\n<function=now>"), "", [BERN, NOW]),
+    (HERMES, f"<tool_call>\n{hermes('Bern')}\n</tool_call>", "", [BERN]),
+    (HERMES, f"<tool_call>\n{BARE}\n<tool_call>", "", [BERN]),
+    (HERMES, f"<tool_call>\n```json\n{BARE}\n```\n</tool_call>", "", [BERN]),
+    (HERMES, f"<tool_call>\n{{{BARE}}}\n</tool_call>", "", [BERN]),
+    (HERMES, f"<tools>\n{BARE}\n</tools>\n```\n{BARE}\n```", "", [BERN] * 2),
+    (HERMES, 'So.\n{\n "name": "now", "arguments": {}}</tool_call>', "So.", [NOW]),
+    (GRANITE, f"<tool_call>[{BARE}]", "", [BERN]),
+    (LLAMA, "I will look.\n\n[weather(city='Bern')]", "I will look.", [BERN]),
+    (LLAMA, f"I will look.\n{BARE}", "I will look.", [BERN]),
+    (LLAMA, "weather(city='Bern')\nnow()", "", [BERN, NOW]),
+    (LLAMA, "[weather(city='Bern')]\n[now()]", "", [BERN, NOW]),
+    (QWEN_XML, xml("<parameter=city>Bern<parameter=days>2"), "", city("Bern", days=2)),
     # Names have quotes, or the call is in another format.
     (QWEN_XML, xml(parameter('"city"', "Bern"), name="'weather'"), "", [BERN]),
     (QWEN_XML, xml('<parameter name="city">Bern</parameter>'), "", [BERN]),
@@ -89,7 +101,19 @@ SLIPS = [
     (LLAMA, "weather('Bern', days=2)", "", city("Bern", days=2)),
     (LLAMA, "[weather(city='''a\n'b' \\d\\x41''')]", "", city("a\n'b' \\dA")),
     (LLAMA, 'Sure. <function=weather>{"city": "Bern"}</function>', "Sure.", [BERN]),
+    (HERMES, '<tool_call>weather\n{"city": "Bern"}</tool_call>', "", [BERN]),
+    (GEMMA, '<|tool_call>call:weather(city="Bern")<tool_call|>', "", [BERN]),
     # Values are empty, or look like something else.
+    (HERMES, '<tool_call>{"name": "now", "arguments": }</tool_call>', "", [NOW]),
+    (HERMES, '<tool_call>{"name": "now"\n</tool_call>', "", [NOW]),
+    (GEMMA, "<|tool_call>call:now<tool_call|>", "", [NOW]),
+    (MISTRAL, "[TOOL_CALLS]now[ARGS]", "", [NOW]),
+    (QWEN_XML, xml("</parameter>", name="now"), "", [NOW]),
+    (QWEN_XML, xml("<parameter=days/>", IN_BERN), "", [BERN]),
+    *[
+        (QWEN_XML, xml(parameter("city", text)), "", city(text))
+        for text in ("End with </parameter></function> here", "As </parameter> <parameter=y> is")
+    ],
     (HERMES, '<tool_call>{"name": "now", "arguments": ""}', "", [NOW]),
     (HERMES, '<tool_call>{"name": "now", "arguments": null}', "", [NOW]),
     (HERMES, hermes("\\ud83e\\udda9 \\ud800"), "", city("🦩 \ud800")),
@@ -134,6 +158,8 @@ NOT_CALLS = [
     (LLAMA, '{"name": "now", "age": 3}'),
     (HERMES, f"You could send {BARE} to it."),
     (HERMES, '{"name": "Anna"}'),
+    (HERMES, "Use <function=weather> for it, or <function=now>"),
+    (LLAMA, f"Like this:\n{BARE}\nor this:\n```\n[now()]\n```\n\n[1] a\n{{"),
     (LLAMA, "weather(city='Bern') is how you call it"),
     (LLAMA, "[now] or [1] never"),
     (QWEN_XML, "<tool_call>\n<function=weather>\n<parameter=city>\nBe"),
@@ -201,11 +227,35 @@ def test_a_call_within_reasoning_counts_if_no_answer_follows(form, call):
     assert read([f"Hm. {call}"], is_cut=True, **reply) == (f"Hm. {call}", "", [])
 
 
+def test_reasoning_that_only_mentions_the_opener_is_not_held_back():
+    reader = ReplyReader(ReplyFormat(calls=HERMES, tools=read_tools(TOOLS), thinking=THINK))
+    reader.push("<think>I write <tool_call> and then more.")
+    assert "".join(reader.reasoning) == "I write <tool_call> and then more."
+
+
+def test_a_strict_call_that_the_grammar_ended_within_reasoning_counts():
+    output, tools = f"<think>Hm. {hermes('Bern')}", [tool(strict=True)]
+    assert read([output], tools, calls=HERMES, thinking=THINK) == ("Hm.", "", [BERN])
+
+
+def test_an_object_with_only_a_tools_name_is_text_if_that_needs_arguments():
+    tools = [tool(parameters={"properties": PROPERTIES, "required": ["city"]})]
+    assert read(['{"name": "weather"}'], tools, calls=HERMES)[2] == []
+
+
 def test_a_strict_tool_is_called_only_where_its_grammar_applies():
     tools = [tool(strict=True)]
     assert read([hermes("Bern")], tools, calls=HERMES)[2] == [BERN]
     for output in (BARE, f"So {BARE}</tool_call>", f"<think>{hermes('Bern')}</think>"):
         assert read([output], tools, calls=HERMES, thinking=THINK)[2] == []
+
+
+@pytest.mark.parametrize("form", [HERMES, LLAMA])
+def test_a_repeated_call_with_no_opener_is_read_once(form, monkeypatch):
+    ids = []
+    monkeypatch.setattr(type(form), "new_id", lambda form: ids.append(0) or "id")
+    output = "Again:" + f"\n{BARE}" * 50
+    assert read([output], calls=form, is_cut=True) == ("", output, []) and len(ids) == 50
 
 
 def test_a_call_that_is_cut_short_is_text():

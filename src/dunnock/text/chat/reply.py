@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dunnock.text.tools.calls import CallFormat, CallPart, CallScanner, ToolCall
 from dunnock.text.tools.offers import Tool
-from dunnock.text.tools.parsing import read_block, read_closed_block, read_whole_answer
+from dunnock.text.tools.parsing import read_block, read_block_in_prose, read_whole_answer
 from dunnock.text.tools.qwen_xml import FUNCTION
 from dunnock.text.tools.scanner import Reading
 
@@ -54,17 +54,23 @@ class ReplyReader:
         self.call_parts: list[CallPart] = []
         self._reply = reply
         self._rest = ""  # text that is not yet parsed
-        self._held = ""  # the reasoning from its first call on, until it is known what follows
+        self._text_before_calls = 0  # how many pieces of `text` came before the first call
         self._block: _Block | None = None
         self._is_cut = False
         # A grammar guards a strict tool's arguments only after the format's own opener.
         self._lenient = {name: tool for name, tool in reply.tools.items() if not tool.strict}
-        form = None if reply.verbatim else reply.calls
-        self._openers = [each for each in (form.opener, FUNCTION) if each] if form else []
-        self._markers = [*self._openers, *([form.body_start] if form and form.body_start else [])]
-        self._state = self._answer
+        self._state: Callable[[bool], bool] = self._answer
         if reply.thinking:
             self._state = self._thought if reply.starts_thinking else self._start
+        self._markers: list[str] = []  # what may start a block within prose
+        self._in_thought: ReplyReader | None = None  # looks for calls within the reasoning
+        self._thoughts: list[str] = []  # the reasoning as it was written
+        if (form := reply.calls) and not reply.verbatim:
+            starts = (form.opener, FUNCTION, *form.body_starts)
+            self._markers = [each for each in starts if each]
+            if reply.thinking and not reply.must_call:
+                self._in_thought = ReplyReader(replace(reply, thinking=None))
+                self._in_thought._state = self._in_thought._prose
 
     @property
     def is_done(self) -> bool:
@@ -83,8 +89,8 @@ class ReplyReader:
         self._is_cut = is_cut
         while (self._rest or self._block) and not self.is_done and self._state(last):
             pass
-        if last and self._held:
-            self._release_held(may_call=not is_cut)
+        if last:
+            self._end_thought(may_call=not is_cut)
 
     # Each state takes what it can of `_rest`, and says whether it has moved on to another.
 
@@ -100,17 +106,17 @@ class ReplyReader:
 
     def _thought(self, last: bool) -> bool:
         assert self._reply.thinking
-        closer, openers = self._reply.thinking.closer, self._openers if self._lenient else []
-        if not (self.reasoning or self._held):
+        closer = self._reply.thinking.closer
+        if not self._thoughts:
             self._rest = self._rest.lstrip()
         thought, closed, after = self._rest.partition(closer)
         if not (closed or last):
-            thought = thought[: _safe_length(thought, [closer, *openers])]
+            thought = thought[: _safe_length(thought, [closer])]
         thought = thought.rstrip()
         self._rest = after if closed else self._rest[len(thought) :]
-        if shown := "" if self._held else thought[: _first(thought, openers)[0]].rstrip():
-            self.reasoning.append(shown)
-        self._held += thought[len(shown) :]
+        if thought:
+            self._thoughts.append(thought)
+            self._show_thought(thought)
         if closed:
             self._state = self._gap
         return bool(closed)
@@ -130,7 +136,7 @@ class ReplyReader:
                 return True
             if not self._rest or (opener.startswith(self._rest) and not last):
                 return False
-        self._release_held(may_call=False)
+        self._end_thought(may_call=False)
         self._state = self._answer
         return True
 
@@ -165,7 +171,7 @@ class ReplyReader:
         elif reply.calls and marker == reply.calls.opener:
             self._open(start, marker, read_block, reply.tools)
         else:
-            self._open(start, "", read_block if marker == FUNCTION else read_closed_block)
+            self._open(start, "", read_block if marker == FUNCTION else read_block_in_prose)
         return bool(marker)
 
     def _calls(self, last: bool) -> bool:
@@ -190,7 +196,9 @@ class ReplyReader:
         if not is_read:
             settled = scanner.settled if is_sure else 0
             # A block with no opener may be ordinary text, in which a real one is still to come.
-            end = max(end, settled, 1) if is_sure else 1
+            # Its whole calls are not read again, since a model may repeat one thousands of times.
+            first = len(scanner.text) - len(scanner.text.lstrip()) + 1
+            end = max(end, settled, 1) if is_sure else max(first, scanner.settled)
             self._rest = ("" if settled else before) + scanner.text[settled:end]
             self._emit(len(self._rest.rstrip()))
         self._rest += scanner.text[end:]
@@ -207,7 +215,8 @@ class ReplyReader:
         assert form
         body, self._rest = self._rest[start + len(opener) :], self._rest[:start]
         self._emit(len(self._rest.rstrip()))
-        scanner = CallScanner(body, self._lenient if tools is None else tools, form.new_id)
+        tools = self._lenient if tools is None else tools
+        scanner = CallScanner(body, tools, form.new_id, has_opener=bool(opener))
         self._block = _Block(scanner, read(scanner, form), self._rest + opener, read is read_block)
         self._rest, self._state = "", self._calls
 
@@ -221,20 +230,35 @@ class ReplyReader:
                 self._block = None  # a second call has begun, which ends the answer
             parts, whole = ([part for part in each if part.id == only] for each in (parts, whole))
         self.call_parts += parts
+        if not self.calls:
+            self._text_before_calls = len(self.text)
         for call in whole:
             self.calls.append(ToolCall(index=len(self.calls), **call._asdict()))
 
-    def _release_held(self, *, may_call: bool) -> None:
+    def _show_thought(self, thought: str) -> None:
+        """Reasoning from its first call on is held back, until it is known what follows."""
+        if (inner := self._in_thought) is None:
+            self.reasoning.append(thought)
+            return
+        inner.push(thought)
+        stop = inner._text_before_calls if inner.calls else None
+        self.reasoning += inner.text[len(self.reasoning) : stop]
+
+    def _end_thought(self, *, may_call: bool) -> None:
         """A call within the reasoning counts only if the model ends its turn with no answer."""
-        held, self._held = self._held, ""
-        if may_call:
-            inner = ReplyReader(replace(self._reply, thinking=None, tools=self._lenient))
-            inner.push(held, last=True)
-            if inner.calls:
-                held = "".join(inner.text)
-                self.calls += inner.calls
-                self.call_parts += inner.call_parts
-        if held:
+        inner, self._in_thought = self._in_thought, None
+        if inner is None:
+            return
+        inner.push("", last=True)
+        # A grammar lets a turn end within reasoning only if it took that for prose, and then it has
+        # guarded the call. It has not guarded one in reasoning that was closed.
+        is_guarded = self._state == self._thought and not self._reply.starts_thinking
+        is_allowed = is_guarded or all(call.name in self._lenient for call in inner.calls)
+        if may_call and inner.calls and is_allowed:
+            self.reasoning += inner.text[len(self.reasoning) :]
+            self.calls += inner.calls
+            self.call_parts += inner.call_parts
+        elif held := "".join(self._thoughts)[sum(map(len, self.reasoning)) :]:
             self.reasoning.append(held)
 
     def _emit(self, length: int) -> None:

@@ -45,8 +45,11 @@ def joined(parts: list[CallPart]) -> tuple[CallPart, ...]:
 class CallScanner(Scanner):
     """A block of calls. For each, its format's parser calls `begin`, `write` and `end`."""
 
-    def __init__(self, text: str, tools: Mapping[str, Tool], new_id: Callable[[], str]) -> None:
+    def __init__(
+        self, text: str, tools: Mapping[str, Tool], new_id: Callable[[], str], *, has_opener: bool
+    ) -> None:
         super().__init__(text)
+        self.has_opener = has_opener  # without one, a mere name may be a mention of the tool
         self.tools = tools
         self.parts: list[CallPart] = []
         self.whole: list[CallPart] = []
@@ -71,6 +74,18 @@ class CallScanner(Scanner):
             self.at = start
             raise ValueError("not a tool")
         return name
+
+    def bracketed_call(self, name: str) -> Reading[None]:
+        """The rest of a call after its name. With no arguments, a model may write no brackets."""
+        bracket = yield from self.takes("{", "(")
+        if not bracket and not (self.has_opener and (yield from self.peek()) in ("", "<", "[")):
+            raise ValueError("expected arguments")
+        self.begin(name)
+        if bracket:
+            yield from self.pairs("}" if bracket == "{" else ")", self.write)
+        else:
+            self.write("{}")
+        self.end()
 
     def begin(self, name: str) -> Tool:
         if name not in self.tools:
@@ -101,7 +116,7 @@ class CallFormat:
     parse: Parser  # reads a body
     grammar: Callable[[Rules, str, Json], str]  # for one call, given its name and schema
     write: Callable[[str, Json], str]  # one call, for a template that cannot write past ones
-    body_start: str = ""  # by which a body is found if the model has left out the opener
+    body_starts: tuple[str, ...] = ()  # by which a body is found in prose, if it has no opener
     between: str | None = ""  # separates two calls; None if a turn holds only one
     brackets: tuple[str, str] | None = None  # around a turn's calls, where one block holds all
     markers: tuple[str, ...] = ()  # within a body; they may be special tokens

@@ -12,10 +12,7 @@ from dunnock.text.tools.scanner import GEMMA_QUOTE, Reading
 def _parse(scanner: CallScanner) -> Reading[None]:
     yield from scanner.takes("call:")
     name = yield from scanner.name()
-    yield from scanner.expect("{")
-    scanner.begin(name)
-    yield from scanner.pairs("}", scanner.write)
-    scanner.end()
+    yield from scanner.bracketed_call(name)
 
 
 def _grammar(rules: Rules, name: str, schema: Json) -> str:
@@ -47,7 +44,7 @@ GEMMA = CallFormat(
     parse=_parse,
     grammar=_grammar,
     write=_write,
-    body_start="call:",
+    body_starts=("call:",),
     markers=(GEMMA_QUOTE,),
     stop=("<|tool_response>",),
 )

@@ -28,6 +28,9 @@ def read_arguments(scanner: CallScanner, write: Write) -> Reading[None]:
     """An object. Some models quote it, as OpenAI's API does, or write an empty value for none."""
     if (yield from scanner.takes("{")):
         return (yield from scanner.pairs("}", write))
+    if (yield from scanner.peek()) == "}":
+        write("{}")
+        return
     pieces: list[str] = []
     yield from scanner.value(pieces.append)
     value = json.loads("".join(pieces)) or "{}"
@@ -39,6 +42,7 @@ def read_arguments(scanner: CallScanner, write: Write) -> Reading[None]:
 def _call(scanner: CallScanner, is_inner: bool = False) -> Reading[None]:
     name, is_begun, held = "", False, list[str]()
     yield from scanner.expect("{")
+    yield from scanner.takes("{")  # Qwen2.5 learned doubled braces from a fault in its template
     while True:
         key = yield from scanner.key()
         yield from scanner.expect(":")
@@ -58,25 +62,25 @@ def _call(scanner: CallScanner, is_inner: bool = False) -> Reading[None]:
             raise ValueError("not a call")
         if not (yield from scanner.takes(",")) or (yield from scanner.peek()) == "}":
             break
-    if not (yield from scanner.takes("}")) and not is_begun:
-        raise ValueError("not a call")
+    is_closed = yield from scanner.takes("}")
     if not is_begun:
+        is_over = is_closed or (yield from scanner.peek()) in ("<", "")
+        needs_arguments = name in scanner.tools and scanner.tools[name].parameters.get("required")
+        if not is_over or not (held or scanner.has_opener or (is_closed and not needs_arguments)):
+            raise ValueError("not a call")
         scanner.begin(name)
         scanner.write("".join(held) or "{}")
     scanner.end()
 
 
-def _name_then_object(scanner: CallScanner) -> Reading[None]:
+def name_then_object(scanner: CallScanner) -> Reading[None]:
     if (yield from scanner.peek()) in ("[", "{"):
         return (yield from read_objects(scanner))
     name = yield from scanner.name()
     if (yield from scanner.takes("[CALL_ID]")):
         yield from scanner.key()
     yield from scanner.takes("[ARGS]")
-    yield from scanner.expect("{")
-    scanner.begin(name)
-    yield from scanner.pairs("}", scanner.write)
-    scanner.end()
+    yield from scanner.bracketed_call(name)
 
 
 def _format(before: str, after: str, **fields: Any) -> CallFormat:
@@ -102,16 +106,23 @@ HERMES = _format(
     "}\n",
     opener="<tool_call>",
     closer="</tool_call>",
-    body_start='{"name"',
+    body_starts=('{"name"', "\n{"),
     between="\n",
 )
-LLAMA = _format('{"name": "NAME", "parameters": ', "}", opener="", closer="", between=None)
+LLAMA = _format(
+    '{"name": "NAME", "parameters": ',
+    "}",
+    opener="",
+    closer="",
+    between=None,
+    body_starts=("\n{", "\n["),
+)
 MISTRAL = _format(
     "NAME[ARGS]",
     "",
     opener="[TOOL_CALLS]",
     closer="",
-    parse=_name_then_object,
+    parse=name_then_object,
     markers=("[ARGS]", "[CALL_ID]"),
     short_ids=True,
 )

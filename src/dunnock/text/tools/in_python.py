@@ -21,9 +21,26 @@ def read_python(scanner: CallScanner) -> Reading[None]:
         else:
             yield from scanner.pairs(")", scanner.write, [*named] if type(named) is dict else [])
         scanner.end()
-        has_more = yield from scanner.takes(",", ";")
-        if (yield from scanner.takes("]")) or not has_more:
+        yield from scanner.takes(",", ";")
+        yield from scanner.takes("]")
+        scanner.settled = scanner.at
+        if not (yield from _has_more(scanner)):
             return
+
+
+def _has_more(scanner: CallScanner) -> Reading[bool]:
+    """Whether another call follows, perhaps in a list of its own. If so, move up to its name."""
+    start = scanner.at
+    yield from scanner.takes(",", ";")
+    yield from scanner.takes("[")
+    name_at = scanner.at
+    try:
+        yield from scanner.name()
+        has_more = bool((yield from scanner.skips("(")))
+    except ValueError:
+        has_more = False
+    scanner.at = name_at if has_more else start
+    return has_more
 
 
 def _grammar(rules: Rules, name: str, schema: Json) -> str:
@@ -53,7 +70,7 @@ LFM = CallFormat(
     closer="<|tool_call_end|>",
     between=", ",
     brackets=("[", "]"),
-    body_start="[",
+    body_starts=("[",),
     parse=read_python,
     grammar=_grammar,
     write=_write,

@@ -2,8 +2,9 @@
 
 import json
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
+from functools import partial
 
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.arguments import Argument, arguments_of, in_any_order, type_name
@@ -20,12 +21,18 @@ _IN_TAG = re.compile(r"[^<>\n]*")
 _BEFORE_TAG = re.compile(r"(?:[^<\n]++|\n(?=[^<]))*+")
 _NULLS = ("null", "None")
 
+_Ends = Callable[[], Reading[bool]]  # `_ends_value`, for one parameter
+
 
 def read_functions(scanner: CallScanner) -> Reading[None]:
     while True:
         yield from scanner.expect("<function")
-        tool = scanner.begin((yield from _name(scanner)))
-        if (yield from scanner.peek()) == "{":
+        name = yield from _name(scanner)
+        following = yield from scanner.peek()
+        if following not in ("{", "<") and not scanner.has_opener:
+            raise ValueError("only a mention")
+        tool = scanner.begin(name)
+        if following == "{":
             yield from read_arguments(scanner, scanner.write)
         else:
             yield from _parameters(scanner, tool)
@@ -43,7 +50,7 @@ def _name(scanner: CallScanner) -> Reading[str]:
     inside = yield from scanner.run(_IN_TAG)
     if not (yield from scanner.skips(">")):
         return ""
-    return inside.partition("=")[2].strip().strip("\"'")
+    return inside.partition("=")[2].removesuffix("/").strip().strip("\"'")
 
 
 def _is_over(scanner: CallScanner, words: tuple[str, ...] = _AFTER_FUNCTION) -> Reading[bool]:
@@ -62,22 +69,19 @@ def _parameters(scanner: CallScanner, tool: Tool) -> Reading[None]:
     while (yield from scanner.takes("<parameter")):
         if not (name := (yield from _name(scanner))):
             raise ValueError("not a parameter")
-        yield from scanner.skips("\n")
+        has_own_line = bool((yield from scanner.skips("\n")))
         argument = Argument(name, named.get(name), tool.parameters)
+        ends = partial(_ends_value, scanner, tool, named.keys() - written, has_own_line)
         write = ignore if name in written else scanner.write
         key = f'{", " if written else ""}"{escaped(name)}": '
-        if (yield from _value(scanner, tool, argument, named.keys() - written, key, write)):
+        if (yield from _value(scanner, tool, argument, ends, key, write)):
             written.add(name)
+    yield from scanner.takes(_END)  # models write one even where there is no parameter
     scanner.write("}")
 
 
 def _value(
-    scanner: CallScanner,
-    tool: Tool,
-    argument: Argument,
-    awaited: Collection[str],
-    key: str,
-    write: Write,
+    scanner: CallScanner, tool: Tool, argument: Argument, ends: _Ends, key: str, write: Write
 ) -> Reading[bool]:
     """Write `key` and the value, unless that is empty. Only the schema tells a string from JSON."""
     lengths, types = argument.lengths, argument.types
@@ -86,7 +90,7 @@ def _value(
     if is_bare and not argument.words:
         start = scanner.at
         scanner.at += len(may_be_null or "")
-        if may_be_null and (yield from _ends_value(scanner, tool, awaited)):
+        if may_be_null and (yield from ends()):
             write(f"{key}null")
             return True
         scanner.at = start
@@ -95,11 +99,11 @@ def _value(
             shortest = yield from scanner.ahead(lengths[0])
             scanner.at += len(shortest)
             write(escaped(shortest))
-        yield from _bare_text(scanner, tool, awaited, lambda text: write(escaped(text)))
+        yield from _bare_text(scanner, ends, lambda text: write(escaped(text)))
         write('"')
         return True
     pieces: list[str] = []
-    yield from _bare_text(scanner, tool, awaited, pieces.append)
+    yield from _bare_text(scanner, ends, pieces.append)
     if value := _typed("".join(pieces), argument, is_json=tool.strict):
         write(key + value)
     return bool(value)
@@ -120,12 +124,10 @@ def _typed(text: str, argument: Argument, *, is_json: bool) -> str:
     return f'"{escaped(text)}"'
 
 
-def _bare_text(
-    scanner: CallScanner, tool: Tool, awaited: Collection[str], write: Write
-) -> Reading[None]:
+def _bare_text(scanner: CallScanner, ends: _Ends, write: Write) -> Reading[None]:
     while True:
         write(scanner.match(_BEFORE_TAG))
-        if (yield from _ends_value(scanner, tool, awaited)):
+        if (yield from ends()):
             return
         if not (character := (yield from scanner.ahead(1))):
             raise ValueError("the value is not closed")
@@ -133,23 +135,35 @@ def _bare_text(
         write(character)
 
 
-def _ends_value(scanner: CallScanner, tool: Tool, awaited: Collection[str]) -> Reading[bool]:
+def _ends_value(
+    scanner: CallScanner, tool: Tool, awaited: Collection[str], has_own_line: bool
+) -> Reading[bool]:
     """Whether the value ends here. If so, move past its closer, where the model has written one.
 
-    A value may mention the tags, so one counts only before what would follow it in a call.
+    A value may mention the tags, so one counts only before what would follow it in a call. If the
+    value began on a line of its own, a tag in the middle of a line needs more proof.
     """
     start = scanner.at
     yield from scanner.skips("\n")
     tag = scanner.at
+    is_in_place = scanner.text[tag - 1] == "\n" or not has_own_line
     if tool.strict:
         ends = bool((yield from scanner.skips(f"{_END}\n")))
     elif (yield from scanner.skips(_END)):
-        ends = yield from _is_over(scanner, ("<parameter", "</function>", *_AFTER_FUNCTION))
+        end = scanner.at
+        if is_in_place or (yield from scanner.sees("\n")):
+            ends = yield from _is_over(scanner, ("<parameter", "</function>", *_AFTER_FUNCTION))
+        elif (yield from scanner.takes("<parameter")):
+            ends = (yield from _name(scanner)) in awaited
+        else:
+            yield from scanner.takes("</function>")
+            ends = yield from _is_over(scanner)
+        scanner.at = end
     else:
         ends = False
         if (yield from scanner.skips("</function>", "</tool_call>")):
             ends = yield from _is_over(scanner)
-        elif scanner.text[tag - 1] == "\n" and (yield from scanner.skips("<parameter")):
+        elif is_in_place and (yield from scanner.skips("<parameter")):
             ends = (yield from _name(scanner)) in awaited
         scanner.at = tag
     if not ends:
