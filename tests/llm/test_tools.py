@@ -175,7 +175,7 @@ def test_a_users_quoted_markers_stay_text(llm):
     assert llm.tokenizer.decode(tokens).count(text) == 2
 
 
-def test_the_templates_stop_string_is_not_counted_as_the_users(tmp_path):
+def test_the_templates_stop_string_is_not_counted_as_the_users(tmp_path, monkeypatch):
     folder = talker(tmp_path)
     (folder / "chat_template.jinja").unlink()
     for name in ("tokenizer.json", "tokenizer_config.json"):
@@ -185,6 +185,9 @@ def test_the_templates_stop_string_is_not_counted_as_the_users(tmp_path):
         assert llm.model.chat_template.stop
         params = SamplingParams(stop=[f"stop {i}" for i in range(64)], max_tokens=1)
         assert len(llm.chat(HI, params).token_ids) == 1
+        # It ends the turn and does not cut it, so a call that needs the turn's end counts.
+        script(monkeypatch, llm.tokenizer, "weather(city='Bern')<|im_end|>")
+        assert llm.chat(HI, tools=[tool()]).finish_reason == "tool_calls"
 
 
 def test_the_asyncio_twin(tmp_path):

@@ -113,7 +113,9 @@ class Generation(Job):
         return self._extend(rows, report)
 
     def finish(self, ending: Ending, error: str | None = None) -> None:
-        is_cut = ending != "stop" or self._text.stopped
+        # With one of its format's own stop strings, the model has chosen to end its turn.
+        own = self.request.reply.stop if self.request.reply else ()
+        is_cut = ending != "stop" or (self._text.stopped and self._text.stop_string not in own)
         self._reader.push(self._text.flush(), last=True, is_cut=is_cut)
         self.status.text = "".join(self._reader.text)
         if ending == "stop" and self._reader.calls:

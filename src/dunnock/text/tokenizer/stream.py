@@ -25,6 +25,7 @@ class TextStream:
         shown: Collection[int] = (),
     ) -> None:
         self.stopped = False
+        self.stop_string = ""  # the one that has stopped it
         self._tokenizer = tokenizer
         self._shown = shown
         self._stops = tuple(stop)
@@ -68,9 +69,10 @@ class TextStream:
         old, text = len(self._held), self._held + new
         if self._until_stops < 0:
             found = [text.find(stop, max(0, old - len(stop) + 1)) for stop in self._stops]
-            if starts := [start for start in found if start >= 0]:
+            if matches := [each for each in zip(found, self._stops, strict=True) if each[0] >= 0]:
+                start, self.stop_string = min(matches)
                 self.stopped, self._held = True, ""
-                return self._visible(text[: min(starts)])
+                return self._visible(text[:start])
         safe = next((i for i in range(len(text)) if self._may_stop(text, i)), len(text))
         self._held = text[safe:]
         return self._visible(text[:safe])
