@@ -11,7 +11,20 @@ from tests.text.vocabularies import byte_level, open_chat, write_folder
 
 ROLES = {"s": "system", "d": "developer", "u": "user", "a": "assistant", "t": "tool"}
 SHAPES = ["su", "ssu", "sdsu", "uasu", "suaus", "uu", "uaau", "sau", "s", "uctu", "uCttau", "uCtt"]
-MODELS = ["gemma2", "gemma4", "granite", "lfm", "llama", "mistral", "qwen3", "qwen3.5", "smollm3"]
+SHAPES += ["suct", "uwt", "uwtau", "uactau", "ucu", "ucau", "ucctt", "ut", "uat", "stu", "sa"]
+SHAPES += ["ueu", "ctu"]
+MODELS = [
+    "nemo",
+    "gemma2",
+    "gemma4",
+    "granite",
+    "lfm",
+    "llama",
+    "mistral",
+    "qwen3",
+    "qwen3.5",
+    "smollm3",
+]
 
 
 @pytest.fixture
@@ -35,7 +48,9 @@ def conversation(shape):
     messages = []
     for place, letter in enumerate(shape):
         message = {"role": ROLES.get(letter, "assistant"), "content": f"word{place}."}
-        if letter in "cC":
+        if letter == "e":
+            message["content"] = ""
+        if letter in "cCw":
             labels = range(place + 1, place + 2 + (letter == "C"))
             calls = [call(f"call_{n}", f'{{"city": "city{n}."}}') for n in labels]
             message |= {
@@ -107,6 +122,14 @@ def test_the_final_message_can_be_continued(chat_of, name):
     text = chat.tokenizer.decode(tokens, special=True)
     assert text.endswith("One, two,") and reply.thinking is None
     assert text.removeprefix("<s>") in chat.render(messages, add_generation_prompt=False)
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5"])
+def test_reasoning_can_be_continued(chat_of, name):
+    chat, messages = chat_of(name), [*HI, {"role": "assistant", "content": "<think>\nHm,"}]
+    tokens, reply = next_turn(chat, messages, continue_final_message=True)
+    assert chat.tokenizer.decode(tokens, special=True).endswith("assistant\n<think>\nHm,")
+    assert reply.starts_thinking
 
 
 def test_granite_gets_its_own_switch_and_tool_format(chat_of, caplog):

@@ -88,8 +88,7 @@ def with_tools_as_text(given: Json, dialect: Dialect) -> Json:
             message["content"] = "\n".join(filter(None, said))
         is_result = (explains or not dialect.takes_results) and message["role"] == "tool"
         if is_result:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": result}
+            message = as_users_text(message)
         if follows_result and message["role"] == "user":  # some templates want roles to alternate
             messages[-1]["content"] += f"\n{message['content']}"
         else:
@@ -103,6 +102,10 @@ def with_tools_as_text(given: Json, dialect: Dialect) -> Json:
     parts = [str(first["content"]), instructions]
     first["content"] = "\n\n".join(parts if first["role"] == "system" else reversed(parts))
     return given | {"messages": messages, "tools": None}
+
+
+def as_users_text(result: Json) -> Json:
+    return {"role": "user", "content": f"<tool_response>\n{result['content']}\n</tool_response>"}
 
 
 def _written(calls: list[Json], form: CallFormat) -> str:

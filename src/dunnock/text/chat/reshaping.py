@@ -2,7 +2,7 @@
 
 Whether a template takes some shape is found by rendering a small conversation of that shape.
 A shape has a letter for each message: `s`ystem, `u`ser, `a`ssistant, `t`ool result, one `c`all,
-two `C`alls, and a user's text as a list of `p`arts.
+two `C`alls, a call `w`ith text, an `e`mpty answer, and a user's text as a list of `p`arts.
 """
 
 import hashlib
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from itertools import pairwise, takewhile
 from typing import Any
 
+from dunnock.text.chat.dialect import as_users_text
 from dunnock.text.chat.messages import Parts
 from dunnock.text.tokenizer.vocabulary import Json
 
@@ -20,6 +21,10 @@ _ROLES = {"s": "system", "u": "user", "p": "user", "t": "tool"}
 _SYSTEM = ("system", "developer")
 _MOST_SEARCHED = 128  # calls, for the one that a result answers
 _FILLER = "..."  # for a turn that is missing; some templates refuse an empty one
+# For two messages in a row, a shape that shows whether a template allows them.
+_NEIGHBOURS = {
+    "uu": "uu", "aa": "uaau", "ac": "uactau", "ca": "ucau", "cc": "ucctt", "cu": "ucu", "tu": "uctu"
+}  # fmt: skip
 
 
 def sample(shape: str) -> tuple[list[Json], list[str]]:
@@ -31,10 +36,10 @@ def sample(shape: str) -> tuple[list[Json], list[str]]:
         return words[-1]
 
     for letter in shape:
-        text = "" if letter in "cC" else word()
+        text = "" if letter in "cCe" else word()
         content = Parts([{"type": "text", "text": text}]) if letter == "p" else text
         message: Json = {"role": _ROLES.get(letter, "assistant"), "content": content}
-        if letter in "cC":
+        if letter in "cCw":
             functions = [
                 {"name": "f", "arguments": {"x": word()}} for _ in range(1 + (letter == "C"))
             ]
@@ -46,7 +51,8 @@ def sample(shape: str) -> tuple[list[Json], list[str]]:
 def reshaped(messages: list[Json], takes: Takes) -> list[Json]:
     """`takes` is asked only about shapes that the conversation has. No text is lost."""
     if takes("u"):
-        messages = _alternating(_one_call_a_turn(_system_placed(messages, takes), takes), takes)
+        for step in (_system_placed, _results_placed, _one_call_a_turn, _text_kept, _alternating):
+            messages = step(messages, takes)
     elif takes("p"):
         return [each | {"content": _as_parts(each["content"])} for each in messages]
     return messages
@@ -80,12 +86,47 @@ def _system_placed(messages: list[Json], takes: Takes) -> list[Json]:
         rest = [each | {"role": "user"} if each["role"] in _SYSTEM else each for each in rest]
     if len(leading) > 1 and not takes("ssu"):
         leading = [_joined(leading)]
-    if leading and not takes("su"):
+    # Mistral Nemo writes the system message only where a user has the last word.
+    shape = {"tool": "uct", "assistant": "ua"}.get(messages[-1]["role"], "u")
+    if leading and not takes("s" + (shape if takes(shape) else "u")):
         count = int(bool(rest) and rest[0]["role"] == "user")
         return [_joined([*leading, *rest[:count]]) | {"role": "user"}, *rest[count:]]
     if not rest and not takes("s"):
         return [_joined(leading) | {"role": "user"}]
     return leading + rest
+
+
+def _results_placed(messages: list[Json], takes: Takes) -> list[Json]:
+    """A result with no call before it, as in a history that was trimmed, becomes a user's text."""
+    before: Json = {"role": "system"}  # the last message that is not a result
+    for message in messages:
+        if message["role"] != "tool":
+            before = message
+        elif calls := before.get("tool_calls"):
+            if not takes("uctt"):  # Gemma 4 fails on a result with no name and an unknown id
+                message.setdefault("name", calls[0].get("function", calls[0])["name"])
+        elif not takes({"user": "uta", "assistant": "uat"}.get(before["role"], "tau")):
+            message |= as_users_text(message)
+    return messages
+
+
+def _text_kept(messages: list[Json], takes: Takes) -> list[Json]:
+    """Some templates drop the text beside a call, and some refuse an answer with neither."""
+    found = []
+    for message in messages:
+        if message["role"] == "assistant" and "tool_calls" not in message:
+            if not message["content"] and message is not messages[-1] and not takes("ueu"):
+                message["content"] = _FILLER
+        elif "tool_calls" in message and str(message["content"]).strip() and _drops_text(takes):
+            found += [message, {"role": "assistant", "content": ""}]
+            found[-1]["tool_calls"] = message.pop("tool_calls")
+            continue
+        found.append(message)
+    return found
+
+
+def _drops_text(takes: Takes) -> bool:
+    return takes("uct") and not takes("uwt")
 
 
 def _one_call_a_turn(messages: list[Json], takes: Takes) -> list[Json]:
@@ -110,21 +151,29 @@ def _one_call_a_turn(messages: list[Json], takes: Takes) -> list[Json]:
 
 
 def _alternating(messages: list[Json], takes: Takes) -> list[Json]:
+    """Where two messages may not be neighbours, join them or put a turn between them."""
     runs = [[messages[0]]]
     for before, message in pairwise(messages):
-        shape = {"user": "uu", "assistant": "uaau"}.get(message["role"])
-        is_repeat = before["role"] == message["role"] and "tool_calls" not in before
-        if shape and is_repeat and not takes(shape):
-            runs[-1].append(message)
-            continue
-        if (before["role"], message["role"]) == ("tool", "user") and not takes("uctu"):
-            runs.append([{"role": "assistant", "content": _FILLER}])
+        pair = _letter(before) + _letter(message)
+        if pair in _NEIGHBOURS and not takes(_NEIGHBOURS[pair]):
+            if before["role"] == message["role"] and not ("c" in pair and _drops_text(takes)):
+                runs[-1].append(message)
+                continue
+            if pair != "cc":
+                role = "assistant" if message["role"] == "user" else "user"
+                runs.append([{"role": role, "content": _FILLER}])
         runs.append([message])
     found = [_joined(run) for run in runs]
     first = sum(1 for _ in takewhile(lambda message: message["role"] in _SYSTEM, found))
-    if first < len(found) and found[first]["role"] == "assistant" and not takes("au"):
-        found.insert(first, {"role": "user", "content": _FILLER})
+    if first < len(found) and found[first]["role"] == "assistant":
+        shape = "ctau" if "tool_calls" in found[first] else "au"
+        if not takes(shape if any(message["role"] == "user" for message in found) else shape[0]):
+            found.insert(first, {"role": "user", "content": _FILLER})
     return found
+
+
+def _letter(message: Json) -> str:
+    return "c" if "tool_calls" in message else str(message["role"][0])
 
 
 def _calling(call: Json) -> Json:
@@ -132,12 +181,14 @@ def _calling(call: Json) -> Json:
 
 
 def _joined(messages: list[Json]) -> Json:
-    """One message with the first one's role, and the text and reasoning of all."""
+    """One message with the first one's role, and the text, reasoning and calls of all."""
     if len(messages) == 1:
         return messages[0]
     joined = {key: value for message in messages for key, value in message.items()}
     for key in joined.keys() & {"content", "reasoning_content", "thinking"}:
         joined[key] = "\n\n".join(str(each[key]) for each in messages if each.get(key))
+    if "tool_calls" in joined:
+        joined["tool_calls"] = [call for each in messages for call in each.get("tool_calls", ())]
     return joined | {"role": messages[0]["role"]}
 
 

@@ -18,6 +18,7 @@ from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.chat.messages import read_messages
+from dunnock.text.chat.reply import Thinking
 from dunnock.text.chat.reshaping import reshaped, sample, with_short_ids
 from dunnock.text.json_data import map_strings, plain
 from dunnock.text.tokenizer.tokenizer import Tokenizer
@@ -30,6 +31,7 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+_SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 
 
 class ChatTemplate:
@@ -123,6 +125,7 @@ class ChatTemplate:
             if not found:
                 why = "the chat template leaves out the final message, so it cannot be continued"
                 raise InvalidRequest(why, param="continue_final_message")
+            text = _without_empty_thought(text, dialect_of(source).thinking)
         return self._encode(text, wedge)
 
     def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
@@ -153,8 +156,10 @@ class ChatTemplate:
         """Whether the template renders all of a conversation of this shape."""
         if (source, shape) not in self._shapes:
             messages, words = sample(shape)
+            # Given tools, Llama's template takes the first message for a user's and drops its call.
+            tools = [_SAMPLE_TOOL] if shape.startswith("c") else None
             try:
-                text = self._render(source, {"messages": messages, "tools": None}, True)
+                text = self._render(source, {"messages": messages, "tools": tools}, True)
             except InvalidRequest:
                 text = ""
             self._shapes[source, shape] = all(word in text for word in words)
@@ -248,6 +253,15 @@ def _mark_end(message: Json) -> str:
     else:
         content[-1]["text"] += mark
     return mark
+
+
+def _without_empty_thought(text: str, thinking: Thinking | None) -> str:
+    """Qwen's templates put an empty block before a last message, even one that opens its own."""
+    if thinking is None:
+        return text
+    before, opener, thought = text.rpartition(thinking.opener)
+    start, _, block = before.rpartition(thinking.opener)
+    return start + opener + thought if block.strip() == thinking.closer else text
 
 
 def _new_wedge() -> str:
