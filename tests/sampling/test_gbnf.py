@@ -73,6 +73,10 @@ def test_random_recursive_grammars(tokenizer, seed):
         (SUMS, "(2 +2)=4\n", "2 +2 =4"),
         (r'root ::= [a-c\-]+ "\-"', "a-b-", "d-"),
         (r"root ::= [a\-c]", "-", "b"),
+        ('root ::= ("a" | "b"){2}{2}? "c"', "abbac", "abc"),
+        ('root ::= "a"+? ("b" root){0} "c"{0,0}* | "(" root ")"', "(aa)", "ab"),
+        ("root ::= [^] | [] [a] | [z-a] [b]", "\n", "ab"),
+        (r"root ::= [^\uD800-\uDFFF] [b-\U7FFFFFFF]", "aé", "aa"),
         ('root ::= "a" !<|im_start|>* <|im_start|>', "a bird<|im_start|>", "a bird"),
     ],
 )

@@ -8,6 +8,8 @@ one terminal, and any other has a terminal for each character.
 """
 
 import re
+import sys
+from collections.abc import Iterable
 
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 from dunnock.text.tools.lark import quoted
@@ -25,13 +27,16 @@ _TOKEN = re.compile(
       | \[ (?P<set> (?: [^]\\] | \\. )*+ ) \]
       | (?P<any> \. )
       | (?P<token> !? < [^>]{1,256} > )
-      | (?P<operator> [()|*+?] | \{ \s*+ \d++ \s*+ (?: , \s*+ \d*+ \s*+ )? \} )
+      | (?P<operator> [()|] )
+      | (?P<repeat> [*+?] | \{ \s*+ \d++ \s*+ (?: , \s*+ \d*+ \s*+ )? \} )
       | .""",
     re.VERBOSE | re.DOTALL,
 )
 _CHARACTER = r"\\x[0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\U[0-9a-fA-F]{8}|\\.|."
+_NEVER = re.compile(r"\{0+(,0+)?\}")
 _ONE = re.compile(_CHARACTER, re.DOTALL)
 _RANGE = re.compile(f"({_CHARACTER})(?:-({_CHARACTER}))?", re.DOTALL)
+_SURROGATES = range(0xD800, 0xE000)
 _ESCAPES = {"n": "\n", "r": "\r", "t": "\t"} | {mark: mark for mark in '\\"[]-'}
 
 
@@ -71,8 +76,28 @@ def to_lark(source: str, tokenizer: Tokenizer) -> str:
             return _token(text, tokenizer)
         return spelled[text] if kind == "name" else _in_lark(kind, text, by_character)
 
-    lines = (f"{spelled[n]}: {' '.join(written(*part) for part in rules[n])}" for n in rules)
+    lines = (f"{spelled[n]}: {_joined((k, written(k, t)) for k, t in rules[n])}" for n in rules)
     return "\n".join([*lines, f"start: {spelled['root']}"])
+
+
+def _joined(parts: Iterable[_Part]) -> str:
+    """A rule's body. Lark has no `x{0}`, and takes `x+?` only as `(x+)?`."""
+    pieces: list[tuple[int, str]] = []  # each has a number of brackets to open before it
+    groups: list[int] = []  # where the open ones start
+    item, previous = 0, ""  # where the last item starts, and the kind of the last part
+    for kind, text in parts:
+        if kind != "repeat":
+            item = groups.pop() if text == ")" and groups else len(pieces)
+            groups += [item] * (text == "(")
+        elif pieces and pieces[-1][1] not in ("(", "|") and _NEVER.fullmatch(text):
+            del pieces[item:]
+            text = '""'
+        elif previous == "repeat" and item < len(pieces):
+            pieces[item] = (pieces[item][0] + 1, pieces[item][1])
+            text = f"){text}"
+        pieces.append((0, text))
+        previous = kind
+    return " ".join("(" * brackets + text for brackets, text in pieces)
 
 
 def _read(source: str) -> dict[str, list[_Part]]:
@@ -107,21 +132,33 @@ def _in_lark(kind: str, body: str, by_character: bool) -> str:
         text = "".join(map(_character, _ONE.findall(body)))
         return f"({' '.join(map(quoted, text))})" if by_character and text else quoted(text)
     if kind == "set":
-        ranges = (
-            "-".join(f"\\x{{{ord(_character(end)):x}}}" for end in ends if end)
-            for ends in _RANGE.findall(body.removeprefix("^"))
-        )
-        return f"/[{'^' * body.startswith('^')}{''.join(ranges)}]/"
+        is_negated = body.startswith("^")
+        ranges = "".join(_range(*ends) for ends in _RANGE.findall(body.removeprefix("^")))
+        if not ranges:  # a regex has no empty class, so negate the full one
+            is_negated, ranges = not is_negated, r"\s\S"
+        return f"/[{'^' * is_negated}{ranges}]/"
     return "/(?s:.)/" if kind == "any" else "".join(body.split())
 
 
+def _range(first: str, last: str) -> str:
+    """The characters in a range, as part of a regex's class. It is empty if there are none."""
+    low, high = _code(first), min(_code(last or first), sys.maxunicode)
+    low = _SURROGATES.stop if low in _SURROGATES else low
+    high = _SURROGATES.start - 1 if high in _SURROGATES else high
+    return f"\\x{{{low:x}}}-\\x{{{high:x}}}" if low <= high else ""
+
+
 def _character(spelling: str) -> str:
+    if (code := _code(spelling)) in _SURROGATES or code > sys.maxunicode:
+        raise ValueError(f"the escape {spelling} stands for no character")
+    return chr(code)
+
+
+def _code(spelling: str) -> int:
     if len(spelling) == 1:
-        return spelling
-    if spelling[1:] in _ESCAPES:
-        return _ESCAPES[spelling[1:]]
+        return ord(spelling)
     if len(spelling) > 2:
-        code = int(spelling[2:], 16)
-        if code < 0xD800 or 0xE000 <= code <= 0x10FFFF:
-            return chr(code)
-    raise ValueError(f"the escape {spelling} stands for no character")
+        return int(spelling[2:], 16)
+    if spelling[1] not in _ESCAPES:
+        raise ValueError(f"the escape {spelling} stands for no character")
+    return ord(_ESCAPES[spelling[1]])
