@@ -262,3 +262,12 @@ def test_no_token_splits_forced_text_as_the_tokenizer_never_would(tokenizer):
     grammar = grammar_of(SamplingParams(regex="12[0-9]"), ReplyFormat(), tokenizer)
     allowed = compile_grammar(grammar, tokenizer).copy().allowed().nonzero()[0]
     assert {tokenizer.decode([token]) for token in allowed} == {"12", "123"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [(r"^[^[\]]+$", "a", "["), ("^[a&&b~~]+$", "a&~", "c"), (r"^\<[\>a]\>$", "<a>", "a")],
+)
+def test_a_pattern_means_what_it_does_in_javascript(tokenizer, pattern, right, wrong):
+    assert admits(tokenizer, json.dumps(right), json_schema={"pattern": pattern})
+    assert not admits(tokenizer, json.dumps(wrong), json_schema={"pattern": pattern})

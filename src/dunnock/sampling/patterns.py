@@ -15,7 +15,10 @@ _MAX_MATCHES = 64
 _MAX_PREFIXES = 2048
 _ANY = r"[\s\S]"
 _TOKEN = re.compile(r"\\k<\w*+>?|\\.|\[\^?(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|.", re.DOTALL)
-_SPELLINGS = {"[^]": _ANY, r"\Z": "$", r"\0": r"\x00"}  # JavaScript's and Python's
+# What JavaScript's and Python's patterns write in another way than Rust's.
+_SPELLINGS = {"[^]": _ANY, r"\Z": "$", r"\0": r"\x00", r"\<": "<", r"\>": ">"}
+_SPELLINGS_IN_CLASS = _SPELLINGS | {r"\b": r"\x08", "[": r"\[", "&": r"\&", "~": r"\~"}
+_IN_CLASS = re.compile(r"\\.|\[(?!:\^?[a-z]+:\])|[&~]", re.DOTALL)
 
 _YEAR = r"(?:[1-9]\d{3}|0[1-9]\d\d|00[1-9]\d|000[1-9])"
 _BY_FOUR = r"(?:0[48]|[2468][048]|[13579][26])"
@@ -52,6 +55,8 @@ def without_look_around(pattern: str) -> tuple[str, bool]:
             token, is_exact = "" if depth else "(?:)", False
         elif re.match(r"\\[bBk1-9]", token):
             token, is_exact = "(?:)" if token[1] in "bB" else f"(?:{_ANY}*)", False
+        elif token.startswith("["):
+            token = "[" + _IN_CLASS.sub(lambda m: _SPELLINGS_IN_CLASS.get(m[0], m[0]), token[1:])
         kept.append(_SPELLINGS.get(token, token))
     return "".join(kept), is_exact
 
