@@ -271,3 +271,18 @@ def test_no_token_splits_forced_text_as_the_tokenizer_never_would(tokenizer):
 def test_a_pattern_means_what_it_does_in_javascript(tokenizer, pattern, right, wrong):
     assert admits(tokenizer, json.dumps(right), json_schema={"pattern": pattern})
     assert not admits(tokenizer, json.dumps(wrong), json_schema={"pattern": pattern})
+
+
+@pytest.mark.parametrize(
+    ("schema", "wrong"),
+    [
+        ({"propertyNames": {"enum": ["a", "bb"], "maxLength": 1}}, {"bb": 1}),
+        ({"propertyNames": {"pattern": "^(a|bb)$", "maxLength": 1}}, {"bb": 1}),
+        ({"propertyNames": {"pattern": ["a"]}}, {"b": 1}),
+        ({"items": {"type": "string", "enum": ["a", 1]}, "uniqueItems": True}, [1]),
+        ({"oneOf": [record(a={"const": n}) | {"type": ["object", "null"]} for n in (1, 2)]}, None),
+    ],
+)
+def test_no_wrong_value_is_admitted_in_silence(tokenizer, schema, wrong):
+    is_admitted = admits(tokenizer, json.dumps(wrong), json_schema=schema)
+    assert warnings_of(tokenizer, schema) or not is_admitted

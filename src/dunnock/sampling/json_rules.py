@@ -219,10 +219,11 @@ class _Schema:
         values = {json.dumps(each): each for each in given} if isinstance(given, list) else {}
         if not 0 < len(values) <= _BITS or least > len(values) or "prefixItems" in schema:
             return self._delegated(schema)
+        typed = {"type": items["type"]} if isinstance(items, dict) and "type" in items else {}
         most = len(values) if most is None else min(most, len(values))
         one, rest = f"one{len(rules.lines)}", f"rest{len(rules.lines)}"
         options = [
-            f"{self._delegated({'const': value})} {rest}::set_bit({i}) %if bit_clear({i})"
+            f"{self._delegated(typed | {'const': value})} {rest}::set_bit({i}) %if bit_clear({i})"
             for i, value in enumerate(values.values())
         ]
         rules.lines.append(f"{one}::_ : {' | '.join(options)}")

@@ -32,6 +32,7 @@ _MOST_TAGGED = 128
 _MOST_PATTERNS_TRIED = 64
 _ALTERNATIVES = {"$ref", "anyOf"}
 _VALUES = {"enum", "const"}  # pydantic 2.9 writes both for a Literal
+_RULES_FOR_NAMES = (_VALUES, {"pattern", "format"}, {"minLength", "maxLength"})  # one set applies
 _SHAPES = {"properties", "required", "items", "prefixItems", "additionalProperties"}
 
 
@@ -183,14 +184,17 @@ class _Rewriter:
         pattern = rules.get("pattern") or patterns.FORMAT_PATTERNS.get(str(rules.get("format")))
         if rules.keys() <= {"minLength", "maxLength"}:
             pattern = rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
-        values = node.get("additionalProperties", True)
-        if others or node.keys() & set(TABLES) or not (isinstance(names, list) or pattern):
+        is_usable = not (others or node.keys() & set(TABLES)) and (type(names) is list or pattern)
+        if not (is_usable and any(rules.keys() <= keys for keys in _RULES_FOR_NAMES)):
             self._warn("the keyword propertyNames", path)
-        elif isinstance(names, list):
-            node |= {"properties": dict.fromkeys(map(str, names), values)}
-            node["additionalProperties"] = False
+        if not is_usable:
+            return
+        values = node.get("additionalProperties", True)
+        if isinstance(names, list):
+            node["properties"] = dict.fromkeys(map(str, names), values)
         else:
-            node |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+            node["patternProperties"] = {str(pattern): values}
+        node["additionalProperties"] = False
 
     def _expand_key_patterns(self, node: Json, path: str) -> None:
         """A pattern that matches only a few keys becomes their properties, so that none repeats."""
@@ -257,7 +261,10 @@ def _exclude_each_other(options: list[Any], root: Json) -> bool:
             return len(options) == 1
         for kind in types:
             by_type[kind].append(referent(option, root))
-    return all(len(same) == 1 or _differ(same) or _are_tagged(same) for same in by_type.values())
+    return all(
+        len(same) == 1 or _differ(same) or (kind == "object" and _are_tagged(same))
+        for kind, same in by_type.items()
+    )
 
 
 def _differ(schemas: list[Any]) -> bool:
