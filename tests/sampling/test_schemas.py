@@ -286,3 +286,15 @@ def test_a_pattern_means_what_it_does_in_javascript(tokenizer, pattern, right, w
 def test_no_wrong_value_is_admitted_in_silence(tokenizer, schema, wrong):
     is_admitted = admits(tokenizer, json.dumps(wrong), json_schema=schema)
     assert warnings_of(tokenizer, schema) or not is_admitted
+
+
+def test_a_part_with_many_uses_is_rewritten_once(tokenizer):
+    """Each of these would take minutes otherwise."""
+    named = patterned = YES
+    for _ in range(25):
+        named = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": named}
+        patterned = {"patternProperties": {"^[ab]$": patterned}}
+    wide = {"anyOf": [{"const": number} for number in range(5000)]}
+    used = {"anyOf": [LOOSE, *[{"$ref": "#/$defs/x"}] * 5000], "$defs": {"x": wide}}
+    for schema in (named, patterned, used):
+        assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)

@@ -120,6 +120,7 @@ class _Schema:
         self._prefix = f"part{len(rules.lines)}_"
         self._names: dict[str, str] = {}  # of rules, by reference
         self._unwritten: list[str] = []
+        self._delegations: dict[str, str] = {}  # expressions, by their schema's text
         self._free = self._free_references()
 
     def expression(self) -> str:
@@ -216,8 +217,9 @@ class _Schema:
         """An array of listed values, none of which repeats."""
         rules, items = self._rules, self._followed(schema["items"])
         given = isinstance(items, dict) and items.keys() <= {"type", "enum"} and items.get("enum")
-        values = {json.dumps(each): each for each in given} if isinstance(given, list) else {}
-        if not 0 < len(values) <= _BITS or least > len(values) or "prefixItems" in schema:
+        listed = given if isinstance(given, list) and len(given) <= _BITS else []
+        values = {json.dumps(each): each for each in listed}
+        if not values or least > len(values) or "prefixItems" in schema:
             return self._delegated(schema)
         typed = {"type": items["type"]} if isinstance(items, dict) and "type" in items else {}
         most = len(values) if most is None else min(most, len(values))
@@ -235,6 +237,11 @@ class _Schema:
     def _delegated(self, schema: Schema) -> str:
         if schema is False:
             raise ValueError("no value fits it")
+        if (text := json.dumps(schema)) not in self._delegations:
+            self._delegations[text] = self._rules.delegated(self._with_definitions(schema))
+        return self._delegations[text]
+
+    def _with_definitions(self, schema: Schema) -> Json:
         root = self._for_llguidance(schema)
         definitions: Json = {}
         references = [node["$ref"] for node in _nodes(schema) if "$ref" in node]
@@ -244,7 +251,7 @@ class _Schema:
                 definitions[name] = self._for_llguidance(target)
                 references += [node["$ref"] for node in _nodes(target) if "$ref" in node]
         root = root if isinstance(root, dict) else {}
-        return self._rules.delegated(root | ({"$defs": definitions} if definitions else {}))
+        return root | ({"$defs": definitions} if definitions else {})
 
     def _for_llguidance(self, schema: Schema) -> Schema:
         """A copy in llguidance's keywords, with a warning for what only our rules could enforce."""

@@ -191,7 +191,7 @@ class _Rewriter:
             return
         values = node.get("additionalProperties", True)
         if isinstance(names, list):
-            node["properties"] = dict.fromkeys(map(str, names), values)
+            node["properties"] = dict.fromkeys(map(str, names), self._shared(values, path))
         else:
             node["patternProperties"] = {str(pattern): values}
         node["additionalProperties"] = False
@@ -206,9 +206,19 @@ class _Rewriter:
             if (names := patterns.all_matches(pattern) if is_tried else None) is None:
                 self._warn("the rule that no key of patternProperties appears twice", path)
                 node.setdefault("patternProperties", {})[pattern] = schema
-            for name in names or ():
+                continue
+            shared = self._shared(schema, path)
+            for name in names:
                 named = node.setdefault("properties", {})
-                named[name] = {"allOf": [named[name], schema]} if name in named else schema
+                named[name] = {"allOf": [named[name], shared]} if name in named else shared
+
+    def _shared(self, schema: Schema, path: str) -> Schema:
+        """A reference to a rewritten schema. Copies of it would multiply with each nesting."""
+        if isinstance(schema, bool):
+            return schema
+        self._done[id(schema)] = schema
+        self.targets.append((path, schema))
+        return {"$ref": f"#/$defs/{len(self.targets) - 1}"}
 
     def _count_properties(self, node: Json) -> None:
         """Any optional property may come next, so their cost grows with their number squared."""
@@ -255,6 +265,8 @@ def _require(node: Json, key: str, value: object) -> None:
 
 def _exclude_each_other(options: list[Any], root: Json) -> bool:
     """Whether their types, their listed values or a required tag tell the options apart."""
+    if len({id(referent(option, root)) for option in options}) < len(options):
+        return False
     by_type = defaultdict(list)
     for option in options:
         if not (types := types_of(option, root)):
