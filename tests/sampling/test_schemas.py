@@ -65,6 +65,20 @@ def text_of(keys):
         (record(x={"anyOf": [record(a=SMALL), LOOSE]}), '{"x": %s}'),
         (record(x=LOOSE | {"type": ["null", "object"]}), '{"x": %s}'),
         ({"prefixItems": [YES, {"allOf": [LOOSE]}], "items": False}, "[true, %s]"),
+        (LOOSE | {"type": ["string", "object", "null"]}, "%s"),
+        (LOOSE | {"minProperties": 1}, "%s"),
+        ({"type": "object", "$ref": "#/$defs/x", "$defs": {"x": LOOSE}}, "%s"),
+        (
+            {
+                "allOf": [
+                    {"properties": {"a": YES}},
+                    record(b=YES),
+                    {"properties": {"c": YES}},
+                    record(d=YES),
+                ]
+            },
+            "%s",
+        ),
     ],
 )
 def test_optional_keys_come_anywhere_and_required_ones_in_order(tokenizer, schema, around):
@@ -298,3 +312,21 @@ def test_a_part_with_many_uses_is_rewritten_once(tokenizer):
     used = {"anyOf": [LOOSE, *[{"$ref": "#/$defs/x"}] * 5000], "$defs": {"x": wide}}
     for schema in (named, patterned, used):
         assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+
+
+def test_keys_are_free_where_one_of_them_is_required(tokenizer):
+    schema = LOOSE | {"anyOf": [{"required": ["a"]}, {"required": ["c"]}]}
+    for keys in orders():
+        is_right = 2 < len(set(keys)) == len(keys) and [k for k in keys if k in "bd"] == ["b", "d"]
+        assert admits(tokenizer, text_of(keys), json_schema=schema) == is_right, keys
+
+
+def test_a_lone_optional_key_may_follow_an_unlisted_one(tokenizer):
+    schema = {"properties": {"a": YES}, "additionalProperties": True}
+    assert admits(tokenizer, text_of("xa"), json_schema=schema)
+
+
+def test_merging_recursive_objects_ends(tokenizer):
+    parts = {name: {"properties": {"n": {"$ref": f"#/$defs/{name}"}}} for name in "ab"}
+    schema = {"allOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": parts}
+    assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)

@@ -7,7 +7,7 @@ parameter records the keys so far. Every other part of a schema goes to llguidan
 
 import json
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import Any
 
 from dunnock.sampling.schemas import LISTS, ONE_SCHEMA, TABLES, Schema, enforceable
@@ -23,6 +23,8 @@ MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 _BITS = 64
+_MOST_MERGED = 32  # schemas that describe one object
+_MOST_NESTED_MERGES = 4  # merging recursive objects would never end
 IN_ORDER = "in {}, keys must come in the schema's order, so one that is skipped cannot come later"
 _OBJECT_KEYS = {"type", "properties", "required", "additionalProperties"}
 _ARRAY_KEYS = {"type", "items", "prefixItems", "minItems", "maxItems", "uniqueItems"}
@@ -39,6 +41,11 @@ class JsonRules(Rules):
         self._names: dict[str, str] = {}  # of those grammars, by their schema's text
         self._length = 0
 
+    def rule(self, body: str, options: str = "") -> str:
+        self._length += len(body)
+        check_length(self._length)
+        return super().rule(body, options)
+
     def json(self, schema: Mapping[str, Any]) -> str:
         return _Schema(self, schema, "tools", keeps_required=False).expression()
 
@@ -50,19 +57,25 @@ class JsonRules(Rules):
         self,
         members: Sequence[Member],
         separator: str,
-        keeps_required: bool = False,
+        ordered: Set[str] = frozenset(),
         other: str = "",
     ) -> str:
-        """Once the required members are there, `other` may come any number of times."""
+        """The required members in `ordered` keep their order. Once all the required ones are
+        there, `other` may come any number of times.
+
+        The parameter has a bit for each free member, and above those a count of the ordered ones.
+        """
         required = [expression for expression, is_required in members if is_required]
         optional = [expression for expression, is_required in members if not is_required]
-        counted = required if keeps_required or len(members) > _BITS else []
-        free = optional if counted else required + optional
+        ordered = set(required) if len(members) > _BITS else ordered
+        counted = [each for each in required if each in ordered]
+        loose = [each for each in required if each not in ordered]
+        free = loose + optional
         width = len(free) + len(counted).bit_length()
         between = self.text(separator) if separator else ""
         if width > _BITS and optional:
             warn(IN_ORDER.format(f"an object with over {_BITS - 8} optional keys"), None)
-        if len(members) < 2 or not free or width > _BITS or not self.frees_order:
+        if len(members) + bool(other) < 2 or not free or width > _BITS or not self.frees_order:
             return self._in_order(members, between, other)
         self.has_free_order = True
         one, rest = f"one{len(self.lines)}", f"rest{len(self.lines)}"
@@ -72,7 +85,10 @@ class JsonRules(Rules):
             f"{each} {rest}::incr({counter}) %if eq({counter}, {i})"
             for i, each in enumerate(counted)
         ]
-        is_done = f"eq({counter}, {len(counted)})" if counted else f"is_ones([0:{len(required)}])"
+        is_counted, is_set = f"eq({counter}, {len(counted)})", f"is_ones([0:{len(loose)}])"
+        is_done = (
+            f"and({is_counted}, {is_set})" if counted and loose else is_set if loose else is_counted
+        )
         if_done = f"%if {is_done}" if required else ""
         options += [f"{other} {rest}::_ {if_done}"] if other else []
         full = (len(counted) + 1 << len(free)) - 1
@@ -121,6 +137,7 @@ class _Schema:
         self._names: dict[str, str] = {}  # of rules, by reference
         self._unwritten: list[str] = []
         self._delegations: dict[str, str] = {}  # expressions, by their schema's text
+        self._merges = 0  # how many merged objects enclose the part being written
         self._free = self._free_references()
 
     def expression(self) -> str:
@@ -142,9 +159,8 @@ class _Schema:
         return set(free)
 
     def _has_choice(self, node: Json) -> bool:
-        named = node.get("properties", {}).keys()
-        may_move = not self._keeps_required or bool(named - set(node.get("required", ())))
-        return "uniqueItems" in node or (len(named) > 1 and may_move)
+        may_move = not self._keeps_required and len(node.get("properties", ())) > 1
+        return may_move or "uniqueItems" in node or _may_skip_a_key(node)
 
     def _expression(self, schema: Schema) -> str:
         is_free = (self._has_choice(n) or n.get("$ref") in self._free for n in _nodes(schema))
@@ -163,11 +179,50 @@ class _Schema:
             return self._object(schema)
         if kind in ("array", None) and keys <= _ARRAY_KEYS and _has_counts(schema):
             return self._array(schema)
-        is_nullable = isinstance(kind, list) and len(kind) == 2 and "null" in kind
-        if is_nullable and keys <= _OBJECT_KEYS | _ARRAY_KEYS:
-            own = schema | {"type": min(schema["type"], key=lambda each: each == "null")}
-            return self._rules.rule(f'{self._expression(own)} | "null"')
+        if kind and isinstance(kind, list) and keys <= _OBJECT_KEYS | _ARRAY_KEYS:
+            typed = (_as_type(schema, each) for each in dict.fromkeys(kind))
+            return self._rules.rule(" | ".join(map(self._expression, typed)))
+        if self._merges < _MOST_NESTED_MERGES and (objects := self._as_objects(schema)):
+            self._merges += 1
+            # A key that only some alternatives require is optional to the model that writes it.
+            required = [set(each["required"]) for each in objects]
+            loose = (set.union(*required) - set.intersection(*required)) & schema.get(
+                "properties", {}
+            ).keys()
+            options = [self._object(each, loose) for each in objects]
+            self._merges -= 1
+            return self._rules.rule(" | ".join(options))
         return self._delegated(schema)
+
+    def _as_objects(self, schema: Json) -> list[Json]:
+        """A plain object for each alternative of a schema that combines objects, or else none."""
+        common = {key: value for key, value in schema.items() if key != "anyOf"}
+        options = schema.get("anyOf", [True])
+        if len(options) > _MOST_MERGED:
+            return []
+        merged = [self._merged([common, option]) for option in options]
+        return [] if None in merged else list(filter(None, merged))
+
+    def _merged(self, parts: list[Schema]) -> Json | None:
+        """One object that means what all the parts do, if they are simple enough."""
+        named: Json = {}
+        required: list[str] = []
+        closed = []  # the names of each part that allows no others
+        for part in parts:  # the list grows
+            if part is True:
+                continue
+            if part is False or len(parts) > _MOST_MERGED or not _can_merge(part):
+                return None
+            parts += [self._definitions[part["$ref"]]] if "$ref" in part else []
+            parts += part.get("allOf", ())
+            required += part.get("required", ())
+            own = part.get("properties", {})
+            closed += [own.keys()] * (part.get("additionalProperties") is False)
+            for name, value in own.items():
+                named[name] = {"allOf": [named[name], value]} if name in named else value
+        if any(names != named.keys() for names in closed):
+            return None
+        return {"properties": named, "required": required, "additionalProperties": not closed}
 
     def _are(self, options: list[Schema], kind: object) -> bool:
         found = (self._followed(option) for option in options)
@@ -178,22 +233,25 @@ class _Schema:
             return self._definitions[schema["$ref"]]
         return schema
 
-    def _object(self, schema: Json) -> str:
+    def _object(self, schema: Json, loose: Set[str] = frozenset()) -> str:
+        """The keys in `loose` may come anywhere, even if they are required."""
         rules, required = self._rules, dict.fromkeys(schema.get("required", ()))
         values, named = schema.get("additionalProperties", True), schema.get("properties", {})
         named = named | {name: values for name in required if name not in named}
         keys = {name: quoted(json.dumps(name, ensure_ascii=False)) for name in named}
-        members = [
-            (rules.rule(f'{keys[name]} ": " {self._expression(value)}'), name in required)
+        pairs = {
+            name: rules.rule(f'{keys[name]} ": " {self._expression(value)}')
             for name, value in named.items()
             if value is not False or name in required
-        ]
+        }
+        members = [(pair, name in required) for name, pair in pairs.items()]
+        ordered = {pairs[name] for name in required if self._keeps_required and name not in loose}
         other = ""
         if values is not False:
             key, others = f"KEY{len(rules.lines)}", " | ".join(keys.values())
             rules.lines.append(f"{key}: {_STRING}" + (f" & ~({others})" if others else ""))
             other = rules.rule(f'{key} ": " {self._expression(values)}')
-        listed = rules.members(members, ", ", self._keeps_required, other)
+        listed = rules.members(members, ", ", ordered, other)
         return rules.rule(f'"{{" {listed} "}}"')
 
     def _array(self, schema: Json) -> str:
@@ -257,10 +315,10 @@ class _Schema:
         """A copy in llguidance's keywords, with a warning for what only our rules could enforce."""
         if isinstance(schema, bool):
             return schema
-        node, named = dict(schema), schema.get("properties", {}).keys()
+        node = dict(schema)
         if node.pop("uniqueItems", False):
             warn(f"{self._param}: the keyword uniqueItems is not enforced here", self._param)
-        if self._rules.frees_order and len(named) > 1 and named - set(node.get("required", ())):
+        if self._rules.frees_order and _may_skip_a_key(node):
             place = "a schema that combines others, counts its keys or has patternProperties"
             warn(IN_ORDER.format(place), self._param)
         for key in node.keys() & {*ONE_SCHEMA}:
@@ -283,6 +341,27 @@ def _nodes(schema: Schema) -> Iterator[Json]:
         inner += [each for key in LISTS for each in schema.get(key, ())]
         for each in inner + [each for key in TABLES for each in schema.get(key, {}).values()]:
             yield from _nodes(each)
+
+
+def _may_skip_a_key(node: Json) -> bool:
+    """Whether it has an optional key, and another key that a model could write first."""
+    named = node.get("properties", {}).keys()
+    has_others = len(named) > 1 or node.get("additionalProperties") is not False
+    return has_others and bool(named - set(node.get("required", ())))
+
+
+def _as_type(schema: Json, kind: str) -> Json:
+    """The schema for those of its values that have one type."""
+    keys = {"object": _OBJECT_KEYS, "array": _ARRAY_KEYS}.get(kind, set())
+    return {key: value for key, value in schema.items() if key in keys} | {"type": kind}
+
+
+def _can_merge(part: Json) -> bool:
+    return (
+        part.keys() <= _OBJECT_KEYS | {"$ref", "allOf"}
+        and part.get("type", "object") == "object"
+        and isinstance(part.get("additionalProperties", True), bool)
+    )
 
 
 def _has_counts(schema: Json) -> bool:

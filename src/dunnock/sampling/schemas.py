@@ -230,6 +230,8 @@ class _Rewriter:
             raise ValueError(
                 f"an object has {count} optional properties; the limit is {MAX_OPTIONAL}"
             )
+        if node.get("minProperties") in range(len(set(node.get("required", ()))) + 1):
+            del node["minProperties"]  # the required ones are enough
         # llguidance counts properties only if none is optional, or up to one.
         for key in ("minProperties", "maxProperties"):
             if count and node.get(key, 0) not in (0, 1):
