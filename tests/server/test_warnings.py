@@ -65,6 +65,15 @@ def test_any_number_of_unknown_fields_makes_a_small_header(served):
         ({"repeat_penalty": 9}, {"repetition_penalty": 9}),
         ({"max_tokens": None, "n_predict": 2}, {"max_tokens": 2}),
         ({"guided_json": '{"enum": [7]}'}, {"json_schema": {"enum": [7]}}),
+        ({"n_predict": -1}, {}),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"enum": [7]}}},
+            {"regex": "7"},
+        ),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"type": "null"}}},
+            {"regex": "null"},
+        ),
         ({"guided_regex": "ab"}, {"regex": "ab"}),
         ({"guided_choice": ["ab"], "guided_decoding_backend": "outlines"}, {"regex": "ab"}),
         ({"guided_grammar": 'root ::= "ab"'}, {"regex": "ab"}),

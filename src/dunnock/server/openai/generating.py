@@ -32,6 +32,7 @@ MAX_ECHOED = 1_000_000
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 _SAMPLING = frozenset(field.name for field in fields(SamplingParams))
+_UNSET = {"max_tokens": -1, "grammar": "", "stop": ""}
 _GUIDES = {"json": "json_schema", "regex": "regex", "choice": "choices", "grammar": "grammar"}
 
 
@@ -105,6 +106,12 @@ class GenerationRequest(SamplingFields):
 
     @classmethod
     def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
+        # llama.cpp's clients write these for "not set", so they disagree with no other field.
+        for name in (*_UNSET, *cls.aliases):
+            own = cls.aliases.get(name, name)
+            if own in _UNSET and data.get(name) == _UNSET[own]:
+                data[name] = None
+                data.setdefault(own, None)
         if isinstance(outputs := data.get("structured_outputs"), dict):  # vLLM's
             del data["structured_outputs"]
             for name, value in outputs.items():
@@ -115,11 +122,7 @@ class GenerationRequest(SamplingFields):
                 elif value:
                     data[f"structured_outputs.{name}"] = value
         data = super().translated(data)
-        # The rest are llama.cpp's.
-        for name, unset in (("max_tokens", -1), ("grammar", ""), ("stop", "")):
-            if data.get(name) == unset:
-                data[name] = None
-        pairs = data.get("logit_bias")
+        pairs = data.get("logit_bias")  # llama.cpp lists pairs
         if isinstance(pairs, list) and all(type(p) is list and len(p) == 2 for p in pairs):
             data["logit_bias"] = {str(token): -100 if b is False else b for token, b in pairs}
         return data

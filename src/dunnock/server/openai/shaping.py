@@ -21,6 +21,7 @@ Tools = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]] | 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _FORMAT_KEYS = {"type", "name", "description", "schema", "strict"}
+_SCHEMA_KEYS = {"type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
 
 
 def schema_of(form: Json | None, param: str) -> Json | None:
@@ -31,9 +32,10 @@ def schema_of(form: Json | None, param: str) -> Json | None:
     if not isinstance(inner, dict):
         raise InvalidRequest(f"{param}.json_schema must be an object", param=param)
     found = {key: value for key, value in (form | inner).items() if value is not None}
+    if "schema" not in found and inner.keys() & _SCHEMA_KEYS and inner.get("type") != "json_schema":
+        # This is the schema itself, with no wrapper.
+        return {key: value for key, value in inner.items() if key not in ("name", "strict")}
     if others := found.keys() - _FORMAT_KEYS - {"json_schema"}:
-        if "schema" not in found and inner.keys() & {"type", "properties", "anyOf", "$ref"}:
-            return inner  # the schema itself, with no wrapper
         if "schema" not in found:
             why = f"{param} has the field {shown(min(others))}; a schema goes under the key schema"
             raise InvalidRequest(why, param=param)
