@@ -330,3 +330,11 @@ def test_merging_recursive_objects_ends(tokenizer):
     parts = {name: {"properties": {"n": {"$ref": f"#/$defs/{name}"}}} for name in "ab"}
     schema = {"allOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": parts}
     assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+
+
+def test_a_wide_union_keeps_its_order_rather_than_fail_in_mid_answer(tokenizer):
+    keys = dict.fromkeys("abcdefghij", YES)
+    options = [{"properties": {"t": {"const": n}} | keys, "required": ["t"]} for n in range(100)]
+    schema = record(n=YES, v={"anyOf": options})
+    assert admits(tokenizer, '{"n": true, "v": {"t": 1, "c": true}}', json_schema=schema)
+    assert "schema's order" in warnings_of(tokenizer, schema)

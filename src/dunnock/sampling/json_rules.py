@@ -23,6 +23,7 @@ MAX_GRAMMAR_LENGTH = 1 << 20  # characters, with the schemas of all tools
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _STRING = r'/"([^"\\\x00-\x1F\x7F]|\\["\\bfnrt])*"/'
 _BITS = 64
+_MOST_KEYS_AT_ONCE = 900  # each takes two of the 2,000 items that llguidance follows at one point
 _MOST_MERGED = 32  # schemas that describe one object
 _MOST_NESTED_MERGES = 4  # merging recursive objects would never end
 IN_ORDER = "in {}, keys must come in the schema's order, so one that is skipped cannot come later"
@@ -174,6 +175,7 @@ class _Schema:
                 self._unwritten.append(reference)
             return self._names[reference]
         if keys == {"anyOf"} or (keys == {"anyOf", "type"} and self._are(schema["anyOf"], kind)):
+            self._check_width(schema["anyOf"])
             return self._rules.rule(" | ".join(map(self._expression, schema["anyOf"])))
         if kind in ("object", None) and keys <= _OBJECT_KEYS:
             return self._object(schema)
@@ -183,6 +185,7 @@ class _Schema:
             typed = (_as_type(schema, each) for each in dict.fromkeys(kind))
             return self._rules.rule(" | ".join(map(self._expression, typed)))
         if self._merges < _MOST_NESTED_MERGES and (objects := self._as_objects(schema)):
+            self._check_width(objects)
             self._merges += 1
             # A key that only some alternatives require is optional to the model that writes it.
             required = [set(each["required"]) for each in objects]
@@ -193,6 +196,18 @@ class _Schema:
             self._merges -= 1
             return self._rules.rule(" | ".join(options))
         return self._delegated(schema)
+
+    def _check_width(self, options: Sequence[Schema]) -> None:
+        """The parser follows all keys of all alternatives at once, and too many fail an answer."""
+        waiting, seen, width = list(options), set(), 0
+        for option in waiting:  # the list grows
+            if isinstance(option, dict) and id(option) not in seen:
+                seen.add(id(option))
+                width += 1 + len(option.get("properties", ()))
+                if width > _MOST_KEYS_AT_ONCE:
+                    raise ValueError("its alternatives have too many keys")
+                waiting += [*option.get("anyOf", ()), *option.get("allOf", ())]
+                waiting += [self._definitions[option["$ref"]]] if "$ref" in option else []
 
     def _as_objects(self, schema: Json) -> list[Json]:
         """A plain object for each alternative of a schema that combines objects, or else none."""
