@@ -65,6 +65,20 @@ def text_of(keys):
         (record(x={"anyOf": [record(a=SMALL), LOOSE]}), '{"x": %s}'),
         (record(x=LOOSE | {"type": ["null", "object"]}), '{"x": %s}'),
         ({"prefixItems": [YES, {"allOf": [LOOSE]}], "items": False}, "[true, %s]"),
+        (LOOSE | {"type": ["string", "object", "null"]}, "%s"),
+        (LOOSE | {"minProperties": 1}, "%s"),
+        ({"type": "object", "$ref": "#/$defs/x", "$defs": {"x": LOOSE}}, "%s"),
+        (
+            {
+                "allOf": [
+                    {"properties": {"a": YES}},
+                    record(b=YES),
+                    {"properties": {"c": YES}},
+                    record(d=YES),
+                ]
+            },
+            "%s",
+        ),
     ],
 )
 def test_optional_keys_come_anywhere_and_required_ones_in_order(tokenizer, schema, around):
@@ -262,3 +276,65 @@ def test_no_token_splits_forced_text_as_the_tokenizer_never_would(tokenizer):
     grammar = grammar_of(SamplingParams(regex="12[0-9]"), ReplyFormat(), tokenizer)
     allowed = compile_grammar(grammar, tokenizer).copy().allowed().nonzero()[0]
     assert {tokenizer.decode([token]) for token in allowed} == {"12", "123"}
+
+
+@pytest.mark.parametrize(
+    ("pattern", "right", "wrong"),
+    [(r"^[^[\]]+$", "a", "["), ("^[a&&b~~]+$", "a&~", "c"), (r"^\<[\>a]\>$", "<a>", "a")],
+)
+def test_a_pattern_means_what_it_does_in_javascript(tokenizer, pattern, right, wrong):
+    assert admits(tokenizer, json.dumps(right), json_schema={"pattern": pattern})
+    assert not admits(tokenizer, json.dumps(wrong), json_schema={"pattern": pattern})
+
+
+@pytest.mark.parametrize(
+    ("schema", "wrong"),
+    [
+        ({"propertyNames": {"enum": ["a", "bb"], "maxLength": 1}}, {"bb": 1}),
+        ({"propertyNames": {"pattern": "^(a|bb)$", "maxLength": 1}}, {"bb": 1}),
+        ({"propertyNames": {"pattern": ["a"]}}, {"b": 1}),
+        ({"items": {"type": "string", "enum": ["a", 1]}, "uniqueItems": True}, [1]),
+        ({"oneOf": [record(a={"const": n}) | {"type": ["object", "null"]} for n in (1, 2)]}, None),
+    ],
+)
+def test_no_wrong_value_is_admitted_in_silence(tokenizer, schema, wrong):
+    is_admitted = admits(tokenizer, json.dumps(wrong), json_schema=schema)
+    assert warnings_of(tokenizer, schema) or not is_admitted
+
+
+def test_a_part_with_many_uses_is_rewritten_once(tokenizer):
+    """Each of these would take minutes otherwise."""
+    named = patterned = YES
+    for _ in range(25):
+        named = {"propertyNames": {"enum": ["a", "b"]}, "additionalProperties": named}
+        patterned = {"patternProperties": {"^[ab]$": patterned}}
+    wide = {"anyOf": [{"const": number} for number in range(5000)]}
+    used = {"anyOf": [LOOSE, *[{"$ref": "#/$defs/x"}] * 5000], "$defs": {"x": wide}}
+    for schema in (named, patterned, used):
+        assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+
+
+def test_keys_are_free_where_one_of_them_is_required(tokenizer):
+    schema = LOOSE | {"anyOf": [{"required": ["a"]}, {"required": ["c"]}]}
+    for keys in orders():
+        is_right = 2 < len(set(keys)) == len(keys) and [k for k in keys if k in "bd"] == ["b", "d"]
+        assert admits(tokenizer, text_of(keys), json_schema=schema) == is_right, keys
+
+
+def test_a_lone_optional_key_may_follow_an_unlisted_one(tokenizer):
+    schema = {"properties": {"a": YES}, "additionalProperties": True}
+    assert admits(tokenizer, text_of("xa"), json_schema=schema)
+
+
+def test_merging_recursive_objects_ends(tokenizer):
+    parts = {name: {"properties": {"n": {"$ref": f"#/$defs/{name}"}}} for name in "ab"}
+    schema = {"allOf": [{"$ref": "#/$defs/a"}, {"$ref": "#/$defs/b"}], "$defs": parts}
+    assert grammar_of(SamplingParams(json_schema=schema), ReplyFormat(), tokenizer)
+
+
+def test_a_wide_union_keeps_its_order_rather_than_fail_in_mid_answer(tokenizer):
+    keys = dict.fromkeys("abcdefghij", YES)
+    options = [{"properties": {"t": {"const": n}} | keys, "required": ["t"]} for n in range(100)]
+    schema = record(n=YES, v={"anyOf": options})
+    assert admits(tokenizer, '{"n": true, "v": {"t": 1, "c": true}}', json_schema=schema)
+    assert "schema's order" in warnings_of(tokenizer, schema)

@@ -32,6 +32,7 @@ _MOST_TAGGED = 128
 _MOST_PATTERNS_TRIED = 64
 _ALTERNATIVES = {"$ref", "anyOf"}
 _VALUES = {"enum", "const"}  # pydantic 2.9 writes both for a Literal
+_RULES_FOR_NAMES = (_VALUES, {"pattern", "format"}, {"minLength", "maxLength"})  # one set applies
 _SHAPES = {"properties", "required", "items", "prefixItems", "additionalProperties"}
 
 
@@ -183,14 +184,17 @@ class _Rewriter:
         pattern = rules.get("pattern") or patterns.FORMAT_PATTERNS.get(str(rules.get("format")))
         if rules.keys() <= {"minLength", "maxLength"}:
             pattern = rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
-        values = node.get("additionalProperties", True)
-        if others or node.keys() & set(TABLES) or not (isinstance(names, list) or pattern):
+        is_usable = not (others or node.keys() & set(TABLES)) and (type(names) is list or pattern)
+        if not (is_usable and any(rules.keys() <= keys for keys in _RULES_FOR_NAMES)):
             self._warn("the keyword propertyNames", path)
-        elif isinstance(names, list):
-            node |= {"properties": dict.fromkeys(map(str, names), values)}
-            node["additionalProperties"] = False
+        if not is_usable:
+            return
+        values = node.get("additionalProperties", True)
+        if isinstance(names, list):
+            node["properties"] = dict.fromkeys(map(str, names), self._shared(values, path))
         else:
-            node |= {"patternProperties": {pattern: values}, "additionalProperties": False}
+            node["patternProperties"] = {str(pattern): values}
+        node["additionalProperties"] = False
 
     def _expand_key_patterns(self, node: Json, path: str) -> None:
         """A pattern that matches only a few keys becomes their properties, so that none repeats."""
@@ -202,9 +206,19 @@ class _Rewriter:
             if (names := patterns.all_matches(pattern) if is_tried else None) is None:
                 self._warn("the rule that no key of patternProperties appears twice", path)
                 node.setdefault("patternProperties", {})[pattern] = schema
-            for name in names or ():
+                continue
+            shared = self._shared(schema, path)
+            for name in names:
                 named = node.setdefault("properties", {})
-                named[name] = {"allOf": [named[name], schema]} if name in named else schema
+                named[name] = {"allOf": [named[name], shared]} if name in named else shared
+
+    def _shared(self, schema: Schema, path: str) -> Schema:
+        """A reference to a rewritten schema. Copies of it would multiply with each nesting."""
+        if isinstance(schema, bool):
+            return schema
+        self._done[id(schema)] = schema
+        self.targets.append((path, schema))
+        return {"$ref": f"#/$defs/{len(self.targets) - 1}"}
 
     def _count_properties(self, node: Json) -> None:
         """Any optional property may come next, so their cost grows with their number squared."""
@@ -216,6 +230,8 @@ class _Rewriter:
             raise ValueError(
                 f"an object has {count} optional properties; the limit is {MAX_OPTIONAL}"
             )
+        if node.get("minProperties") in range(len(set(node.get("required", ()))) + 1):
+            del node["minProperties"]  # the required ones are enough
         # llguidance counts properties only if none is optional, or up to one.
         for key in ("minProperties", "maxProperties"):
             if count and node.get(key, 0) not in (0, 1):
@@ -251,13 +267,18 @@ def _require(node: Json, key: str, value: object) -> None:
 
 def _exclude_each_other(options: list[Any], root: Json) -> bool:
     """Whether their types, their listed values or a required tag tell the options apart."""
+    if len({id(referent(option, root)) for option in options}) < len(options):
+        return False
     by_type = defaultdict(list)
     for option in options:
         if not (types := types_of(option, root)):
             return len(options) == 1
         for kind in types:
             by_type[kind].append(referent(option, root))
-    return all(len(same) == 1 or _differ(same) or _are_tagged(same) for same in by_type.values())
+    return all(
+        len(same) == 1 or _differ(same) or (kind == "object" and _are_tagged(same))
+        for kind, same in by_type.items()
+    )
 
 
 def _differ(schemas: list[Any]) -> bool:
