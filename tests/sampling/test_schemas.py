@@ -280,9 +280,9 @@ def test_no_token_splits_forced_text_as_the_tokenizer_never_would(tokenizer):
 
 @pytest.mark.parametrize(
     ("pattern", "right", "wrong"),
-    [(r"^[^[\]]+$", "a", "["), ("^[a&&b~~]+$", "a&~", "c"), (r"^\<[\>a]\>$", "<a>", "a")],
+    [(r"^[^[\]]+$", "a", "["), ("^[a-c&&[^b]]+$", "ac", "b"), (r"^\<[\>a]\>$", "<a>", "a")],
 )
-def test_a_pattern_means_what_it_does_in_javascript(tokenizer, pattern, right, wrong):
+def test_a_class_is_read_as_in_rust_or_else_as_in_javascript(tokenizer, pattern, right, wrong):
     assert admits(tokenizer, json.dumps(right), json_schema={"pattern": pattern})
     assert not admits(tokenizer, json.dumps(wrong), json_schema={"pattern": pattern})
 

@@ -55,10 +55,17 @@ def without_look_around(pattern: str) -> tuple[str, bool]:
             token, is_exact = "" if depth else "(?:)", False
         elif re.match(r"\\[bBk1-9]", token):
             token, is_exact = "(?:)" if token[1] in "bB" else f"(?:{_ANY}*)", False
-        elif token.startswith("["):
-            token = "[" + _IN_CLASS.sub(lambda m: _SPELLINGS_IN_CLASS.get(m[0], m[0]), token[1:])
         kept.append(_SPELLINGS.get(token, token))
     return "".join(kept), is_exact
+
+
+def with_plain_classes(pattern: str) -> str:
+    """The pattern as JavaScript reads it, where classes neither nest nor intersect."""
+
+    def plain(token: str) -> str:
+        return "[" + _IN_CLASS.sub(lambda m: _SPELLINGS_IN_CLASS.get(m[0], m[0]), token[1:])
+
+    return "".join(plain(each) if each[0] == "[" else each for each in _TOKEN.findall(pattern))
 
 
 def has_bad_syntax(pattern: str) -> bool:

@@ -168,6 +168,8 @@ class _Rewriter:
         pattern, is_exact = patterns.without_look_around(str(given))
         is_tried = self._has_bad_syntax.cache_info().currsize < _MOST_PATTERNS_TRIED
         if is_tried and self._has_bad_syntax(pattern):
+            pattern = patterns.with_plain_classes(pattern)
+        if is_tried and self._has_bad_syntax(pattern):
             self._warn(f"the pattern {given!s:.150}, whose syntax is not known,", path)
             return None
         if not is_exact:

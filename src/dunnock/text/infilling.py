@@ -25,11 +25,11 @@ class Infilling(NamedTuple):
     markers: list[int]
     ends: list[int]
 
-    def prompt(self, prefix: str, suffix: str) -> list[int]:
+    def prompt(self, prefix: str, suffix: str, add_special: bool) -> list[int]:
         """Both texts are a file's, so a special token that they spell out stays text."""
         tokenizer, (first, second, third) = self.tokenizer, self.markers
         before, after = (tokenizer._as_text(encode_within(tokenizer, t)) for t in (prefix, suffix))
-        return [*tokenizer._before, first, *before, second, *after, third]
+        return [*tokenizer._before * add_special, first, *before, second, *after, third]
 
 
 def infilling_of(tokenizer: Tokenizer) -> Infilling:

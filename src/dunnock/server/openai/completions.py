@@ -115,7 +115,7 @@ def _prompt(
         if not isinstance(given, str) or body.echo or body.truncate_prompt_tokens:
             why = "suffix needs a prompt of text, and neither echo nor truncate_prompt_tokens"
             raise InvalidRequest(why, param="suffix")
-        whole = infilling.prompt(given, body.suffix)
+        whole = infilling.prompt(given, body.suffix, body.add_special_tokens is not False)
     elif given in ("", []):
         raise refusal("the prompt is empty")
     elif isinstance(given, str) and body.add_special_tokens is False:
