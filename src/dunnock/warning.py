@@ -31,6 +31,10 @@ def warn(message: str, param: str | None, kind: str = "") -> None:
         logging.getLogger("dunnock").warning("%s", message)
 
 
+def is_collecting_warnings() -> bool:
+    return _current.get() is not None
+
+
 @contextmanager
 def collecting_warnings(*, is_strict: bool) -> Iterator[dict[str, str]]:
     """The block's warnings by kind, each in printable ASCII. If strict, the first one raises."""

@@ -178,6 +178,14 @@ def test_ids_with_no_frame_get_a_warning_about_langchain(served):
     assert "check_embedding_ctx_length" in reply.headers["dunnock-warning"]
 
 
+def test_a_vector_that_is_cut_with_no_training_for_it_gets_a_warning(served):
+    trained, other = (
+        served.http.post(EMBED, json={"model": name, "input": "a", "dimensions": 8}).headers
+        for name in ("embedder", "chat")
+    )
+    assert "dunnock-warning" not in trained and "shortened" in other["dunnock-warning"]
+
+
 def test_an_over_long_input_names_the_field_and_the_flag(served):
     message = error_of(served.http.post(EMBED, json={"input": "a " * 99}), 400)["message"]
     assert "truncate_prompt_tokens" in message and "--truncate" in message

@@ -20,6 +20,7 @@ from dunnock.pooling.recipe import TASKS, Recipe
 from dunnock.pooling.task import Task
 from dunnock.text.chat.template import ChatTemplate
 from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
+from dunnock.warning import is_collecting_warnings, warn
 
 _log = logging.getLogger(__name__)
 _TOKEN_TASKS = ("token_embed", "token_classify")
@@ -176,7 +177,10 @@ class Pooler:
             return size
         if (trained := self.recipe.matryoshka) is None:
             why = f"{self.name} declares no training for shortened vectors, so they may be poor"
-            warnings.warn(why, stacklevel=1)  # one place, so Python shows it once for each model
+            if asked is not None and is_collecting_warnings():
+                warn(why, "dimensions")
+            else:  # from one place, so that Python shows it once for each model
+                warnings.warn(why, stacklevel=1)
         elif trained and size not in trained:
             why = f"{self.name} was trained for the dimensions {shown(list(trained))}, not {size}"
             raise InvalidRequest(why, param="dimensions")
