@@ -3,8 +3,8 @@
     python benchmarks/constraints.py MODEL
 
 The two kinds of run alternate. Every answer has the same prompt length and number of tokens in
-both, and every prompt is in the prefix cache. One schema forces many tokens, and the other
-almost none, which is the worst case: each of its tokens costs a mask and saves nothing.
+both, and every prompt is in the prefix cache. One schema forces many tokens, and one lets the model
+choose each key. The last forces almost none: each of its tokens costs a mask and saves nothing.
 """
 
 import argparse
@@ -25,6 +25,11 @@ PERSON = {
 }
 SCHEMAS = {
     "records": {"type": "array", "items": PERSON, "minItems": 100},
+    "records with optional keys": {
+        "type": "array",
+        "items": PERSON | {"required": ["name"]},
+        "minItems": 100,
+    },
     "free text": {"type": "array", "items": {"type": "string"}, "minItems": 1000},
 }
 

@@ -48,7 +48,7 @@ def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
 
 
 def _operation(route: Route) -> Json:
-    replies: Json = {"application/json": {"schema": {"type": "object"}}}
+    replies: Json = {"application/json": {"schema": {"type": ["object", "array"]}}}
     if "stream" in route.schema.model_fields:
         replies[route.dialect.stream_type] = {}
     error = {"application/json": {"schema": route.dialect.error_schema}}
