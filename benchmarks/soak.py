@@ -98,7 +98,8 @@ async def metrics(url: str) -> Counter:
         for name, labels, value, *_ in family.samples:
             name = name.removeprefix("dunnock_")
             totals[name] += int(value)
-            totals["replies_5xx"] += int(value) * labels.get("status", "").startswith("5")
+            if name == "http_requests_total" and labels["status"].startswith("5"):
+                totals["replies_5xx"] += int(value)
             excess[labels.get("model")] += int(value) * signs.get(name, 0)
     totals["kv_over_capacity"] = max(0, *excess.values())
     return totals

@@ -43,7 +43,7 @@ class Simulation:
         self.is_locked = False
 
 
-def shares(monkeypatch, clients):
+def shares(monkeypatch, clients, weights=(1, 1, 1)):
     """Each client's pace from 1 s to 4 s, over its pace alone. It is (start, step, pause)."""
     clock, lock, steps = Simulation(), sharing.FairLock(), Counter()
     monkeypatch.setattr(sharing, "time", clock)
@@ -53,7 +53,7 @@ def shares(monkeypatch, clients):
         _, step, pause = clients[index]
         turn.acquire()
         while clock.now < 104:
-            lock.run(lambda: clock.sleep(step))
+            lock.run(lambda: clock.sleep(step), weights[index])
             steps[index] += clock.now > 101
             clock.sleep(pause)
         clock.hand_over()
@@ -81,6 +81,11 @@ def shares(monkeypatch, clients):
 )
 def test_each_model_keeps_an_equal_share_of_its_speed(monkeypatch, clients):
     assert min(shares(monkeypatch, clients)) > 0.85 / len(clients)
+
+
+def test_shares_follow_weights(monkeypatch):
+    found = shares(monkeypatch, [(0, 0.004, 0.001), (0, 0.1, 0.001)], weights=(1.5, 1))
+    assert found == pytest.approx([0.6, 0.4], abs=0.05)
 
 
 def test_a_model_alone_never_waits(monkeypatch):

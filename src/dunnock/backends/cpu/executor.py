@@ -20,6 +20,8 @@ from dunnock.models.network import Network
 # Multiply-adds in one part of a step: a tenth of a second or less. Between two parts, a step can be
 # abandoned and other models get the threads.
 _PART_WORK = 1e10
+# Someone watches a stream, and it also loses time to tokenizing, so it gets more than half.
+_GENERATING_WEIGHT = 1.5
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ class CpuExecutor:
         work = len(step.tokens) * (
             self._token_work + self._position_work * int(step.positions.max())
         )
-        self._plan.run(parts=1 + int(work // _PART_WORK))
+        self._plan.run(1 + int(work // _PART_WORK), _GENERATING_WEIGHT if step.logits else 1)
         logits = self._network.finish_logits(self._logits[: step.logits])
         rows = self._shortlist(logits, step.top) if self._shortlist and step.top else Rows(logits)
         return StepResult(self._hidden[: len(step.outputs)], rows)

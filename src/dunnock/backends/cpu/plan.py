@@ -110,7 +110,7 @@ class Plan:
         """The caller must keep `array` alive."""
         self._words[self._late[late]] = array.ctypes.data
 
-    def run(self, parts: int) -> None:
+    def run(self, parts: int, weight: float = 1) -> None:
         """Between `parts`, the step can be abandoned and other models can use the threads."""
         pool, stages = shared_pool(), len(self._stages)
         self._replay[3] = threads = min(self._threads or pool.default_threads, pool.size)
@@ -120,7 +120,7 @@ class Plan:
             if first:
                 heed_stop()
             self._replay[2] = stop
-            pool.replay(self._replay_address, first, threads, self._scratch_size)
+            pool.replay(self._replay_address, first, threads, self._scratch_size, weight)
         if observe:
             tick = (time.perf_counter() - started) / max(1, self._ticks.sum())
             for stage, ticks in zip(self._stages, self._ticks.tolist(), strict=True):

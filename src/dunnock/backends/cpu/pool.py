@@ -49,14 +49,16 @@ class ThreadPool:
             slot[ThreadSlot.LOCK] = lock = _new_lock()
             _take_lock(lock, 1)
 
-    def replay(self, arguments: int, first_stage: int, threads: int, scratch_size: int) -> None:
+    def replay(
+        self, arguments: int, first_stage: int, threads: int, scratch_size: int, weight: float
+    ) -> None:
         """Run the `Replay` kernel, whose arguments are at this address."""
 
         def run() -> None:
             self._prepare(threads, scratch_size)
             self._replay(arguments, first_stage, self._address)
 
-        self._lock.run(run)
+        self._lock.run(run, weight)
 
     def _prepare(self, threads: int, scratch_size: int) -> None:
         if scratch_size > self._scratch_size:

@@ -28,17 +28,18 @@ class FairLock:
         self._last: _Account | None = None
         self._least_seconds = 0.0  # among active accounts; an idle thread saves up no credit
 
-    def run(self, work: Callable[[], None]) -> None:
+    def run(self, work: Callable[[], None], weight: float = 1) -> None:
+        """Threads that compete get the pool's time in proportion to their `weight`."""
         own: _Account = self._local.__dict__.setdefault("account", _Account())
         left_at, own.left_at = own.left_at, math.inf
         own.seconds = max(own.seconds, self._least_seconds)
         try:
-            while (lead := self._try(own, left_at, work)) > 0:
+            while (lead := self._try(own, left_at, work, weight)) > 0:
                 time.sleep(min(lead, _GAP_SECONDS))
         finally:
             own.left_at = time.perf_counter()
 
-    def _try(self, own: _Account, left_at: float, work: Callable[[], None]) -> float:
+    def _try(self, own: _Account, left_at: float, work: Callable[[], None], weight: float) -> float:
         """Do the work, or else return the time by which this thread is too far ahead."""
         self._active.add(own)
         with self._lock:
@@ -51,6 +52,6 @@ class FairLock:
                 return lead
             work()
             gap = min(started - left_at, _GAP_SECONDS) if self._last is own else 0
-            own.seconds += time.perf_counter() - started + gap
+            own.seconds += (time.perf_counter() - started + gap) / weight
             self._last = own
         return 0
