@@ -118,7 +118,7 @@ def guards(side, short=None, threads=2):
         def view(self, buffer):
             return self.own[buffer][: buffer.size]
 
-        def run(self, parts):
+        def run(self, parts, weight=1):
             """A stage at a time, each with just the scratch memory that it asks for."""
             scratches[:] = [max(x.kernel.scratch_size for x in stage) for stage in self._stages]
             seen.update(type(x.kernel) for stage in self._stages for x in stage if x.count[0])
