@@ -18,7 +18,6 @@ import numpy as np
 from llguidance import LLMatcher
 
 from dunnock.errors import QueueFull, SamplingError
-from dunnock.formats.tensor import Bytes
 from dunnock.sampling import trial
 from dunnock.sampling.complexity import MAX_FORCED_BYTES, Complexity
 from dunnock.sampling.filters import Mask
@@ -96,10 +95,7 @@ class GrammarMatcher:
         """[vocabulary]: the tokens that may come next. Computing it releases the GIL."""
         self._leave_failed_lexer()
         start = time.thread_time()
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        mask = np.unpackbits(
-            bits, count=len(self._compiled.vocabulary.spellings), bitorder="little"
-        )
+        mask = self._compiled.vocabulary.mask(self._matcher.compute_bitmask())
         is_scouted = self._forces and self._compiled.spellings is not None
         if is_scouted and (forced := self._matcher.compute_ff_tokens()):
             mask[:] = 0  # as llguidance does when it forces text itself
@@ -107,7 +103,7 @@ class GrammarMatcher:
         elif self._forces:
             self._drop_dead_ends(mask)
         self._check(start)
-        return mask.view(np.bool_)
+        return mask
 
     def allows(self, token: int) -> bool:
         self._leave_failed_lexer()
@@ -129,7 +125,7 @@ class GrammarMatcher:
         self._tokens += [token, *forced]
         return forced
 
-    def _drop_dead_ends(self, mask: Bytes) -> None:
+    def _drop_dead_ends(self, mask: Mask) -> None:
         """Where forced text ends, bar the tokens that would split it as the tokenizer never does.
 
         A model that wants ` 31` where ` "` is forced would take a bare space. It has never seen a

@@ -10,6 +10,7 @@ from llguidance import LLTokenizer
 
 from dunnock.errors import StringToTokenError
 from dunnock.sampling.complexity import MAX_FORCED_BYTES
+from dunnock.sampling.filters import Mask
 from dunnock.text.tokenizer.tokenizer import (
     Tokenizer,
     encode_within,
@@ -42,11 +43,14 @@ class TokenIndex:
         )
         self.indexed = LLTokenizer(wrapper, eos_token=ends or None)
 
+    def mask(self, bitmask: bytes) -> Mask:
+        """[vocabulary], from llguidance's bit for each token."""
+        bits = np.frombuffer(bitmask, np.uint8)
+        return np.unpackbits(bits, count=len(self.spellings), bitorder="little").view(np.bool_)
+
     def first_bytes(self, bitmask: bytes) -> list[int]:
         """The bytes with which the tokens of a mask start."""
-        bits = np.frombuffer(bitmask, np.uint8)
-        mask = np.unpackbits(bits, count=len(self.spellings), bitorder="little").view(np.bool_)
-        found: list[int] = np.bincount(self._initials[mask]).nonzero()[0].tolist()
+        found: list[int] = np.bincount(self._initials[self.mask(bitmask)]).nonzero()[0].tolist()
         return found
 
 

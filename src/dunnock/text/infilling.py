@@ -3,21 +3,16 @@
 from typing import NamedTuple
 
 from dunnock.errors import InvalidRequest
+from dunnock.text.tokenizer.token_types import FILL_ENDS, FILL_MARKERS
 from dunnock.text.tokenizer.tokenizer import Tokenizer, encode_within
 
-# The tokens before the prefix, before the suffix and before the middle.
 _MARKERS = (
-    ("<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"),  # Qwen, CodeGemma, Granite 4
-    ("<fim_prefix>", "<fim_suffix>", "<fim_middle>"),  # StarCoder, Granite 3
-    ("<fim-prefix>", "<fim-suffix>", "<fim-middle>"),  # SantaCoder
+    *FILL_MARKERS,
     ("<｜fim▁begin｜>", "<｜fim▁hole｜>", "<｜fim▁end｜>"),  # DeepSeek
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
 )
 # These end a middle too, though a model's files seldom list them as end tokens.
-_ENDS = (
-    *("<|endoftext|>", "▁<EOT>", "<|fim_pad|>", "<fim_pad>", "<|repo_name|>"),
-    *("<|file_sep|>", "<file_sep>", "<|file_separator|>"),
-)
+_ENDS = (*sorted(FILL_ENDS), "<|endoftext|>", "▁<EOT>", "<file_sep>", "<|file_separator|>")
 
 
 class Infilling(NamedTuple):

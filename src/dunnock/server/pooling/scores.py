@@ -1,9 +1,9 @@
 """`/score` and `/rerank`"""
 
-import math
 from collections.abc import Sequence
 from typing import Any, ClassVar, Literal
 
+import numpy as np
 from pydantic import Field, SkipValidation
 
 from dunnock.errors import InvalidRequest
@@ -146,7 +146,7 @@ def _from_0_to_1(scores: list[float], task: str, last_layers: Sequence[heads.Lay
         return [min(max(score, 0.0), 1.0) for score in scores]
     if "sigmoid" in last_layers:
         return scores
-    return [0.5 + 0.5 * math.tanh(score / 2) for score in scores]
+    return list(map(float, heads.apply(["sigmoid"], np.array(scores))))
 
 
 ROUTES = (

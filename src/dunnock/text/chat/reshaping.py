@@ -118,8 +118,7 @@ def _text_kept(messages: list[Json], takes: Takes) -> list[Json]:
             if not message["content"] and message is not messages[-1] and not takes("ueu"):
                 message["content"] = _FILLER
         elif "tool_calls" in message and str(message["content"]).strip() and _drops_text(takes):
-            found += [message, {"role": "assistant", "content": ""}]
-            found[-1]["tool_calls"] = message.pop("tool_calls")
+            found += [message, _calling(*message.pop("tool_calls"))]
             continue
         found.append(message)
     return found
@@ -176,8 +175,8 @@ def _letter(message: Json) -> str:
     return "c" if "tool_calls" in message else str(message["role"][0])
 
 
-def _calling(call: Json) -> Json:
-    return {"role": "assistant", "content": "", "tool_calls": [call]}
+def _calling(*calls: Json) -> Json:
+    return {"role": "assistant", "content": "", "tool_calls": list(calls)}
 
 
 def _joined(messages: list[Json]) -> Json:

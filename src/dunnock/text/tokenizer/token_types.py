@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from enum import IntEnum
+from itertools import chain
 
 import numpy as np
 
@@ -13,13 +14,13 @@ END_KEYS = ("eot", "eom", "fim_pad", "fim_rep", "fim_sep")  # as in tokenizer.gg
 # A GGUF has room for few end tokens, so llama.cpp also knows these by their text.
 _TEXT_ENDS = {*TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<eos>", "<end_of_utterance>"}
 # A model that fills in the middle of a file goes on to padding, or to another file or repository.
-_FILL_ENDS = {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"}
-_FILL_ENDS |= {"<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"}
-_FILL_MARKERS = {
-    spelling.format(part)
-    for spelling in ("<|fim_{}|>", "<fim-{}>", "<fim_{}>")
-    for part in ("prefix", "suffix", "middle")
-}
+FILL_ENDS = {"<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "<|file_sep|>"}
+FILL_ENDS |= {"<|fim_repo|>", "<|repo_name|>", "<fim-repo>", "<REPO>", "<reponame>"}
+# The tokens before the prefix, before the suffix and before the middle.
+FILL_MARKERS = [
+    tuple(spelling.format(part) for part in ("prefix", "suffix", "middle"))
+    for spelling in ("<|fim_{}|>", "<fim_{}>", "<fim-{}>")
+]
 # No tokenizer learns such a piece from text, because each splits letters from punctuation.
 _MARKER = re.compile(r"</?s>|<[|/]?[a-z_]{3,}\|?>|<[|｜][\w▁]+[|｜]>|\[/?[A-Z_]{3,}\]")
 
@@ -37,7 +38,7 @@ class TokenType(IntEnum):
 
 def end_texts(kind: str) -> set[str]:
     """The tokens that end an answer, whichever ids the file's keys name."""
-    return _TEXT_ENDS | _FILL_ENDS | ({"<|tool_response>"} if kind == "gemma4" else set())
+    return _TEXT_ENDS | FILL_ENDS | ({"<|tool_response>"} if kind == "gemma4" else set())
 
 
 def repaired(
@@ -52,7 +53,7 @@ def repaired(
 
     With `newlines`, runs of line feeds are kept whole too, as mmBERT's own tokenizer keeps them.
     """
-    control = {*_TEXT_ENDS, *_FILL_ENDS, *_FILL_MARKERS, *TURN_MARKERS}
+    control = {*_TEXT_ENDS, *FILL_ENDS, *chain(*FILL_MARKERS), *TURN_MARKERS}
     control.update(filter(_MARKER.fullmatch, (tokens[token] for token in roles.values())))
     whole = {marker for source in templates for marker in _MARKER.findall(str(source))}
     if newlines:

@@ -87,6 +87,17 @@ class CallScanner(Scanner):
             self.write("{}")
         self.end()
 
+    def bracket_after_name(self) -> Reading[str]:
+        """The bracket that follows, if a tool's name comes next. The scanner does not move."""
+        start = self.at
+        try:
+            yield from self.name()
+            return (yield from self.skips("(")) or (yield from self.takes("{"))
+        except ValueError:
+            return ""
+        finally:
+            self.at = start
+
     def begin(self, name: str) -> Tool:
         if name not in self.tools:
             raise ValueError("not a tool")

@@ -33,13 +33,8 @@ def _has_more(scanner: CallScanner) -> Reading[bool]:
     start = scanner.at
     yield from scanner.takes(",", ";")
     yield from scanner.takes("[")
-    name_at = scanner.at
-    try:
-        yield from scanner.name()
-        has_more = bool((yield from scanner.skips("(")))
-    except ValueError:
-        has_more = False
-    scanner.at = name_at if has_more else start
+    if not (has_more := (yield from scanner.bracket_after_name()) == "("):
+        scanner.at = start
     return has_more
 
 

@@ -63,7 +63,7 @@ def _body(scanner: CallScanner, form: CallFormat) -> Reading[None]:
     parse = form.parse
     if (yield from scanner.peek()) == "{":
         parse = read_objects
-    elif is_list or (after := (yield from _after_name(scanner))) == "(":
+    elif is_list or (after := (yield from scanner.bracket_after_name())) == "(":
         parse = read_python
     elif after == "{" and scanner.has_opener:
         parse = name_then_object
@@ -71,15 +71,3 @@ def _body(scanner: CallScanner, form: CallFormat) -> Reading[None]:
         parse = read_functions
     scanner.at = start
     yield from parse(scanner)
-
-
-def _after_name(scanner: CallScanner) -> Reading[str]:
-    """The bracket that follows, if a tool's name comes next. The scanner does not move."""
-    start = scanner.at
-    try:
-        yield from scanner.name()
-        return (yield from scanner.skips("(")) or (yield from scanner.takes("{"))
-    except ValueError:
-        return ""
-    finally:
-        scanner.at = start
