@@ -54,6 +54,11 @@ def test_a_warning_is_a_header_and_one_log_line_or_under_strict_a_400(
     assert named in error_of(strict.http.post(path, json=BODIES[path] | fields), 400)["message"]
 
 
+def test_unknown_fields_do_not_hide_one_that_is_refused(served):
+    body = GOOD[RESPONSES] | dict.fromkeys(map(str, range(20)), 1) | {"conversation": "conv_1"}
+    assert error_of(served.http.post(RESPONSES, json=body), 400)["param"] == "conversation"
+
+
 def test_any_number_of_unknown_fields_makes_a_small_header(served):
     unknown = {f"{number}{'x' * 200}": 1 for number in range(5000)}
     assert len(served.http.post(TEXT, json=GOOD[TEXT] | unknown).headers[HEADER]) < 4000

@@ -66,16 +66,14 @@ class Fields(BaseModel):
         if not isinstance(data, dict):
             return data
         fields, known = cls.translated(dict(data)), cls.model_fields
-        others = (
-            name
-            for name, value in fields.items()
-            if name not in known
-            and name not in cls.inert
-            and value not in (None, *cls.neutral.get(name, ()))
-        )
-        for name in islice(others, MAX_WARNINGS):
-            if name in cls.refused:
-                raise InvalidRequest(f"{name} is not supported; {cls.refused[name]}", param=name)
+
+        def is_in_use(name: str) -> bool:
+            return fields.get(name) not in (None, *cls.neutral.get(name, ()))
+
+        for name in filter(is_in_use, cls.refused):
+            raise InvalidRequest(f"{name} is not supported; {cls.refused[name]}", param=name)
+        others = (name for name in fields if name not in known and name not in cls.inert)
+        for name in islice(filter(is_in_use, others), MAX_WARNINGS):
             cause = "supported" if name in cls.neutral else "known"
             warn(f"the field {name:.64} is not {cause}, and has no effect", name[:64])
         return {name: _whole(value) for name, value in fields.items() if name in known}
