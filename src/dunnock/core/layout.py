@@ -10,7 +10,7 @@ from dunnock.core.executor import PAGE_TOKENS, ring_pages
 from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.errors import ContextBuilderError, InvalidRequest
 from dunnock.models.network import Network, Stateful
-from dunnock.models.ops import Convolution, DeltaRule, Heads
+from dunnock.models.ops import Convolution, Heads, Recurrence
 
 _FLOAT = np.dtype("<f4")
 _BYTE = np.dtype("u1")
@@ -52,7 +52,7 @@ class Layout:
             if isinstance(layer, Heads):
                 tokens = PAGE_TOKENS * ring_pages(layer.window or 0, step_tokens, longest)
                 total += self._cache(layer, tokens).nbytes
-            elif isinstance(layer, DeltaRule):
+            elif isinstance(layer, Recurrence):
                 draft = 4 * layer.count * (2 * layer.key_size + layer.value_size)
                 total += self._state(layer, longest).nbytes + (MOST_DRAFTS + 1) * draft
             else:

@@ -59,6 +59,7 @@ _FORMATS = {
     "F8_E4M3": _BlockFormat(43, 1, 1),
     "Q2_0_G128": _BlockFormat(142, 128, 34),  # PrismML's PQ2_0; its first files call it type 42
     "TQ2_0_G128": _BlockFormat(42, 128, 34),
+    "PTQ1_0": _BlockFormat(143, 128, 28),  # PrismML's TQ1_0, with half as many values in a block
 }
 # Safetensors types with no GGUF name, and their bytes. Checkpoints hold masks and ids in them.
 _OTHER_SIZES = {"BOOL": 1, "U8": 1, "U16": 2, "U32": 4, "U64": 8, "F8_E5M2": 1}
@@ -144,6 +145,18 @@ def _levels(codes: Bytes, levels: tuple[int, ...]) -> Floats:
     return table.take(codes, axis=0).reshape(len(codes), codes.shape[1] * 8 // bits)
 
 
+def _trits(codes: Bytes, digits: int) -> Floats:
+    """Each byte is a fraction of 256 in base 3. The first digit of every byte comes first."""
+    shifted = codes[:, None] * 3 ** np.arange(digits, dtype=np.uint8)[:, None]  # which wraps
+    trits = shifted.astype(np.int16) * 3 // 256 - 1
+    return trits.reshape(len(codes), digits * codes.shape[1]).astype(np.float32)
+
+
+def _decode_ptq1_0(blocks: Bytes) -> Floats:
+    runs = _trits(blocks[:, :16], 5), _trits(blocks[:, 16:24], 5), _trits(blocks[:, 24:26], 4)
+    return _scales(blocks[:, 26:]) * np.hstack(runs)
+
+
 def _e4m3_values() -> Floats:
     """What each byte means: a sign, an exponent of four bits with a bias of 7, and a fraction."""
     exponents, fractions = np.divmod(np.arange(128), 8)
@@ -160,6 +173,7 @@ _DECODERS: dict[str, Callable[[Bytes], Floats]] = {
     "Q2_0": lambda b: _scales(b[:, :2]) * _levels(b[:, 2:], (-1, 0, 1, 2)),
     "Q2_0_G128": lambda b: _scales(b[:, :2]) * _levels(b[:, 2:], (-1, 0, 1, 2)),
     "TQ2_0_G128": lambda b: _scales(b[:, 32:]) * _levels(b[:, :32], (-1, 0, 1, 0)),
+    "PTQ1_0": _decode_ptq1_0,
 }
 
 

@@ -8,11 +8,14 @@ from dunnock.models.ops import (
     Activation,
     Convolution,
     DeltaRule,
+    Experts,
+    Hadamard,
     Heads,
     Index,
     Linear,
     Norm,
     Ops,
+    StateSpace,
     T,
 )
 
@@ -77,16 +80,51 @@ class DeltaNet:
 
 
 @dataclass(frozen=True)
+class Mamba:
+    gate: Linear
+    input: Linear  # values, keys and queries
+    decay: Linear
+    convolution: Convolution
+    space: StateSpace
+    norm: Norm
+    output: Linear
+
+    def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
+        gate, x, decays = (ops.linear(x, linear) for linear in (self.gate, self.input, self.decay))
+        x = ops.scan(ops.convolve(x, self.convolution), decays, self.space)
+        x = ops.norm(ops.activate(gate, "silu", times=x), self.norm)
+        return ops.linear(x, self.output, residual)
+
+
+@dataclass(frozen=True)
 class Mlp:
     gate: Linear | None
     up: Linear
     down: Linear
     activation: Activation
+    share: Linear | None = None  # has one output, whose sigmoid multiplies the input of `down`
 
     def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
         active = ops.linear(x, self.gate or self.up)
         times = ops.linear(x, self.up) if self.gate else None
-        return ops.linear(ops.activate(active, self.activation, times), self.down, residual)
+        inner = ops.activate(active, self.activation, times)
+        if self.share:
+            inner = ops.activate(ops.linear(x, self.share), "sigmoid", times=inner)
+        return ops.linear(inner, self.down, residual)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A mixture of experts, with or without one that all tokens share."""
+
+    router: Linear
+    experts: Experts
+    shared: Mlp | None = None
+
+    def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
+        if self.shared:
+            residual = self.shared(ops, x, residual)
+        return ops.experts(x, ops.linear(x, self.router), self.experts, residual)
 
 
 @dataclass(frozen=True)
@@ -123,9 +161,11 @@ class Embedding:
     scale: float = 1.0
     added: tuple[tuple[Tensor, Index], ...] = ()
     norm: Norm | None = None
+    rotation: Hadamard | None = None  # undoes the one in which `tokens` are stored
 
     def __call__(self, ops: Ops[T]) -> T:
-        x = _scaled(ops, ops.embed(self.tokens, "tokens"), self.scale)
+        x = ops.embed(self.tokens, "tokens")
+        x = _scaled(ops, ops.hadamard(x, self.rotation) if self.rotation else x, self.scale)
         for table, index in self.added:
             x = ops.add(x, ops.embed(table, index))
         return _normed(ops, x, self.norm)

@@ -9,10 +9,10 @@ import numpy as np
 
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.classifier import Classifier, Dense
-from dunnock.models.ops import Convolution, DeltaRule, Heads, Linear, Ops, T
+from dunnock.models.ops import Convolution, Experts, Heads, Linear, Ops, Recurrence, T
 
 Part = TypeVar("Part")
-Stateful = Heads | Convolution | DeltaRule
+Stateful = Heads | Convolution | Recurrence
 
 
 class Backbone(Protocol):
@@ -48,7 +48,7 @@ class Network:
     def states(self) -> tuple[Stateful, ...]:
         """The layers that keep a bounded state for each sequence. Dumps rely on this order."""
         windowed = (heads for heads in self._caching if heads.window is not None)
-        return (*windowed, *self.parts(Convolution), *self.parts(DeltaRule))
+        return (*windowed, *self.parts(Convolution), *self.parts(Recurrence))
 
     @property
     def _caching(self) -> list[Heads]:
@@ -79,6 +79,15 @@ class Network:
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
         return self.parts(Tensor)
+
+    @property
+    def active_parameters(self) -> int:
+        """The values in all matrices, less those of the experts that a token does not use."""
+        total = sum(tensor.rows * tensor.columns for tensor in self.tensors)
+        for experts in self.parts(Experts):
+            _, width, inner = experts.down.weight.shape
+            total -= 3 * width * inner * (experts.count - experts.routing.active)
+        return total
 
     def parts(self, kind: type[Part]) -> tuple[Part, ...]:
         """Each distinct `kind` of object in the network, in order."""

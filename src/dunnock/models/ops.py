@@ -21,11 +21,29 @@ Index = Literal["tokens", "positions", "token_types", "ranks"]
 
 
 @dataclass(frozen=True, eq=False)
+class Hadamard:
+    """Multiplies each run of `block` columns by Sylvester's Hadamard matrix, over sqrt(block).
+
+    `signs` multiply the columns before that, or if `inverse`, after it. Layers that rotate alike
+    share one object.
+    """
+
+    block: int  # a power of two, at least 32, that divides the width
+    signs: Floats  # [width], each 1 or -1
+    inverse: bool = False
+
+
+@dataclass(frozen=True, eq=False)
 class Linear:
-    """`x @ weight.T + bias`"""
+    """`scale * (rotation(x) @ weight.T) + bias`
+
+    In `Experts`, each of the three has one more axis in front, with an entry for each expert.
+    """
 
     weight: Tensor  # [outputs, inputs]
     bias: Floats | None = None  # [outputs]
+    scale: Floats | None = None  # one number: of shape [1], or in `Experts`, [count]
+    rotation: Hadamard | None = None  # never in `Experts`
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +97,7 @@ class Heads:
     # `reach + clip(key position - query position, -reach, reach)`.
     distance_bias: Floats | None = None
     score_cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`, before a bias
+    sinks: Floats | None = None  # [count]: one more score in a head's softmax, with a value of 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,16 +113,11 @@ class Convolution:
 
 
 @dataclass(frozen=True, eq=False)
-class DeltaRule:
-    """Gated DeltaNet. A sequence's state is `S`, [count, key_size, value_size], at first 0.
+class Recurrence:
+    """Linear attention. A sequence's state is `S`, [count, key_size, value_size], at first 0.
 
-    Head `h` reads query and key head `h // (count // key_count)`, or if `tiled`, `h % key_count`.
-    For each token, with q and k divided by `sqrt(their sum of squares + 1e-6)`, and q by
-    `sqrt(key_size)` too:
-
-        S *= exp(rate * softplus(decay + decay_bias))
-        S += outer(k, sigmoid(strength) * (v - k @ S))
-        output = norm(q @ S)
+    Head `h` reads query and key head `h // (count // key_count)`. Each token has a time step for
+    each head, `softplus(decay + decay_bias)`, and begins with `S *= exp(rate * step)`.
     """
 
     count: int
@@ -112,8 +126,69 @@ class DeltaRule:
     value_size: int
     rates: Floats  # [count], negative
     decay_bias: Floats  # [count]
+
+
+@dataclass(frozen=True, eq=False)
+class DeltaRule(Recurrence):
+    """Gated DeltaNet. With q and k divided by `sqrt(their sum of squares + 1e-6)`, and q by
+    `sqrt(key_size)` too:
+
+        S += outer(k, sigmoid(strength) * (v - k @ S))
+        output = norm(q @ S)
+    """
+
     norm: Norm  # over one head's output
-    tiled: bool = False
+    tiled: bool = False  # head `h` reads query and key head `h % key_count` instead
+
+
+@dataclass(frozen=True, eq=False)
+class StateSpace(Recurrence):
+    """Mamba-2, whose x, B and C are the values, keys and queries here:
+
+    S += outer(k, step * v)
+    output = q @ S + skip * v
+    """
+
+    skips: Floats  # [count]
+
+
+@dataclass(frozen=True, eq=False)
+class Routing:
+    """How a router's logits choose a token's experts, and weigh them.
+
+    Scores are the logits' softmax or sigmoid. The `active` experts with the largest score plus
+    bias are chosen, and of two equals the first. Their weights are their scores, times `scale`.
+    """
+
+    active: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"
+    normalized: bool = True  # the weights are first divided by their sum plus `epsilon`
+    epsilon: float = 0.0
+    bias: Floats | None = None  # [experts]
+    scale: float = 1.0
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu:
+    """`g * sigmoid(slope * g) * (clip(up, -limit, limit) + 1)`, with `g = min(gate, limit)`"""
+
+    slope: float
+    limit: float
+
+
+@dataclass(frozen=True, eq=False)
+class Experts:
+    """Gated MLPs, of which each token uses a few: `down(activation(gate(x)) * up(x))`."""
+
+    gate: Linear  # [count, inner, width]
+    up: Linear  # the same
+    down: Linear  # [count, width, inner]
+    activation: Activation | ClampedSwiglu
+    routing: Routing
+
+    @property
+    def count(self) -> int:
+        return self.down.weight.shape[0]
 
 
 class Ops(Protocol[T]):
@@ -131,7 +206,12 @@ class Ops(Protocol[T]):
         """The matmul, plus `residual`."""
 
     def activate(self, x: T, activation: Activation, times: T | None = None) -> T:
-        """`activation(x)`, multiplied by `times`."""
+        """`activation(x)`, multiplied by `times`. An `x` of one column meets all of theirs."""
+
+    def experts(self, x: T, logits: T, experts: Experts, residual: T | None = None) -> T:
+        """The weighted sum of the experts that the router's `logits` choose, plus `residual`."""
+
+    def hadamard(self, x: T, hadamard: Hadamard) -> T: ...
 
     def add(self, x: T, y: T) -> T: ...
 
@@ -149,6 +229,9 @@ class Ops(Protocol[T]):
 
     def delta(self, x: T, decays: T, strengths: T, rule: DeltaRule) -> T:
         """A row of `x` is all queries, all keys, then all values. The others are [count] wide."""
+
+    def scan(self, x: T, decays: T, space: StateSpace) -> T:
+        """A row of `x` is all values, all keys, then all queries. `decays` is [count] wide."""
 
     def outputs(self, x: T) -> T:
         """Only the rows that the step wants. No operation across tokens can follow this."""

@@ -10,7 +10,22 @@ import numpy as np
 from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.core.executor import Ints, Step
 from dunnock.formats.tensor import Floats, Tensor
-from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm, Rope
+from dunnock.models.ops import (
+    Activation,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Hadamard,
+    Heads,
+    Index,
+    Linear,
+    Norm,
+    Recurrence,
+    Rope,
+    Routing,
+    StateSpace,
+)
 
 _erf = np.vectorize(math.erf, otypes=[np.float32])
 
@@ -46,14 +61,37 @@ class NumpyOps:
         return y if norm.bias is None else y + norm.bias
 
     def linear(self, x: Floats, linear: Linear, residual: Floats | None = None) -> Floats:
-        y = x @ self.weights[linear.weight].T
-        if linear.bias is not None:
-            y += linear.bias
+        y = self._matmul(self.hadamard(x, linear.rotation) if linear.rotation else x, linear)
         return y if residual is None else y + residual
 
     def activate(self, x: Floats, activation: Activation, times: Floats | None = None) -> Floats:
         y = _ACTIVATIONS[activation](x)
         return y if times is None else y * times
+
+    def experts(
+        self, x: Floats, logits: Floats, experts: Experts, residual: Floats | None = None
+    ) -> Floats:
+        chosen, weights = _route(logits, experts.routing)
+        y, activation = np.zeros_like(x), experts.activation
+        for expert in np.unique(chosen):
+            rows, ranks = np.nonzero(chosen == expert)
+            gate, up = (self._matmul(x[rows], m, expert) for m in (experts.gate, experts.up))
+            if isinstance(activation, ClampedSwiglu):
+                gate, limit = np.minimum(gate, activation.limit), activation.limit
+                times = gate * (np.clip(up, -limit, limit) + 1)
+                inner = self.activate(activation.slope * gate, "sigmoid", times)
+            else:
+                inner = self.activate(gate, activation, up)
+            y[rows] += weights[rows, ranks, None] * self._matmul(inner, experts.down, expert)
+        return y if residual is None else y + residual
+
+    def hadamard(self, x: Floats, hadamard: Hadamard) -> Floats:
+        indexes = np.arange(hadamard.block)
+        matrix = np.where(np.bitwise_count(indexes & indexes[:, None]) % 2, -1, 1)
+        matrix = (matrix / math.sqrt(hadamard.block)).astype(np.float32)
+        x = x if hadamard.inverse else x * hadamard.signs
+        y: Floats = (x.reshape(-1, hadamard.block) @ matrix).reshape(x.shape)
+        return y * hadamard.signs if hadamard.inverse else y
 
     def add(self, x: Floats, y: Floats) -> Floats:
         return x + y
@@ -110,13 +148,37 @@ class NumpyOps:
             self.memory.states[rule, self.step.slots[sequence]] = state
         return self.norm(y, rule.norm).reshape(len(x), -1)
 
+    def scan(self, x: Floats, decays: Floats, space: StateSpace) -> Floats:
+        split, group = space.count * space.value_size, space.count // space.key_count
+        values = x[:, :split].reshape(len(x), space.count, 1, space.value_size)
+        both = x[:, split:].reshape(len(x), 2, space.key_count, 1, space.key_size)
+        keys, queries = np.repeat(both, group, axis=2).swapaxes(0, 1)
+        steps = np.logaddexp(0, decays + space.decay_bias)[..., None, None]
+        kept = np.exp(space.rates[:, None, None] * steps)
+        y: Floats = values * space.skips[:, None, None]
+        for sequence, rows in self._sequences():
+            state = self._state(space, sequence, space.count, space.key_size, space.value_size)
+            for t in range(rows.start, rows.stop):
+                state = state * kept[t] + keys[t].swapaxes(1, 2) * (steps[t] * values[t])
+                y[t] += queries[t] @ state
+            self.memory.states[space, self.step.slots[sequence]] = state
+        return y.reshape(len(x), -1)
+
     def outputs(self, x: Floats) -> Floats:
         return x[self.step.outputs]
+
+    def _matmul(self, x: Floats, linear: Linear, *expert: int) -> Floats:
+        y: Floats = x @ self.weights[linear.weight][expert].T
+        if linear.scale is not None:
+            y *= linear.scale[expert]
+        if linear.bias is not None:
+            y += linear.bias[expert]
+        return y
 
     def _sequences(self) -> Iterator[tuple[int, slice]]:
         return enumerate(slice(start, stop) for start, stop in pairwise(self.step.offsets))
 
-    def _state(self, layer: Convolution | DeltaRule, sequence: int, *shape: int) -> Floats:
+    def _state(self, layer: Convolution | Recurrence, sequence: int, *shape: int) -> Floats:
         if self.step.positions[self.step.offsets[sequence]] == 0:
             return np.zeros(shape, np.float32)
         return self.memory.states[layer, self.step.slots[sequence]]
@@ -145,6 +207,23 @@ class NumpyOps:
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
+def _route(logits: Floats, routing: Routing) -> tuple[np.ndarray, Floats]:
+    """Each token's experts and their weights, both [tokens, active]."""
+    scores = _softmax(logits) if routing.scores == "softmax" else _ACTIVATIONS["sigmoid"](logits)
+    merits = logits if routing.bias is None else scores + routing.bias
+    chosen = np.argsort(-merits, axis=1, kind="stable")[:, : routing.active]
+    weights = np.take_along_axis(scores, chosen, axis=1)
+    if routing.normalized:
+        weights /= weights.sum(axis=1, keepdims=True) + routing.epsilon
+    return chosen, weights * np.float32(routing.scale)
+
+
+def _softmax(x: Floats) -> Floats:
+    shares: Floats = np.exp(x - x.max(axis=-1, keepdims=True))
+    shares /= shares.sum(axis=-1, keepdims=True)
+    return shares
+
+
 def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Floats:
     """One sequence's attention. `seen` holds its keys and values up to its last position."""
     keys, values = np.repeat(seen, heads.count // heads.kv_count, axis=2).transpose(1, 2, 0, 3)
@@ -160,7 +239,8 @@ def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Flo
         scores[:, distance > 0] = -np.inf
     if heads.window is not None:
         scores[:, np.abs(distance) >= heads.window] = -np.inf
-    shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
-    shares /= shares.sum(axis=-1, keepdims=True)
+    if heads.sinks is not None:
+        scores = np.insert(scores, len(seen), heads.sinks[:, None], axis=-1)
+    shares = _softmax(scores)[..., : len(seen)]
     mixed: Floats = (shares @ values).transpose(1, 0, 2)
     return mixed

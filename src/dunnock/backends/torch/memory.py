@@ -12,7 +12,7 @@ import torch
 from dunnock.backends.torch.device import Device
 from dunnock.core.executor import PAGE_TOKENS, Capacity, ring_pages
 from dunnock.models.network import Network
-from dunnock.models.ops import Convolution, DeltaRule, Heads
+from dunnock.models.ops import Convolution, Heads, Recurrence
 
 Q8_BLOCK = 32
 LARGEST_HALF = 65504.0
@@ -82,12 +82,12 @@ class TorchMemory:
             return Cache(device.empty(*shape, heads.size, dtype=dtype), scales, ring)
 
         self.caches = {h: cache(h, (capacity.pages + 1) * PAGE_TOKENS) for h in network.caches}
-        self.states: dict[Convolution | DeltaRule, torch.Tensor] = {}  # float32 [slots, ...]
+        self.states: dict[Convolution | Recurrence, torch.Tensor] = {}  # float32 [slots, ...]
         for layer in network.states:
             if isinstance(layer, Convolution):
                 taps, width = layer.weight.shape
                 self.states[layer] = device.empty(slots, taps - 1, width)
-            elif isinstance(layer, DeltaRule):
+            elif isinstance(layer, Recurrence):
                 shape = (layer.count, layer.key_size, layer.value_size)
                 self.states[layer] = device.empty(slots, *shape)
             else:
