@@ -9,8 +9,7 @@ import pytest
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import ISAS, Isa, supported
 from dunnock.backends.cpu.jit.trace import I32
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS
-from dunnock.backends.cpu.weights import PackedWeights
+from dunnock.backends.cpu.weights import LAYOUTS, PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.formats import quants
@@ -19,7 +18,7 @@ from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 
 # Between them, these types use every micro-kernel and every size of unit.
-ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0")
+ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0", "IQ2_S")
 
 
 @dataclass(frozen=True)
@@ -88,14 +87,23 @@ def random_tensor(random, kind, rows, columns):
         return Tensor.of(kind, whole_words(random, rows, columns) / 4096).converted(kind)
     values, size = quants.block_size(kind)
     blocks = random.integers(0, 256, (rows, columns // values, size), np.uint8)
+    set_scales(blocks, kind, lambda: normal(random, rows, columns // values, 1))
+    stored = blocks.reshape(rows, -1)
+    return Tensor(kind, kind, (rows, columns), lambda start, stop: stored[start:stop])
+
+
+def set_scales(blocks, kind, draw):
+    """Give the scales that could be infinite, or too large to sum, the values of `draw()`."""
     offset = 0
     for field in LAYOUTS[kind].fields:
         if field.name in ("d", "dmin", "m"):
-            scales = normal(random, rows, columns // values, 1).astype(np.float16)
-            blocks[..., offset : offset + 2] = scales.view(np.uint8)
+            blocks[..., offset : offset + 2] = np.float16(draw()).view(np.uint8)
         offset += field.size
-    stored = blocks.reshape(rows, -1)
-    return Tensor(kind, kind, (rows, columns), lambda start, stop: stored[start:stop])
+    if kind == "MXFP4":
+        blocks[..., :1] = np.float32(draw()).view(np.uint32) >> 23
+    elif kind == "IQ1_M":
+        nibbles = np.float16(draw()).view(np.uint16) >> np.arange(0, 16, 4) & 15
+        blocks[..., 49::2] = blocks[..., 49::2] & 15 | nibbles << 4
 
 
 @dataclass(frozen=True)

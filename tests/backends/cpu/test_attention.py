@@ -29,6 +29,7 @@ CAUSAL = {
         2, 1, 32, query_scales=np.linspace(1, 2, 1024), value_norm=Norm(np.ones(32, "f4"), 0.1)
     ),
     "capped": heads(2, 1, 16, window=70, score_cap=1.5),
+    "sinks": heads(6, 2, 8, sinks=np.float32([0, 3, -3, 6, 120, -120])),
     "window of one": heads(2, 2, 8, window=1),
 }
 BIDIRECTIONAL = {

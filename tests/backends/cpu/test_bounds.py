@@ -25,12 +25,11 @@ from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
 from dunnock.backends.cpu.kernels.attention import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, WorkerLoop
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
 from dunnock.backends.cpu.kernels.top_k import MOST_TOP_K
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
 from dunnock.backends.cpu.pool import ThreadPool
-from dunnock.backends.cpu.weights import PackedWeights
+from dunnock.backends.cpu.weights import LAYOUTS, PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.formats import quants
 from dunnock.models.ops import Linear, Norm
@@ -45,7 +44,9 @@ from tests.backends.cpu.harness import (
     run,
 )
 from tests.backends.cpu.test_attention import BIDIRECTIONAL, CAUSAL, heads
+from tests.backends.cpu.test_experts import NETWORKS as MIXTURES
 from tests.backends.cpu.test_recurrent import NETWORKS as RECURRENT
+from tests.backends.cpu.test_rows import rotated
 from tests.backends.cpu.test_shortlist import as_logits
 from tests.contexts import feed, new_context, random_tokens
 from tests.tiny import tiny_model
@@ -183,6 +184,7 @@ def rows(width, isa):
         for norm in norms:
             x = ops.add(ops.norm(x, norm), ops.scale(x, 0.5))
         x = ops.activate(ops.activate(x, "gelu"), "silu", times=x)
+        x = ops.activate(ops.columns(x, 0, 1), "sigmoid", times=x)
         return ops.columns(x, width - 1, width)
 
     def multiplied(ops, x, whole, last):
@@ -228,6 +230,10 @@ def recurrence(net, isa):
     return drafted + fed(program, ([1], None), ([2, 1, 35], None), ([5, 5], 2))
 
 
+def experts(net, isa):
+    return fed(cpu(net, isa), ([1], None), ([5], None), ([145], None))
+
+
 def ceilings(isa):
     launches = [(ReadMemory(isa), {"memory": np.zeros(READ_BYTES, np.uint8)})]
     launches += [
@@ -266,6 +272,8 @@ def cases(isa, folder):
         layer = heads(4, 2, 96, pairs=0, window=window)
         found[f"q8_0 cache, window {window}"] = partial(attention, layer, isa, "q8_0")
     found |= {name: partial(recurrence, net, isa) for name, net in RECURRENT.items()}
+    found |= {name: partial(experts, net, isa) for name, net in MIXTURES.items()}
+    found["rotations"] = lambda: fed(cpu(rotated(64, 192), isa), ([1], None), ([9], None))
     found |= {"split spans": partial(split_spans, isa), "ceilings": partial(ceilings, isa)}
     found["shortlists"] = partial(shortlists, isa)
     if isa == supported()[0]:

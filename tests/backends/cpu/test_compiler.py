@@ -16,11 +16,13 @@ from dunnock.backends.cpu.jit.trace import I32, Address, Out, Value, constant
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, WorkerLoop
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Int16
+from dunnock.backends.cpu.kernels.experts import ChooseExperts, SortChoices
+from dunnock.backends.cpu.kernels.layouts import Int16
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
-from dunnock.backends.cpu.kernels.recurrent import CausalConv, GatedDelta
-from dunnock.backends.cpu.kernels.rows import MapRows
+from dunnock.backends.cpu.kernels.recurrent import CausalConv, LinearAttention
+from dunnock.backends.cpu.kernels.rows import Embed, MapRows
 from dunnock.backends.cpu.plan import Launch, Plan
+from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.errors import UnsupportedModel
 from tests.tiny import tiny_model
 
@@ -60,7 +62,10 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
         Replay(isa),
         WorkerLoop(isa),
         CausalConv(isa, 4, "silu"),
-        GatedDelta(isa, 128, 128, False, True),
+        LinearAttention(isa, 128, 128, True, False, True),
+        ChooseExperts(isa, 256, 8, "softmax", True, 0.0, 1.0),
+        SortChoices(isa, 256, 8, 144),
+        Embed(LAYOUTS["IQ3_S"], 32, 2),
     ]
     for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
         micro = microkernel_for(isa, layout, exact=False)

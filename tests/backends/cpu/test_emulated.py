@@ -38,7 +38,7 @@ print(pool.shared_pool()._board[pool.Board.YIELD_TICKS] / rate.value)
 MATMULS = "test_matmul.py::test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size"
 RECURRENCES = "test_recurrent.py::test_recurrences_match_the_reference_however_they_are_fed"
 KERNEL_TESTS = [
-    *(f"{MATMULS}[{kind}-neon]" for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ4_NL", "BF16")),
+    *(f"{MATMULS}[{kind}-neon]" for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ4_NL", "BF16", "MXFP4")),
     "test_matmul.py::test_the_largest_codes_and_inputs_do_not_overflow[Q8_0-neon]",
     "test_matmul.py::test_the_largest_codes_and_inputs_do_not_overflow[Q4_K-neon]",
     "test_attention.py::test_causal_attention_matches_the_reference_however_it_is_fed[smallest-neon]",

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from dunnock.backends.cpu.jit.isa import ISAS, supported
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, Quantized
+from dunnock.backends.cpu.kernels.layouts import Quantized
+from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.ops import Linear
@@ -16,6 +17,7 @@ from tests.backends.cpu.harness import (
     random_tensor,
     run,
     runnable,
+    set_scales,
     whole_numbers,
     whole_words,
 )
@@ -56,20 +58,29 @@ def test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)
         np.testing.assert_array_equal(pieces, whole[:34])
 
 
+def extreme_blocks(kind):
+    """The blocks with the largest and the smallest sum, found by changing a byte at a time."""
+    size = quants.block_size(kind)[1]
+    for sign in (1, -1):
+        block = np.zeros(size, np.uint8)
+        for place in [*range(size), *range(size)]:
+            trials = np.tile(block, (256, 1))
+            trials[:, place] = np.arange(256)
+            set_scales(trials, kind, lambda: [1])
+            block = trials[(sign * quants.decode(trials, kind).sum(axis=1)).argmax()]
+        yield block
+
+
 @pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize("kind", kinds(COMMON, QUANTIZED))
 def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     (values, size), columns = quants.block_size(kind), 256
-    # As float16 scales, these byte pairs are all finite; as codes they reach both ends.
-    fills = [(0x00, 0x00), (0xFF, 0xFF), (0x80, 0x80), (0x7F, 0x7F)]
-    stored = np.array([list(fill) * (size // 2) for fill in fills], np.uint8)
-    offset = 0
-    for field in LAYOUTS[kind].fields:
-        if field.name in ("d", "dmin", "m"):
-            stored[:, offset : offset + 2] = np.float16([1]).view(np.uint8)
-        offset += field.size
+    stored = np.repeat(np.uint8([[0x00], [0xFF], [0x80], [0x7F], [0x77]]), size, axis=1)
+    if "IQ1" <= kind < "IQ4":  # whose largest codes are somewhere in a grid
+        stored = np.vstack([stored, *extreme_blocks(kind)])
+    set_scales(stored, kind, lambda: [1])
     stored = np.tile(stored, columns // values)
-    weight = Tensor(kind, kind, (len(fills), columns), lambda i, j: stored[i:j])
+    weight = Tensor(kind, kind, (len(stored), columns), lambda i, j: stored[i:j])
     x = np.float32([[1] * columns, [-1] * columns])
     if kind == "Q1_0":  # so that bytes hold every sum of four exactly
         x *= np.arange(columns) % 4 == 0
@@ -118,10 +129,20 @@ def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
     assert not result[6].any()
 
 
-@pytest.mark.parametrize(("kind", "held"), [("TQ1_0", "TQ2_0"), ("MXFP4", "Q8_0")])
-def test_a_type_without_kernels_is_converted_with_a_notice(kind, held, caplog):
-    random = np.random.default_rng(3)
-    weight = Tensor.of("w", normal(random, 40, 256)).converted(kind)
+@pytest.mark.heavy
+@pytest.mark.parametrize("kind", QUANTIZED)
+def test_rows_of_every_type_are_looked_up_exactly_and_held_at_their_own_size(kind):
+    weight = random_tensor(np.random.default_rng(1), kind, 128, 512)
+    program = cpu(network(weight, 512, lambda ops, x, head: x, Linear(weight)), supported()[0])
+    [looked_up], values = run(program, [np.arange(128)]), weight.floats()
+    np.testing.assert_allclose(looked_up, values, atol=3e-7 * np.abs(values).max())
+    assert program.weights[weight][0].size == weight.nbytes
+
+
+def test_a_type_without_kernels_is_converted_with_a_notice(caplog):
+    random, kind, held = np.random.default_rng(3), "TQ2_0_G128", "Q2_0"
+    stored = random.integers(0, 64, (40, 2 * 34), np.uint8)
+    weight = Tensor("w", kind, (40, 256), lambda start, stop: stored[start:stop])
     x = whole_numbers(random, 5, 256)
     [result] = run(cpu(matmul_network(x, weight), supported()[0]), [np.arange(5)])
     expected = x @ weight.floats().T

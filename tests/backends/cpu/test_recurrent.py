@@ -3,7 +3,7 @@ import pytest
 
 from dunnock.backends.cpu.jit.isa import supported
 from dunnock.backends.reference.executor import ReferenceProgram
-from dunnock.models.ops import Convolution, DeltaRule, Heads, Norm
+from dunnock.models.ops import Convolution, DeltaRule, Heads, Norm, StateSpace
 from tests.backends.cpu.harness import attention_network, cpu, isas, network, normal, run, spoiled
 
 SEQUENCES = [np.arange(100), np.arange(100, 101), np.arange(110, 150)]
@@ -27,11 +27,23 @@ def delta(count, key_count, key_size, value_size):
     return network(normal(random, 150, width), count * value_size, body, rule)
 
 
+def state_space(count, key_count, key_size, value_size):
+    random, width = np.random.default_rng(0), 2 * key_count * key_size + count * value_size
+    rates, others = -np.exp(normal(random, count) - 2), normal(random, 2, count)
+    space = StateSpace(count, key_count, key_size, value_size, rates, *others)
+
+    def body(ops, x, space):
+        return ops.scan(x, ops.scale(ops.columns(x, 1, 1 + count), 8.0), space)
+
+    return network(normal(random, 150, width) / 3, count * value_size, body, space)
+
+
 NETWORKS = {
     "short convolution": convolution(3, 70, "identity"),
     "wide convolution": convolution(4, 1100, "silu"),
     "delta": delta(2, 2, 128, 128),
     "grouped delta": delta(6, 2, 8, 24),
+    "state space": state_space(6, 2, 16, 72),
 }
 
 

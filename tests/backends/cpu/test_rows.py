@@ -3,7 +3,7 @@ import pytest
 
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.formats.tensor import Tensor
-from dunnock.models.ops import Heads, Norm
+from dunnock.models.ops import Hadamard, Heads, Linear, Norm
 from tests.backends.cpu.harness import cpu, isas, network, normal, run
 
 
@@ -37,6 +37,38 @@ def test_norms(width, centered, isa):
     x = (normal(random, 9, width) + 2) * np.float32(10.0 ** np.arange(-3, 6))[:, None]
     norm = Norm(normal(random, width), 1e-5, normal(random, width) if centered else None, centered)
     agree(network(x, width, lambda ops, x: ops.norm(x, norm)), isa, 9, atol=1e-5)
+
+
+def rotated(block, width):
+    """An inverse rotation, and then two scaled matmuls that share a forward one."""
+    random = np.random.default_rng(0)
+    back, forth = (Hadamard(block, np.sign(normal(random, width)), x) for x in (True, False))
+    weights = [Tensor.of("w", normal(random, 5, width) / width**0.5) for _ in range(2)]
+    linears = [Linear(w, normal(random, 5), normal(random, 1), forth) for w in weights]
+
+    def body(ops, x, first, second):
+        x = ops.hadamard(x, back)
+        return ops.linear(x, first, ops.linear(x, second))
+
+    return network(normal(random, 9, width), 5, body, *linears)
+
+
+@pytest.mark.parametrize("isa", isas(quick=()))
+@pytest.mark.parametrize(("block", "width"), [(32, 96), (1024, 2048)])
+def test_rotations_and_scales(block, width, isa):
+    net = rotated(block, width)
+    [result], [expected] = (
+        run(p, [np.arange(9)]) for p in (cpu(net, isa, exact=True), ReferenceProgram(net))
+    )
+    np.testing.assert_allclose(result, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("isa", isas(quick=()))
+def test_one_column_gates_a_whole_row(isa):
+    def body(ops, x):
+        return ops.activate(ops.columns(x, 7, 8), "sigmoid", times=x)
+
+    agree(network(normal(np.random.default_rng(0), 9, 300), 300, body), isa, 9, atol=1e-6)
 
 
 @pytest.mark.parametrize("isa", isas())

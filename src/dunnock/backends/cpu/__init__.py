@@ -7,7 +7,7 @@ from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged import load_paged, require_memory
 from dunnock.errors import UnsupportedModel
 from dunnock.models.network import Network
-from dunnock.models.ops import DeltaRule, Heads
+from dunnock.models.ops import Heads, Recurrence
 
 
 def load(source: Source, config: ModelConfig) -> Model:
@@ -15,7 +15,7 @@ def load(source: Source, config: ModelConfig) -> Model:
 
     def check(network: Network) -> None:
         sizes = [heads.size for heads in network.parts(Heads)]
-        sizes += [n for rule in network.parts(DeltaRule) for n in (rule.key_size, rule.value_size)]
+        sizes += [n for rule in network.parts(Recurrence) for n in (rule.key_size, rule.value_size)]
         if odd := [size for size in sizes if size % 8]:
             raise UnsupportedModel(
                 f"the cpu backend needs a head size that is a multiple of 8, not {odd[0]}"

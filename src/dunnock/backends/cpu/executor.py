@@ -41,7 +41,7 @@ class CpuExecutor:
         network = self._network = program.network
         self._memory = CpuMemory(network, capacity, program.weights.isa)
         self._inputs = StepInputs(network, capacity, self._memory)
-        self._token_work = sum(tensor.rows * tensor.columns for tensor in network.tensors)
+        self._token_work = network.active_parameters
         self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
 
         recorder = Recorder(program.weights, capacity, self._inputs, self._memory)

@@ -9,13 +9,13 @@ from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache
 from dunnock.backends.cpu.kernels.layouts import SLICE
-from dunnock.backends.cpu.kernels.recurrent import JOURNAL_TOKENS, GatedDelta, ring_rows
+from dunnock.backends.cpu.kernels.recurrent import JOURNAL_TOKENS, LinearAttention, ring_rows
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, ring_pages
 from dunnock.core.sequences import KvType
 from dunnock.formats.tensor import Bytes
 from dunnock.models.network import Network
-from dunnock.models.ops import Convolution, DeltaRule, Heads
+from dunnock.models.ops import Convolution, DeltaRule, Heads, Recurrence
 
 _DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
 
@@ -101,9 +101,11 @@ class CpuMemory:
 
         # A slot's recurrent states, each [slots, *shape], lie side by side, and then its journals.
         recurrent = [layer for layer in network.states if not isinstance(layer, Heads)]
-        rules = [layer for layer in recurrent if isinstance(layer, DeltaRule)]
+        rules = [layer for layer in recurrent if isinstance(layer, Recurrence)]
         shapes = [_state_shape(layer, isa) for layer in recurrent]
-        shapes += [(r.count, JOURNAL_TOKENS, delta_kernel(r, isa).entry_size // 4) for r in rules]
+        shapes += [
+            (r.count, JOURNAL_TOKENS, recurrence_kernel(r, isa).entry_size // 4) for r in rules
+        ]
         ends = np.cumsum([0, *map(np.prod, shapes)])
         self.slot_stride = 4 * int(ends[-1])
         floats = machine.allocate(capacity.sequences * self.slot_stride).view(np.float32)
@@ -153,15 +155,16 @@ class CpuMemory:
         return pages, numbers, slice(skipped, skipped + length - start)
 
 
-def delta_kernel(rule: DeltaRule, isa: Isa) -> GatedDelta:
-    return GatedDelta(isa, rule.key_size, rule.value_size, rule.norm.centered, rule.tiled)
+def recurrence_kernel(rule: Recurrence, isa: Isa) -> LinearAttention:
+    options = (True, rule.norm.centered, rule.tiled) if isinstance(rule, DeltaRule) else ()
+    return LinearAttention(isa, rule.key_size, rule.value_size, *options)
 
 
-def _state_shape(layer: Convolution | DeltaRule, isa: Isa) -> tuple[int, ...]:
+def _state_shape(layer: Convolution | Recurrence, isa: Isa) -> tuple[int, ...]:
     if isinstance(layer, Convolution):
         taps, width = layer.weight.shape
         return ring_rows(taps), ceil_div(width, SLICE) * SLICE
-    strip = delta_kernel(layer, isa).strip
+    strip = recurrence_kernel(layer, isa).strip
     return layer.count, layer.value_size // strip, layer.key_size, strip
 
 

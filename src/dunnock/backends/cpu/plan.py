@@ -53,7 +53,7 @@ class Launch:
     count: np.ndarray  # int32 [1], read at each run
     per_item: int = 1
     times: int = 1
-    matrix: PackedMatrix | None = None  # a matmul's weights, for profiles
+    matmul: tuple[PackedMatrix, np.ndarray] | None = None  # its weights and rows, for profiles
 
     @property
     def buffers(self) -> list[Buffer]:

@@ -51,10 +51,11 @@ def _observe(operations: dict[str, Operation], stage: list[Launch], seconds: flo
         operation = operations.setdefault(name, Operation())
         operation.seconds += seconds
         for launch in running:
-            if matrix := launch.matrix:
-                operation.weight_bytes += matrix.size
-                size = matrix.tensor.rows * matrix.tensor.columns
-                operation.multiply_adds += size * int(launch.count[0])
+            if launch.matmul:
+                matrix, rows = launch.matmul
+                used = min(int(launch.count[0]), matrix.count)  # each task reads one expert
+                operation.weight_bytes += matrix.size // matrix.count * used
+                operation.multiply_adds += matrix.rows * matrix.tensor.columns * int(rows[0])
 
 
 def ceilings(threads: int | None) -> dict[str, float]:

@@ -4,21 +4,36 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from dunnock import machine
 from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
 from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
+from dunnock.backends.cpu.kernels.experts import ChooseExperts, ExpertTask, SortChoices, SumExperts
 from dunnock.backends.cpu.kernels.layouts import SLICE
+from dunnock.backends.cpu.kernels.matmul import GroupedMatmul
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
 from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
-from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Embed, Function, MapRows
-from dunnock.backends.cpu.memory import CpuMemory, delta_kernel
+from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Embed, Function, HadamardTransform, MapRows
+from dunnock.backends.cpu.memory import CpuMemory, recurrence_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity
 from dunnock.formats.tensor import Floats, Tensor
-from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm
+from dunnock.models.ops import (
+    Activation,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Hadamard,
+    Heads,
+    Index,
+    Linear,
+    Norm,
+    Recurrence,
+    StateSpace,
+)
 
 _WIDEST_PANEL = 128  # rows; a matmul writes whole panels
 _UNLIMITED = 1 << 31
@@ -39,18 +54,34 @@ class LazyRows:
     count: np.ndarray  # int32 [1]
     width: int
     source: Buffer
-    stride: int  # of `source`, and of `other`
+    stride: int  # of `source`
     function: Function = "copy"
-    other: Buffer | None = None
+    other: Buffer | None = None  # stored rows of `width`
+    broadcast: bool = False  # `source` has one column
+    per_token: int = 1  # rows
     parameters: Floats | None = None
     first_column: int = 0
     gathered: np.ndarray | None = None  # int32: rows of `source`
     stored_as: dict[MicroKernel, tuple[Buffer, int]] = field(default_factory=dict)  # with strides
+    rotated: dict[Hadamard, "LazyRows"] = field(default_factory=dict)
 
     @property
     def is_stored(self) -> bool:
         whole = self.gathered is None and not self.first_column
         return self.function == "copy" and whole and self.stride == stride_of(self.width)
+
+
+@dataclass(frozen=True)
+class _Choices:
+    """The experts that a step's tokens chose in one layer, as `kernels.experts` describes them."""
+
+    active: int
+    weights: Buffer
+    rows: Buffer
+    sources: Buffer
+    row_count: np.ndarray
+    tasks: Buffer
+    task_count: np.ndarray
 
 
 class Recorder:
@@ -85,8 +116,11 @@ class Recorder:
     def activate(
         self, x: LazyRows, activation: Activation, times: LazyRows | None = None
     ) -> LazyRows:
-        x = self._plain(x)
-        return replace(x, function=activation, other=self.stored(times) if times else None)
+        x = replace(self._plain(x), function=activation)
+        if times is None:
+            return x
+        broadcast = x.width < times.width
+        return replace(x, width=times.width, other=self.stored(times), broadcast=broadcast)
 
     def add(self, x: LazyRows, y: LazyRows) -> LazyRows:
         return replace(self._plain(x), function="add", other=self.stored(y))
@@ -99,7 +133,23 @@ class Recorder:
 
     def outputs(self, x: LazyRows) -> LazyRows:
         count, gathered = self._inputs.wanted.count, self._inputs.outputs
-        return x if x.count is count else replace(x, count=count, gathered=gathered, stored_as={})
+        if x.count is count:
+            return x
+        return replace(x, count=count, gathered=gathered, stored_as={}, rotated={})
+
+    def hadamard(self, x: LazyRows, hadamard: Hadamard) -> LazyRows:
+        if hadamard not in x.rotated:
+            out = x.rotated[hadamard] = self._rows(x.count, x.width)
+            self._launch(
+                ("hadamard", x.count, 1, x.width // hadamard.block),
+                HadamardTransform(self._isa, hadamard.block, hadamard.inverse),
+                x=self.stored(x),
+                blocks=x.width // hadamard.block,
+                signs=_padded(hadamard.signs, 1),
+                out=out.source,
+                stride=out.stride,
+            )
+        return x.rotated[hadamard]
 
     def linear(self, x: LazyRows, linear: Linear, residual: LazyRows | None = None) -> LazyRows:
         out = self._rows(x.count, linear.weight.rows)
@@ -112,22 +162,110 @@ class Recorder:
         matrix, memory = self._weights[linear.weight]
         matmul, weight = self._weights.matmul(matrix.layout), matrix.tensor
         label = f"{weight.kind} {weight.rows}x{weight.columns}"
+        x = self.hadamard(x, linear.rotation) if linear.rotation else x
         inputs, input_stride = self._inputs_for(x, matmul.micro)
         self._launch(
             (label, x.count, matmul.micro.token_group, matrix.panels),
             matmul,
-            matrix,
+            (matrix, x.count),
             tokens=x.count,
             weights=memory,
             panels=matrix.panels,
             blocks=matrix.blocks,
             inputs=inputs,
             input_stride=input_stride,
-            bias=None if linear.bias is None else _padded(linear.bias, _WIDEST_PANEL),
+            scale=_padded(linear.scale, 1),
+            bias=_padded(linear.bias, _WIDEST_PANEL),
             residual=residual,
             out=out,
             out_stride=stride_of(weight.rows),
         )
+
+    def experts(
+        self, x: LazyRows, logits: LazyRows, experts: Experts, residual: LazyRows | None = None
+    ) -> LazyRows:
+        choices = self._route(logits, experts)
+        gate, up = (self._grouped(x, each, choices) for each in (experts.gate, experts.up))
+        inner = replace(gate, function=experts.activation, other=up.source)
+        results, out = self._grouped(inner, experts.down, choices), self._rows(x.count, x.width)
+        self._launch(
+            ("sum experts", x.count, ROW_GROUP, 1),
+            SumExperts(self._isa, choices.active),
+            tokens=x.count,
+            rows=choices.rows,
+            weights=choices.weights,
+            results=results.source,
+            residual=self.stored(residual) if residual else None,
+            width=x.width,
+            out=out.source,
+            stride=out.stride,
+        )
+        return out
+
+    def _route(self, logits: LazyRows, experts: Experts) -> _Choices:
+        routing, most = experts.routing, self._capacity.tokens * experts.routing.active
+        matrices = (self._weights[x.weight][0] for x in (experts.gate, experts.up, experts.down))
+        task_rows = min(self._weights.matmul(x.layout).micro.token_group for x in matrices)
+        chosen, weights, rows, sources = (Buffer(4 * most) for _ in range(4))
+        tasks = Buffer(4 * len(ExpertTask._fields) * min(most, experts.count + most // task_rows))
+        row_count, task_count = (machine.allocate(4).view(np.int32) for _ in range(2))
+        sizes = self._isa, experts.count, routing.active
+        self._launch(
+            ("choose experts", logits.count, ROW_GROUP, 1),
+            ChooseExperts(
+                *sizes, routing.scores, routing.normalized, routing.epsilon, routing.scale
+            ),
+            tokens=logits.count,
+            logits=self.stored(logits),
+            stride=stride_of(logits.width),
+            bias=_padded(routing.bias, SLICE),
+            chosen=chosen,
+            weights=weights,
+        )
+        self._launch(
+            ("sort choices", np.ones(1, np.int32), 1, 1),
+            SortChoices(*sizes, task_rows),
+            tokens=logits.count,
+            chosen=chosen,
+            row_count=row_count,
+            sources=sources,
+            rows=rows,
+            task_count=task_count,
+            tasks=tasks,
+        )
+        return _Choices(routing.active, weights, rows, sources, row_count, tasks, task_count)
+
+    def _grouped(self, x: LazyRows, linear: Linear, choices: _Choices) -> LazyRows:
+        """`x` is the tokens' rows, or the sorted ones. The result is sorted."""
+        matrix, memory = self._weights[linear.weight]
+        micro, weight = self._weights.matmul(matrix.layout).micro, matrix.tensor
+        inputs, input_stride = self._inputs_for(x, micro)
+        out = self._rows(choices.row_count, matrix.rows, choices.active)
+        in_order = np.arange(self._capacity.tokens * choices.active, dtype=np.int32)
+        self._launch(
+            (
+                f"{weight.kind} experts {matrix.rows}x{weight.columns}",
+                choices.task_count,
+                1,
+                matrix.panels,
+            ),
+            GroupedMatmul(micro, matrix.layout),
+            (matrix, choices.row_count),
+            task_count=choices.task_count,
+            tasks=choices.tasks,
+            weights=memory,
+            experts=matrix.count,
+            panels=matrix.panels,
+            blocks=matrix.blocks,
+            inputs=inputs,
+            sources=in_order if x.count is choices.row_count else choices.sources,
+            input_stride=input_stride,
+            scale=_padded(linear.scale, 1),
+            bias=_padded(linear.bias, matrix.panel_rows),
+            out=out.source,
+            out_stride=out.stride,
+        )
+        return out
 
     def attention(
         self, queries: LazyRows, keys: LazyRows | None, values: LazyRows | None, heads: Heads
@@ -160,7 +298,7 @@ class Recorder:
                 kv_stride=stride_of(heads.kv_count * heads.size),
                 group=group * rotates,
                 parameters=np.concatenate([[heads.scale], *parameters], dtype=np.float32),
-                query_scales=None if heads.query_scales is None else _padded(heads.query_scales, 1),
+                query_scales=_padded(heads.query_scales, 1),
                 rope=inputs.rope_tables[heads.rope] if heads.rope else None,
                 out=rotated,
             )
@@ -170,6 +308,7 @@ class Recorder:
         out = self._rows(queries.count, queries.width)
         results: dict[str, Argument] = {
             "split_partials": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
+            "sinks": _padded(heads.sinks, 1),
             "out": out.source,
             "out_stride": out.stride,
         }
@@ -219,21 +358,36 @@ class Recorder:
     def delta(
         self, x: LazyRows, decays: LazyRows, strengths: LazyRows, rule: DeltaRule
     ) -> LazyRows:
+        norm = _norm_parameters(rule.norm, rule.value_size)
+        skips, stored = np.zeros_like(rule.rates), self.stored(strengths)
+        return self._recur("delta rule", x, decays, rule, skips, strengths=stored, norm=norm)
+
+    def scan(self, x: LazyRows, decays: LazyRows, space: StateSpace) -> LazyRows:
+        return self._recur("state space", x, decays, space, space.skips, strengths=None, norm=None)
+
+    def _recur(
+        self,
+        label: str,
+        x: LazyRows,
+        decays: LazyRows,
+        rule: Recurrence,
+        skips: Floats,
+        **own: Argument,
+    ) -> LazyRows:
         segments, out = self._inputs.segments, self._rows(x.count, rule.count * rule.value_size)
         self._launch(
-            ("delta rule", segments.count, 1, rule.count),
-            delta_kernel(rule, self._isa),
+            (label, segments.count, 1, rule.count),
+            recurrence_kernel(rule, self._isa),
+            **own,
             segment_count=segments.count,
             segments=segments.values,
             x=self.stored(x),
             stride=stride_of(x.width),
             decays=self.stored(decays),
-            strengths=self.stored(strengths),
             gate_stride=stride_of(rule.count),
             heads=rule.count,
             key_heads=rule.key_count,
-            gates=_interleave([rule.rates, rule.decay_bias], 1),
-            norm=_norm_parameters(rule.norm, rule.value_size),
+            gates=_interleave([rule.rates, rule.decay_bias, skips], 1),
             states=self._memory.states[rule],
             journals=self._memory.journals[rule],
             slot_stride=self._memory.slot_stride,
@@ -254,16 +408,18 @@ class Recorder:
             size = ceil_div(x.width, micro.input_columns) * micro.stored_size
             lines = size // CACHE_LINE + 1 | 1  # an odd number spreads a column over the cache sets
             stride = stride_of(x.width) if micro == self._floats else lines * CACHE_LINE
-            x.stored_as[micro] = Buffer(self._capacity.tokens * stride), stride
+            x.stored_as[micro] = Buffer(self._capacity.tokens * x.per_token * stride), stride
+            label = x.function if isinstance(x.function, str) else "clamped swiglu"
             self._launch(
-                (x.function, x.count, ROW_GROUP, 1),
-                MapRows(micro, x.function, gated=x.other is not None),
+                (label, x.count, ROW_GROUP, 1),
+                MapRows(micro, x.function, x.other is not None, x.broadcast),
                 tokens=x.count,
                 sources=x.gathered,
                 x=x.source,
                 offset=4 * x.first_column,
-                other=x.other,
                 stride=x.stride,
+                other=x.other,
+                other_stride=stride_of(x.width),
                 width=x.width,
                 parameters=x.parameters,
                 out=x.stored_as[micro][0],
@@ -271,9 +427,9 @@ class Recorder:
             )
         return x.stored_as[micro]
 
-    def _rows(self, count: np.ndarray, width: int) -> LazyRows:
-        stride = stride_of(width)
-        return LazyRows(count, width, Buffer(self._capacity.tokens * stride), stride)
+    def _rows(self, count: np.ndarray, width: int, per_token: int = 1) -> LazyRows:
+        buffer = Buffer(self._capacity.tokens * per_token * stride_of(width))
+        return LazyRows(count, width, buffer, stride_of(width), per_token=per_token)
 
     def _plain(self, x: LazyRows) -> LazyRows:
         """`x`, computed and stored, so that another function can be applied to it."""
@@ -283,17 +439,21 @@ class Recorder:
         self,
         work: tuple[str, np.ndarray, int, int],
         kernel: PlannedKernel,
-        matrix: PackedMatrix | None = None,
+        matmul: tuple[PackedMatrix, np.ndarray] | None = None,
         /,
         **arguments: Argument,
     ) -> None:
         label, count, per_item, times = work
-        self.launches.append(Launch(label, kernel, arguments, count, per_item, times, matrix))
+        self.launches.append(Launch(label, kernel, arguments, count, per_item, times, matmul))
 
 
-def _padded(values: Floats, multiple: int) -> Floats:
-    out = np.zeros(ceil_div(len(values), multiple) * multiple, np.float32)
-    out[: len(values)] = values
+def _padded(values: Floats | None, multiple: int) -> Floats | None:
+    """A copy whose last axis has zeros up to a `multiple`."""
+    if values is None:
+        return None
+    *others, size = values.shape
+    out = np.zeros((*others, ceil_div(size, multiple) * multiple), np.float32)
+    out[..., :size] = values
     return out
 
 
@@ -305,7 +465,8 @@ def _pad_edges(bias: Floats) -> Floats:
 
 def _interleave(arrays: list[Floats], run: int) -> Floats:
     """Take `run` values from each array in turn, with zeros past their ends."""
-    return np.stack([_padded(values, run).reshape(-1, run) for values in arrays], axis=1).ravel()
+    rows = np.pad(np.array(arrays, np.float32), ((0, 0), (0, -len(arrays[0]) % run)))
+    return rows.reshape(len(arrays), -1, run).swapaxes(0, 1).ravel()
 
 
 def _norm_parameters(norm: Norm, run: int) -> Floats:

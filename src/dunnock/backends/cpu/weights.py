@@ -2,14 +2,24 @@
 
 import logging
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
-from dunnock.backends.cpu.kernels.layouts import LAYOUTS, BlockLayout, Field, Int16, PanelPlanes
+from dunnock.backends.cpu.kernels.layouts import (
+    BLOCKS,
+    BFloat16,
+    BlockLayout,
+    Field,
+    Float16,
+    Float32,
+    Int16,
+    PanelPlanes,
+)
+from dunnock.backends.cpu.kernels.layouts_grid import GRIDS
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.checks import ceil_div
 from dunnock.errors import ModelLoaderError
@@ -18,14 +28,20 @@ from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 from dunnock.progress import track
 
-_LOSSLESS = {"TQ1_0": "TQ2_0", "TQ2_0_G128": "Q2_0"}
+LAYOUTS: dict[str, type[BlockLayout]] = {"F32": Float32, "F16": Float16, "BF16": BFloat16}
+LAYOUTS |= {layout.__name__: layout for layout in (*BLOCKS, *GRIDS)}
+_LOSSLESS = {"TQ2_0_G128": "Q2_0"}
+_JOB_PIECES = 8  # a large model has tens of thousands of pieces, too many to queue one by one
 _READERS = 4  # threads, at most: each holds a few megabytes
 _log = logging.getLogger("dunnock")
 
 
 @dataclass(frozen=True)
 class PackedMatrix:
-    """A tensor as the kernels hold it. Rows and columns are padded with zeros."""
+    """A tensor as the kernels hold it. Rows and columns are padded with zeros.
+
+    A stack of experts is their panels, one expert after another.
+    """
 
     tensor: Tensor
     layout: type[BlockLayout]
@@ -33,8 +49,17 @@ class PackedMatrix:
     planes: int
 
     @property
+    def rows(self) -> int:
+        """Of one expert, if the tensor is a stack."""
+        return self.tensor.shape[-2]
+
+    @property
+    def count(self) -> int:
+        return self.tensor.rows // self.rows
+
+    @property
     def panels(self) -> int:
-        return ceil_div(self.tensor.rows, self.panel_rows)
+        return ceil_div(self.rows, self.panel_rows)
 
     @property
     def blocks(self) -> int:
@@ -42,12 +67,17 @@ class PackedMatrix:
 
     @property
     def size(self) -> int:
-        return self.panels * self.panel_rows * self.blocks * self.layout.size()
+        return self.count * self.panels * self.panel_rows * self.blocks * self.layout.size()
 
-    def pack(self, start: int, stop: int, memory: Bytes) -> None:
-        """Fill in these rows of the matrix at `memory`. `start` begins a panel."""
+    def pieces(self) -> list[tuple[int, int, int]]:
+        """An expert, and a range of its rows that begins a panel."""
+        one = replace(self.tensor, shape=self.tensor.shape[-2:])
+        return [(i, *rows) for i in range(self.count) for rows in one.pieces(self.panel_rows)]
+
+    def pack(self, memory: Bytes, expert: int, start: int, stop: int) -> None:
+        """Fill in one of the pieces of the matrix at `memory`."""
         height, size = self.panel_rows, self.layout.size()
-        rows = self.tensor.read(start, stop)
+        rows = self.tensor.read(expert * self.rows + start, expert * self.rows + stop)
         if self.layout is Int16:
             rows = _as_int16(rows)
         padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
@@ -55,10 +85,12 @@ class PackedMatrix:
             rows = np.pad(rows, padding)
         source = rows.reshape(-1, height, self.blocks, size)
         planes = PanelPlanes(self.layout.fields, height, self.planes)
-        ends = np.cumsum(planes.sizes) * self.panels * self.blocks
+        ends = np.cumsum(planes.sizes) * self.count * self.panels * self.blocks
         targets = [
-            plane.reshape(self.panels, self.blocks, -1)[start // height :][: len(source)]
-            for plane in np.split(memory, ends)[:-1]
+            plane.reshape(-1, self.panels, self.blocks, size)[expert, start // height :][
+                : len(source)
+            ]
+            for plane, size in zip(np.split(memory, ends), planes.sizes, strict=False)
         ]
         before, streams = 0, len(targets)
         for field, places in planes.places.items():
@@ -93,13 +125,19 @@ class PackedWeights:
         return self._packed[tensor]
 
     def _pack(self) -> None:
+        pieces = [
+            (matrix, memory, piece)
+            for matrix, memory in self._packed.values()
+            for piece in matrix.pieces()
+        ]
+
+        def pack(first: int) -> None:
+            for matrix, memory, piece in pieces[first : first + _JOB_PIECES]:
+                matrix.pack(memory, *piece)
+
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
         try:
-            jobs = [
-                readers.submit(matrix.pack, start, stop, memory)
-                for matrix, memory in self._packed.values()
-                for start, stop in matrix.tensor.pieces(matrix.panel_rows)
-            ]
+            jobs = [readers.submit(pack, first) for first in range(0, len(pieces), _JOB_PIECES)]
             for job in track(jobs, "Loading weights"):
                 job.result()
         finally:

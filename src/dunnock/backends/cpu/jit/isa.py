@@ -1,8 +1,9 @@
 """Instruction sets: all that differs between CPUs is in this file."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache, partial, reduce
 from typing import ClassVar, Literal
 
 import llvmlite.binding as llvm
@@ -19,6 +20,7 @@ from dunnock.backends.cpu.jit.trace import (
     Value,
     alike,
     constant,
+    constants,
     instruction,
     intrinsic,
     select,
@@ -64,6 +66,11 @@ class Isa:
         """Whether `dot_bfloat` is one instruction."""
         return "avx512bf16" in self.features
 
+    @property
+    def permutes_bytes(self) -> bool:
+        """Whether there is `permute`, and `pick_bits` is one instruction."""
+        return "avx512vbmi" in self.features and self.machine == "x86_64"
+
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
         """Each lane of `sums` gains the dot product of its four codes and four signed inputs."""
         codes, inputs = codes.view(I16), inputs.view(I16)
@@ -95,6 +102,23 @@ class Isa:
         for index in range(16):
             found = select(indexes.view(I8) == index, table.lane(index), found)
         return found.view(I32)
+
+    def permute(self, table: Sequence[int], indexes: Value) -> Value:
+        """Like `look_up`, in a table of 64 or 128 bytes. The bits above an index are ignored."""
+        first, indexes = constants(I8, table[:64]), indexes.view(I8)
+        if len(table) == 64:
+            return intrinsic("x86.avx512.permvar.qi.512", first.type, first, indexes).view(I32)
+        name, second = "x86.avx512.vpermi2var.qi.512", constants(I8, table[64:])
+        return intrinsic(name, first.type, first, indexes, second).view(I32)
+
+    def pick_bits(self, words: Value, starts: Sequence[int]) -> Value:
+        """Byte `i` of a lane gets its bits from `starts[i]` up. Those past 31 are undefined."""
+        if not self.permutes_bytes:
+            parts = [(words >> start & 255) << 8 * i for i, start in enumerate(starts)]
+            return reduce(Value.__add__, parts)
+        control = constants(I8, [*starts, *(start + 32 for start in starts)] * 8)
+        name = "x86.avx512.pmultishift.qb.512"
+        return intrinsic(name, control.type, control, words.view(I8)).view(I32)
 
     def fma(self, x: Operand, y: Operand, z: Operand) -> Value:
         x, y, z = alike(x, y, z)
@@ -213,7 +237,7 @@ _Vnni512 = partial(Vnni, lanes=16, registers=32, streams=2, ahead=2048)
 ISAS = {  # the fastest first
     isa.name: isa
     for isa in (
-        _Vnni512("avx512-bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16")),
+        _Vnni512("avx512-bf16", "x86_64", (*_AVX512, "avx512vnni", "avx512bf16", "avx512vbmi")),
         _Vnni512("avx512", "x86_64", (*_AVX512, "avx512vnni")),
         Avx("avx512-bw", "x86_64", _AVX512, lanes=16, registers=32),
         Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),

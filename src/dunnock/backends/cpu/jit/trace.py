@@ -7,6 +7,7 @@ instruction carries a fast-math flag, so floating-point arithmetic happens exact
 A misuse raises `TypeError` where it happens, and `trace` adds the kernel's file and line.
 """
 
+import hashlib
 import inspect
 import struct
 import traceback
@@ -282,6 +283,28 @@ def intrinsic(name: str, result: Type | None, *arguments: Value) -> Value:
     returns, types = result or "void", ", ".join(str(x.type) for x in arguments)
     _current.get().declarations.add(f"declare {returns} @llvm.{name}({types})")
     return call(Value(ADDRESS, f"@llvm.{name}"), result, *arguments)
+
+
+def joined(first: Value, second: Value) -> Value:
+    """The lanes of one vector, and then those of another of its type."""
+    first, second = alike(first, second)
+    lanes = constants(I32, range(2 * first.type.lanes))
+    return instruction(first.type * lanes.type.lanes, f"shufflevector {first}, {second}, {lanes}")
+
+
+def gather(table: bytes, indexes: Value) -> Value:
+    """For each lane, an int32 of a table that becomes part of the kernel."""
+    name, lanes = f"@table{hashlib.sha256(table).hexdigest()[:16]}", indexes.type.lanes
+    text = "".join(f"\\{byte:02x}" for byte in table)
+    definition = f'{name} = private unnamed_addr constant [{len(table)} x i8] c"{text}", align 64'
+    _current.get().declarations.add(definition)
+    places = instruction(ADDRESS * lanes, f"getelementptr i32, ptr {name}, {indexes}")
+    if lanes == 1:
+        return Address.of(places).load(I32)
+    others = constant(I32, 4), constant(BOOL * lanes, 1), constant(indexes.type, 0)
+    return intrinsic(
+        f"masked.gather.{indexes.type.suffix}.v{lanes}p0", indexes.type, places, *others
+    )
 
 
 def call(function: Value, result: Type | None, *arguments: Value) -> Value:

@@ -33,6 +33,7 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
 from dunnock.backends.cpu.kernels.math import (
     add_outer,
+    exp,
     exp_unclamped,
     lane_sum,
     maximum,
@@ -102,8 +103,12 @@ class Partials:
         for i in range(self.size // vector.lanes):
             into.store(isa.fma(into.load(vector, i), keep, partial.load(vector, i) * take), i)
 
-    def finish(self, partial: Address, out: Address) -> None:
-        out.store(partial.load(F32 * self.size) * (1.0 / self.struct.load(partial, "sum")))
+    def finish(self, partial: Address, sinks: Address, head: Value, out: Address) -> None:
+        """Write one head of the row at `out`."""
+        sum = Variable(self.struct.load(partial, "sum"))
+        with when(sinks.is_set):
+            sum.value += exp(self.isa, sinks.load(F32, head) - self.struct.load(partial, "max"))
+        out.store(partial.load(F32 * self.size) * (1.0 / sum.value), head)
 
 
 @dataclass(frozen=True)
@@ -145,6 +150,7 @@ class Attend:
         ahead: Value,  # and this many after
         bias: In,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
+        sinks: In,  # float32 [heads]; may be null
         split_partials: Out,  # [tasks][heads], to be merged later
         out: Out,
         out_stride: Value,
@@ -230,8 +236,8 @@ class Attend:
         for row in loop(0, rows):
             result = merged + row * partials.nbytes
             with when(task.partial < 0):
-                column = (head * group + row % group) * (4 * size)
-                partials.finish(result, out + (task.row + row // group) * out_stride + column)
+                to = out + (task.row + row // group) * out_stride
+                partials.finish(result, sinks, head * group + row % group, to)
             with when(task.partial >= 0):
                 to = (
                     split_partials
@@ -327,6 +333,7 @@ class MergeSpans:
         *,
         merges: In,
         heads: Value,
+        sinks: In,
         split_partials: In,
         out: Out,
         out_stride: Value,
@@ -336,4 +343,4 @@ class MergeSpans:
         partials.clear(scratch)
         for task in loop(merge.first, merge.stop):
             partials.merge(scratch, split_partials + (task * heads + head) * partials.nbytes)
-        partials.finish(scratch, out + merge.row * out_stride + head * (4 * partials.size))
+        partials.finish(scratch, sinks, head, out + merge.row * out_stride)

@@ -12,12 +12,23 @@ Kernels see each layout as slices of 32 columns.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, cycle, islice
 from typing import ClassVar, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constants
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    I8,
+    I16,
+    I32,
+    Address,
+    Value,
+    constants,
+    joined,
+    select,
+)
 
 SLICE = 32
 ONES = 0x01010101  # times a byte, that byte in all four places
@@ -32,7 +43,7 @@ class Field(NamedTuple):
     spread_bits: int = 0
 
 
-def _half(name: str) -> Field:
+def half_field(name: str) -> Field:
     return Field(name, 2, unit=2)
 
 
@@ -150,7 +161,7 @@ class Quantized(BlockLayout):
 
     A group's scale is the block's `d`, times a small whole `factor` if the type has one.
 
-    Codes are below 64 and within 256 / group of `zero`, so that `Isa.dot` can sum half a group
+    Codes are below 64 and within 512 / group of `zero`, so that `Isa.dot` can sum half a group
     in 16 bits; `signed` layouts have codes that are whole signed bytes instead.
     """
 
@@ -168,7 +179,7 @@ class Quantized(BlockLayout):
 
     def scale(self, group: int) -> Value:
         factor = self.factor(group)
-        return self.half("d") if factor is None else factor.to(F32) * self.half("d")
+        return self.block_scale() if factor is None else factor.to(F32) * self.block_scale()
 
     def minimum(self, group: int) -> Value:
         raise NotImplementedError
@@ -188,7 +199,7 @@ class Quantized(BlockLayout):
             to.store((codes - self.zero).to(F32) * self.scale(group) - minimum, group)
 
 
-def _bits(word: Value, start: int, count: int, to: int = 0) -> Value:
+def bits_of_bytes(word: Value, start: int, count: int, to: int = 0) -> Value:
     """From each byte, `count` bits from bit `start`, moved to bit `to`."""
     moved = word >> start - to if start >= to else word << to - start
     return moved & ((1 << count) - 1 << to) * ONES
@@ -198,12 +209,20 @@ def _signed_byte(word: Value, index: int) -> Value:
     return (word << 24 - 8 * index).shift_signed(24)
 
 
-def _byte(word: Value, index: int, bits: int = 8) -> Value:
+def byte_of(word: Value, index: int, bits: int = 8) -> Value:
     return word >> 8 * index & (1 << bits) - 1
 
 
+def pick_bytes(words: Sequence[Value], places: Sequence[int]) -> Value:
+    """In each lane, these four of the bytes of one or two words."""
+    first, *others = (word.view(I8) for word in words)
+    size = first.type.lanes
+    order = [lane + place // 4 * size + place % 4 for lane in range(0, size, 4) for place in places]
+    return (joined(first, *others) if others else first).shuffle(order).view(I32)
+
+
 class Q8_0(Quantized):
-    fields = (_half("d"), Field("qs", 32))
+    fields = (half_field("d"), Field("qs", 32))
     signed = True
 
     def codes(self, quad: int) -> Value:
@@ -211,15 +230,15 @@ class Q8_0(Quantized):
 
 
 class Q4_0(Quantized):
-    fields: ClassVar[tuple[Field, ...]] = (_half("d"), Field("qs", 16))
+    fields: ClassVar[tuple[Field, ...]] = (half_field("d"), Field("qs", 16))
     zero = 8
 
     def codes(self, quad: int) -> Value:
-        return _bits(self.word("qs", 4 * self.slice + quad % 4), quad // 4 * 4, 4)
+        return bits_of_bytes(self.word("qs", 4 * self.slice + quad % 4), quad // 4 * 4, 4)
 
 
 class Q4_1(Q4_0):
-    fields = (_half("d"), _half("m"), Field("qs", 16))
+    fields = (half_field("d"), half_field("m"), Field("qs", 16))
     zero, has_minimum = 0, True
 
     def minimum(self, group: int) -> Value:
@@ -228,18 +247,18 @@ class Q4_1(Q4_0):
 
 class Q5_0(Q4_0):
     fields: ClassVar[tuple[Field, ...]] = (
-        _half("d"),
+        half_field("d"),
         Field("qh", 4, spread_bits=1),
         Field("qs", 16),
     )
     zero = 16
 
     def codes(self, quad: int) -> Value:
-        return super().codes(quad) | _bits(self.word("qh"), quad, 1, to=4)
+        return super().codes(quad) | bits_of_bytes(self.word("qh"), quad, 1, to=4)
 
 
 class Q5_1(Q5_0):
-    fields = (_half("d"), _half("m"), Field("qh", 4, spread_bits=1), Field("qs", 16))
+    fields = (half_field("d"), half_field("m"), Field("qh", 4, spread_bits=1), Field("qs", 16))
     has_minimum = True
 
     def minimum(self, group: int) -> Value:
@@ -248,13 +267,13 @@ class Q5_1(Q5_0):
 
 class Q4_K(Quantized):
     fields: ClassVar[tuple[Field, ...]] = (
-        *(_half("d"), _half("dmin"), Field("scales", 12)),
+        *(half_field("d"), half_field("dmin"), Field("scales", 12)),
         Field("qs", 128),
     )
     columns, has_minimum = 256, True
 
     def codes(self, quad: int) -> Value:
-        return _bits(self.word("qs", self.slice // 2 * 8 + quad), self.slice % 2 * 4, 4)
+        return bits_of_bytes(self.word("qs", self.slice // 2 * 8 + quad), self.slice % 2 * 4, 4)
 
     def factor(self, group: int) -> Value:
         return self._six_bits(0)
@@ -265,8 +284,10 @@ class Q4_K(Quantized):
     def _six_bits(self, which: int) -> Value:
         word = self.unit("scales", which)
         if self.slice >= 4:
-            word = _bits(self.unit("scales", 2), 4 * which, 4) | _bits(word, 6, 2, to=4)
-        return _byte(word, self.slice % 4, 6)
+            word = bits_of_bytes(self.unit("scales", 2), 4 * which, 4) | bits_of_bytes(
+                word, 6, 2, to=4
+            )
+        return byte_of(word, self.slice % 4, 6)
 
 
 class Q5_K(Q4_K):
@@ -274,20 +295,22 @@ class Q5_K(Q4_K):
     zero = 16
 
     def codes(self, quad: int) -> Value:
-        return super().codes(quad) | _bits(self.word("qh", quad), self.slice, 1, to=4)
+        return super().codes(quad) | bits_of_bytes(self.word("qh", quad), self.slice, 1, to=4)
 
     def minimum(self, group: int) -> Value:
         return super().minimum(group) - self.scale(group) * float(self.zero)
 
 
 class Q6_K(Quantized):
-    fields = (Field("ql", 128), Field("qh", 64), Field("scales", 16), _half("d"))
+    fields = (Field("ql", 128), Field("qh", 64), Field("scales", 16), half_field("d"))
     columns, zero, group = 256, 32, 16
 
     def codes(self, quad: int) -> Value:
         half, quarter = divmod(self.slice, 4)
-        low = _bits(self.word("ql", 16 * half + quarter % 2 * 8 + quad), quarter // 2 * 4, 4)
-        return low | _bits(self.word("qh", 8 * half + quad), 2 * quarter, 2, to=4)
+        low = bits_of_bytes(
+            self.word("ql", 16 * half + quarter % 2 * 8 + quad), quarter // 2 * 4, 4
+        )
+        return low | bits_of_bytes(self.word("qh", 8 * half + quad), 2 * quarter, 2, to=4)
 
     def factor(self, group: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
@@ -295,11 +318,11 @@ class Q6_K(Quantized):
 
 
 class Q2_K(Quantized):
-    fields = (Field("scales", 16), Field("qs", 64), _half("d"), _half("dmin"))
+    fields = (Field("scales", 16), Field("qs", 64), half_field("d"), half_field("dmin"))
     columns, group, has_minimum = 256, 16, True
 
     def codes(self, quad: int) -> Value:
-        return _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
+        return bits_of_bytes(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
 
     def factor(self, group: int) -> Value:
         return self._nibble(group, 0)
@@ -309,21 +332,21 @@ class Q2_K(Quantized):
 
     def _nibble(self, group: int, shift: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
-        return _byte(self.unit("scales", word) >> shift, byte, 4)
+        return byte_of(self.unit("scales", word) >> shift, byte, 4)
 
 
 class Q3_K(Quantized):
-    fields = (Field("hmask", 32), Field("qs", 64), Field("scales", 12), _half("d"))
+    fields = (Field("hmask", 32), Field("qs", 64), Field("scales", 12), half_field("d"))
     columns, zero, group = 256, 4, 16
 
     def codes(self, quad: int) -> Value:
-        low = _bits(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
-        return low | _bits(self.word("hmask", quad), self.slice, 1, to=2)
+        low = bits_of_bytes(self.word("qs", self.slice // 4 * 8 + quad), self.slice % 4 * 2, 2)
+        return low | bits_of_bytes(self.word("hmask", quad), self.slice, 1, to=2)
 
     def factor(self, group: int) -> Value:
         word, byte = divmod(2 * self.slice + group, 4)
-        low = _bits(self.unit("scales", word % 2), word // 2 * 4, 4)
-        six_bits = _byte(low | _bits(self.unit("scales", 2), 2 * word, 2, to=4), byte)
+        low = bits_of_bytes(self.unit("scales", word % 2), word // 2 * 4, 4)
+        six_bits = byte_of(low | bits_of_bytes(self.unit("scales", 2), 2 * word, 2, to=4), byte)
         return six_bits - 32
 
 
@@ -336,7 +359,7 @@ class IQ4_NL(Q4_0):
 
 
 class IQ4_XS(IQ4_NL):
-    fields = (_half("d"), _half("scales_h"), Field("scales_l", 4), Field("qs", 128))
+    fields = (half_field("d"), half_field("scales_h"), Field("scales_l", 4), Field("qs", 128))
     columns = 256
 
     def factor(self, group: int) -> Value:
@@ -345,8 +368,39 @@ class IQ4_XS(IQ4_NL):
         return (low | high << 4) - 32
 
 
+class MXFP4(Q4_0):
+    """Codes are twice the 4-bit floats, which makes them whole. The scale is a power of two."""
+
+    fields: ClassVar[tuple[Field, ...]] = (Field("e", 1, unit=1), Field("qs", 16))
+    zero = 12
+    _CODEBOOK = constants(
+        I8, [12 + sign * n for sign in (1, -1) for n in (0, 1, 2, 3, 4, 6, 8, 12)]
+    )
+
+    def codes(self, quad: int) -> Value:
+        return self.isa.look_up(self._CODEBOOK, super().codes(quad))
+
+    def block_scale(self) -> Value:
+        return (self.unit("e").to(I32, unsigned=True) << 23).view(F32) * 0.5
+
+
+class NVFP4(MXFP4):
+    """Each group's scale is an 8-bit float, whose NaN counts as 0."""
+
+    fields = (Field("scales", 4), Field("qs", 32))
+    columns, group = 64, 16
+
+    def codes(self, quad: int) -> Value:
+        word = self.word("qs", 4 * self.slice + quad // 4 * 2 + quad % 2)
+        return self.isa.look_up(self._CODEBOOK, bits_of_bytes(word, quad // 2 % 2 * 4, 4))
+
+    def scale(self, group: int) -> Value:
+        byte = byte_of(self.unit("scales"), 2 * self.slice + group)
+        return self.isa.from_half(select(byte == 127, 0, (byte & 127) << 7).to(I16)) * 128.0
+
+
 class Q1_0(Quantized):
-    fields = (_half("d"), Field("qs", 16, unit=1))
+    fields = (half_field("d"), Field("qs", 16, unit=1))
     columns, zero = 128, 1
 
     def codes(self, quad: int) -> Value:
@@ -355,28 +409,58 @@ class Q1_0(Quantized):
 
 
 class Q2_0(Quantized):
-    fields: ClassVar[tuple[Field, ...]] = (_half("d"), Field("qs", 16, spread_bits=2))
+    fields: ClassVar[tuple[Field, ...]] = (half_field("d"), Field("qs", 16, spread_bits=2))
     columns, zero = 64, 1
 
     def codes(self, quad: int) -> Value:
-        return _bits(self.word("qs", 2 * self.slice + quad // 4), quad % 4 * 2, 2)
+        return bits_of_bytes(self.word("qs", 2 * self.slice + quad // 4), quad % 4 * 2, 2)
 
 
 class Q2_0_G128(Q2_0):
-    fields = (_half("d"), Field("qs", 32, spread_bits=2))
+    fields = (half_field("d"), Field("qs", 32, spread_bits=2))
     columns = 128
 
 
 class TQ2_0(Quantized):
-    fields = (Field("qs", 64), _half("d"))
+    fields = (Field("qs", 64), half_field("d"))
     columns, zero = 256, 1
     codes = Q2_K.codes
 
 
-_QUANTIZED = (Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS)
-LAYOUTS: dict[str, type[BlockLayout]] = {
-    "F32": Float32,
-    "F16": Float16,
-    "BF16": BFloat16,
-    **{layout.__name__: layout for layout in (*_QUANTIZED, Q1_0, Q2_0, Q2_0_G128, TQ2_0)},
-}
+class TQ1_0(Quantized):
+    """A byte is a fraction of 256, whose first digits in base 3 are codes."""
+
+    fields: ClassVar[tuple[Field, ...]] = (Field("qs", 48), Field("qh", 4), half_field("d"))
+    columns, zero = 256, 1
+    # `qs` has two runs of bytes. Columns take a run's first digits, then its second, up to five.
+    _FIRST_RUN: ClassVar[int] = 32
+
+    def codes(self, quad: int) -> Value:
+        column, run = self.slice * SLICE + 4 * quad, self._FIRST_RUN
+        if column < 5 * run:
+            digit, byte = divmod(column, run)
+        elif column < 15 * run // 2:
+            digit, byte = divmod(column - 5 * run, run // 2)
+            byte += run
+        else:  # the last columns have four digits of each byte of `qh`
+            size, first = self.fields[1].size, column - 15 * run // 2
+            word = pick_bytes([self.word("qh").to(I32)], [i % size for i in range(4)])
+            return self._digits(word, [(first + i) // size for i in range(4)])
+        return self._digits(self.word("qs", byte // 4), [digit] * 4)
+
+    def _digits(self, word: Value, places: list[int]) -> Value:
+        powers = constants(I8, [3**place for place in places] * self.isa.lanes)
+        fractions = word.view(I8) * powers ^ 128  # as signed bytes, from -128
+        first, second = ((fractions >= third).to(I8, unsigned=True) for third in (-42, 43))
+        return (first + second).view(I32)
+
+
+class PTQ1_0(TQ1_0):
+    fields = (Field("qs", 24), half_field("qh"), half_field("d"))
+    columns, _FIRST_RUN = 128, 16
+
+
+BLOCKS = (
+    *(Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS, MXFP4, NVFP4),
+    *(Q1_0, Q2_0, Q2_0_G128, TQ2_0, TQ1_0, PTQ1_0),
+)

@@ -1,11 +1,23 @@
-"""The kernel that multiplies some tokens' inputs by one packed matrix."""
+"""The kernels that multiply some tokens' inputs by one packed matrix, or by their experts'."""
 
 from dataclasses import dataclass
 
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.structs import Strided
-from dunnock.backends.cpu.jit.trace import F32, Address, In, Out, Type, Value, Variable, loop, when
+from dunnock.backends.cpu.jit.trace import (
+    F32,
+    Address,
+    In,
+    Out,
+    Type,
+    Value,
+    Variable,
+    loop,
+    select,
+    when,
+)
 from dunnock.backends.cpu.kernels import microkernels
+from dunnock.backends.cpu.kernels.experts import ExpertTask
 from dunnock.backends.cpu.kernels.layouts import (
     Q1_0,
     SLICE,
@@ -31,7 +43,7 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
     if layout is Q1_0 and isa.fast_look_up:
         return DotLookupTable(isa)
     if layout.signed and isa.narrow_sums:
-        return microkernels.DotWidenedInt8(isa)
+        return microkernels.DotWidenedInt8(isa, SLICE // layout.group)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = DotInt8Factors if isa.narrow_sums and layout.columns >= 8 * SLICE else DotInt8
     return kind(isa, zero, layout.group, layout.has_minimum)
@@ -39,7 +51,10 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
 
 @dataclass(frozen=True)
 class Matmul(MatmulDriver):
-    """out = inputs @ weights.T + bias + residual. An item is one panel for one group of tokens."""
+    """out = scale * (inputs @ weights.T) + bias + residual
+
+    An item is one panel for one group of tokens.
+    """
 
     def run(
         self,
@@ -52,6 +67,7 @@ class Matmul(MatmulDriver):
         blocks: Value,  # in a row
         inputs: In,  # as the micro-kernel stores them
         input_stride: Value,
+        scale: In,  # may be null
         bias: In,  # may be null
         residual: In,  # may be null
         out: Out,
@@ -63,14 +79,55 @@ class Matmul(MatmulDriver):
         starts = self.planes.step(self.planes.starts(weights, panels * blocks), panel * blocks)
         rows = Strided(inputs + first * input_stride, input_stride)
         offset = panel * results.size
-        epilogue = _BiasAndResidual(bias, residual, out, out_stride, first, offset, results)
-        self.multiply(starts, blocks, rows, count, scratch, epilogue)
+        epilogue = _Finish(scale, bias, residual, out, out_stride, first, offset, results)
+        self.multiply(starts, blocks, rows.row, count, scratch, epilogue)
+
+
+@dataclass(frozen=True)
+class GroupedMatmul(MatmulDriver):
+    """`Matmul` for a stack of experts. An item is one panel of one `ExpertTask`."""
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        task_count: In,  # only so that the plan knows what the number of items depends on
+        tasks: In,
+        weights: In,
+        experts: Value,
+        panels: Value,  # of one expert
+        blocks: Value,
+        inputs: In,
+        sources: In,  # int32: the row of `inputs` that each sorted row reads
+        input_stride: Value,
+        scale: In,  # float32 [experts]; may be null
+        bias: In,  # float32 [experts][panels][panel rows]; may be null
+        out: Out,
+        out_stride: Value,
+    ) -> None:
+        task, panel = tasks.load_record(ExpertTask[Value], item // panels), item % panels
+        results, first = F32 * self.panel_rows, task.expert * panels
+        starts = self.planes.starts(weights, experts * panels * blocks)
+        scale, bias = (
+            Address.of(select(array.is_set, array + skipped, array))
+            for array, skipped in ((scale, 4 * task.expert), (bias, first * results.size))
+        )
+        self.multiply(
+            self.planes.step(starts, (first + panel) * blocks),
+            blocks,
+            lambda row: inputs + sources.load_int(task.row + row) * input_stride,
+            task.rows,
+            scratch,
+            _Finish(scale, bias, None, out, out_stride, task.row, panel * results.size, results),
+        )
 
 
 @dataclass
-class _BiasAndResidual:
+class _Finish:
+    scale: Address
     bias: Address
-    residual: Address
+    residual: Address | None
     out: Address
     stride: Value
     first_token: Value
@@ -81,16 +138,20 @@ class _BiasAndResidual:
         for line in range(0, self.results.size, CACHE_LINE):
             place = self._place(token) + line
             (self.out + place).prefetch()
-            with when(self.residual.is_set):
-                (self.residual + place).prefetch()
+            if self.residual is not None:
+                with when(self.residual.is_set):
+                    (self.residual + place).prefetch()
 
     def store(self, first: Value | int, stop: Value, sums: Address) -> None:
         for token in loop(first, stop):
             place, y = self._place(token), Variable(sums.load(self.results, token))
+            with when(self.scale.is_set):
+                y.value *= self.scale.load(F32)
             with when(self.bias.is_set):
                 y.value += (self.bias + self.offset).load(self.results)
-            with when(self.residual.is_set):
-                y.value += (self.residual + place).load(self.results)
+            if self.residual is not None:
+                with when(self.residual.is_set):
+                    y.value += (self.residual + place).load(self.results)
             (self.out + place).store(y.value)
 
     def _place(self, token: Value) -> Value:

@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from typing import Protocol
 
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
-from dunnock.backends.cpu.jit.structs import Operands, Strided
+from dunnock.backends.cpu.jit.structs import Operands
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I64,
@@ -76,7 +76,7 @@ class MatmulDriver:
         self,
         panel: list[Address],  # its start in each plane
         blocks: Value,
-        inputs: Strided,
+        inputs: Callable[[Value], Address],  # the row of each token
         count: Value,  # of tokens: at most the micro-kernel's `token_group`
         scratch: Address,
         epilogue: Epilogue,
@@ -84,7 +84,7 @@ class MatmulDriver:
         most = self._streaming_tokens  # staging pays from the third such tile
         with when(count <= 2 * most):
             for token, size in tiles(count, range(most, 0, -1)):
-                rows = [inputs.row(token + t) for t in range(size)]
+                rows = [inputs(token + t) for t in range(size)]
                 self._stream(panel, blocks, rows, scratch + token * (4 * self.panel_rows))
             epilogue.store(0, count, scratch)
         with when(count > 2 * most):
@@ -132,7 +132,7 @@ class MatmulDriver:
         self,
         panel: list[Address],
         blocks: Value,
-        inputs: Strided,
+        inputs: Callable[[Value], Address],
         count: Value,
         scratch: Address,
         epilogue: Epilogue,
@@ -177,8 +177,8 @@ class MatmulDriver:
                     [Variable(sums.load(vector, t * len(vectors) + v)) for v in vectors]
                     for t in range(size)
                 ]
-                origin = inputs.start + start * (self._block_slices * micro.inputs.size)
-                rows = [origin + (token + t) * inputs.stride for t in range(size)]
+                skipped = start * (self._block_slices * micro.inputs.size)
+                rows = [inputs(token + t) + skipped for t in range(size)]
                 for index in loop(0, length):
                     block = planes.step(panel, start + index)
                     self._add_block(tile, partial(slices, run, rows), block, rows, index)

@@ -46,7 +46,7 @@ class Segment(NamedTuple, Generic[Number]):
     tokens: Number
     position: Number  # of the first token, in the sequence
     slot: Number  # which holds the sequence's states
-    checkpoint: Number  # the slot's DeltaNet states are those after this many tokens
+    checkpoint: Number  # the slot's recurrent states are those after this many tokens
     next_checkpoint: Number  # and after the step, this many. Later tokens are drafts
 
 
@@ -111,8 +111,10 @@ class CausalConv:
 
 
 @dataclass(frozen=True)
-class GatedDelta:
-    """An item is one sequence for one head. A state is cut into strips of value columns, which
+class LinearAttention:
+    """A `DeltaRule`, or a `StateSpace`.
+
+    An item is one sequence for one head. A state is cut into strips of value columns, which
     do not affect each other: [heads][strips][key size][strip].
 
     Drafts leave the slot's state as a checkpoint, and advance a copy in scratch memory. What each
@@ -123,8 +125,9 @@ class GatedDelta:
     isa: Isa
     key_size: int
     value_size: int
-    centered: bool
-    tiled: bool
+    delta: bool = False  # the next two are a `DeltaRule`'s
+    centered: bool = False
+    tiled: bool = False
 
     @property
     def strip(self) -> int:
@@ -136,7 +139,7 @@ class GatedDelta:
 
     @property
     def entry_size(self) -> int:
-        """One token's query and key; its decay, strength and their dot product; its update."""
+        """One token's query and key; its decay, strength, q @ k and skip; its update."""
         return 8 * self.key_size + CACHE_LINE + 4 * self.value_size
 
     def run(
@@ -149,11 +152,11 @@ class GatedDelta:
         x: In,
         stride: Value,
         decays: In,
-        strengths: In,
+        strengths: In,  # this and `norm` are null without `delta`
         gate_stride: Value,
         heads: Value,
         key_heads: Value,
-        gates: In,  # float32 [heads][2]: the rate, and the decay's bias
+        gates: In,  # float32 [heads][3]: the rate, the decay's bias and the skip
         norm: In,
         states: InOut,
         journals: InOut,
@@ -171,6 +174,13 @@ class GatedDelta:
         draft_state = scratch + JOURNAL_TOKENS * self.entry_size
         start, stop = segment.position, segment.position + segment.tokens
 
+        if self.delta:
+            queries, values_start = x, x + key_heads * (2 * keys.size)
+            keys_start = x + key_heads * keys.size
+        else:
+            values_start, keys_start = x, x + heads * values.size
+            queries = keys_start + key_heads * keys.size
+
         def entry_at(position: Value) -> Address:
             lasts = (position < start) | (position >= checkpoint)
             entries = Address.of(select(lasts, journal, scratch))
@@ -186,17 +196,19 @@ class GatedDelta:
             last = minimum(first + JOURNAL_TOKENS, stop)
             for position in loop(maximum(first, start), last):
                 row, entry = segment.row + position - start, entry_at(position)
-                q, k = ((x + row * stride).load(keys, i * key_heads + key_head) for i in range(2))
-                q, k = (v * rsqrt(head_sum(v * v) + 1e-6) for v in (q, k))
-                q *= self.key_size**-0.5
-                decay, strength = (
-                    (g + row * gate_stride).load(F32, head) for g in (decays, strengths)
+                q, k = (
+                    (part + row * stride).load(keys, key_head) for part in (queries, keys_start)
                 )
-                decay = softplus(isa, decay + gates.load(F32, 2 * head + 1))
-                decay = exp(isa, decay * gates.load(F32, 2 * head))
+                rate, bias, skip = (gates.load(F32, 3 * head + i) for i in range(3))
+                strength = step = softplus(isa, (decays + row * gate_stride).load(F32, head) + bias)
+                if self.delta:
+                    q, k = (v * rsqrt(head_sum(v * v) + 1e-6) for v in (q, k))
+                    q *= self.key_size**-0.5
+                    strength = (strengths + row * gate_stride).load(F32, head)
+                    strength = activate(isa, strength, "sigmoid")
                 entry.store(q, 0)
                 entry.store(k, 1)
-                scalars = [decay, activate(isa, strength, "sigmoid"), head_sum(q * k)]
+                scalars = [exp(isa, step * rate), strength, head_sum(q * k), skip]
                 for i, scalar in enumerate(scalars):
                     entry.store(scalar, 2 * self.key_size + i)
             for column in loop(0, self.value_size, self.strip):
@@ -206,32 +218,34 @@ class GatedDelta:
                     old, new = (state_after(position + i) + column * keys.size for i in (0, 1))
                     update = entry + (2 * keys.size + CACHE_LINE) + 4 * column
                     with when(position >= start):
-                        value = x + row * stride + key_heads * (2 * keys.size) + place
+                        value = values_start + row * stride + place
                         self._read(old, entry, value, update, out + row * out_stride + place)
                     self._apply(old, entry, update, new)
-            for position in loop(maximum(first, start), last):
+            for position in loop(maximum(first, start), last) if self.delta else ():
                 result = out + (segment.row + position - start) * out_stride
                 result.store(norm_head(isa, result.load(values, head), self.centered, norm), head)
 
     def _read(
         self, strip: Address, entry: Address, value: Address, update: Address, out: Address
     ) -> None:
-        """One token's update and output. Its q and k both read the old state, and the update is
-        added to what q has read.
+        """One token's update and output. Its q, and with `delta` its k, read the old state, and
+        the update is added to what q has read.
         """
         isa, size, vector = self.isa, self.key_size, F32 * min(self.strip, self.isa.lanes)
         across = range(self.strip // vector.lanes)
-        read = [[Variable(constant(vector, 0)) for _ in across] for _ in "qk"]
+        read = [[Variable(constant(vector, 0)) for _ in across] for _ in range(1 + self.delta)]
         for start in loop(0, size, 4):
             for i in (start + j for j in range(4)):
-                sides = (entry.load(F32, i + side * size) for side in range(2))
+                sides = (entry.load(F32, i + side * size) for side in range(len(read)))
                 row = (strip.load(vector, i * len(across) + v, pinned=True) for v in across)
                 add_outer(isa, read, sides, row)
-        decay, strength, overlap = (entry.load(F32, 2 * size + i) for i in range(3))
+        decay, strength, overlap, skip = (entry.load(F32, 2 * size + i) for i in range(4))
         for v in across:
-            change = (value.load(vector, v) - read[1][v].value * decay) * strength
+            own = value.load(vector, v)
+            change = (own - read[1][v].value * decay if self.delta else own) * strength
             update.store(change, v)
-            out.store(isa.fma(change, overlap, read[0][v].value * decay), v)
+            y = isa.fma(change, overlap, read[0][v].value * decay)
+            out.store(y if self.delta else isa.fma(own, skip, y), v)
 
     def _apply(self, old: Address, entry: Address, update: Address, new: Address) -> None:
         """new = old * decay + outer(key, update), for one strip."""

@@ -1,6 +1,6 @@
 """Kernels that work on each token's row alone."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Literal
 
@@ -20,16 +20,21 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.layouts import SLICE, BlockLayout, PanelPlanes
-from dunnock.backends.cpu.kernels.math import activate, lane_sum, minimum, rsqrt
+from dunnock.backends.cpu.kernels.math import activate, lane_sum, maximum, minimum, rsqrt
 from dunnock.backends.cpu.kernels.microkernels import MicroKernel
-from dunnock.models.ops import Activation
+from dunnock.models.ops import Activation, ClampedSwiglu
 
 ROW_GROUP = 4  # rows in an item
 
-Function = Literal["copy", "scale", "add", "rms_norm", "layer_norm"] | Activation
+Function = Literal["copy", "scale", "add", "rms_norm", "layer_norm"] | Activation | ClampedSwiglu
 _Slices = Callable[[Value], Value]  # a row's 32 values from a column
 
 _SLICE = F32 * SLICE
+
+
+def row_group(item: Value, count: Address) -> Iterator[Value]:
+    """A loop over an item's rows, where `count` holds how many there are in all."""
+    return loop(item * ROW_GROUP, minimum((item + 1) * ROW_GROUP, count.load_int()))
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class MapRows:
     micro: MicroKernel
     function: Function
     gated: bool = False  # multiply an activation by `other`
+    broadcast: bool = False  # `x` has one column, which meets all those of `other`
 
     scratch_size = 0
 
@@ -55,8 +61,9 @@ class MapRows:
         sources: In,  # int32 [tokens]: the row of `x` that each one reads; may be null
         x: In,
         offset: Value,  # bytes to skip in each row of `x`
+        stride: Value,
         other: In,
-        stride: Value,  # of `x` and `other`
+        other_stride: Value,
         width: Value,
         parameters: In,  # a factor; or epsilon, then weights and biases, interleaved by slice
         out: Out,
@@ -73,6 +80,8 @@ class MapRows:
 
         def function(row: Address, other_row: Address) -> _Slices:
             def own(column: Value) -> Value:
+                if self.broadcast:
+                    return row.load(F32).broadcast(SLICE)
                 return (row + 4 * column).load(_SLICE)
 
             def others(column: Value) -> Value:
@@ -93,17 +102,20 @@ class MapRows:
                         (own(column) - center) * scale,
                         *((parameters + (4 + 8 * column)).load(_SLICE, i) for i in range(2)),
                     )
+                case ClampedSwiglu():
+                    return lambda column: _clamped_swiglu(
+                        self.isa, own(column), others(column), name
+                    )
                 case _ if self.gated:
                     return lambda column: activate(self.isa, own(column), name) * others(column)
                 case _:
                     return lambda column: activate(self.isa, own(column), name)
 
-        first = item * ROW_GROUP
-        for token in loop(first, minimum(first + ROW_GROUP, tokens.load_int())):
+        for token in row_group(item, tokens):
             source = Variable(token)
             with when(sources.is_set):
                 source.value = sources.load_int(token)
-            rows = x + offset + source.value * stride, other + source.value * stride
+            rows = x + offset + source.value * stride, other + source.value * other_stride
             slices, step = function(*rows), self.micro.input_columns
             for start in loop(0, width, step):
                 # A long step's rows have left the cache, and the hardware prefetcher is too late.
@@ -113,6 +125,51 @@ class MapRows:
                 to = out + token * out_stride + start // step * self.micro.stored_size
                 columns = (start + offset for offset in range(0, step, SLICE))
                 self.micro.store_input(to, [inside(slices(c), c) for c in columns])
+
+
+def _clamped_swiglu(isa: Isa, gate: Value, up: Value, form: ClampedSwiglu) -> Value:
+    gate, up = minimum(gate, form.limit), minimum(maximum(up, -form.limit), form.limit)
+    return gate * activate(isa, gate * form.slope, "sigmoid") * (up + 1.0)
+
+
+@dataclass(frozen=True)
+class HadamardTransform:
+    """An item is one block of one row. The fields are as in `Hadamard`."""
+
+    isa: Isa
+    block: int
+    inverse: bool
+
+    scratch_size = 0
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        x: In,
+        blocks: Value,  # in a row
+        signs: In,
+        out: Out,
+        stride: Value,  # of `x` and `out`
+    ) -> None:
+        skipped, slices = item % blocks * (4 * self.block), self.block // SLICE
+        x, out = (rows + item // blocks * stride + skipped for rows in (x, out))
+        for index in loop(0, slices):
+            y = x.load(_SLICE, index) * self.block**-0.5
+            y = y if self.inverse else y * (signs + skipped).load(_SLICE, index)
+            for distance in (1, 2, 4, 8, 16):
+                own = constants(F32, [-1 if lane & distance else 1 for lane in range(SLICE)])
+                y = self.isa.fma(y, own, y.shuffle([lane ^ distance for lane in range(SLICE)]))
+            out.store(y, index)
+        for distance in (1 << power for power in range(slices.bit_length() - 1)):
+            for start in loop(0, slices, 2 * distance):
+                for index in loop(start, start + distance):
+                    first, second = out.load(_SLICE, index), out.load(_SLICE, index + distance)
+                    out.store(first + second, index)
+                    out.store(first - second, index + distance)
+        for index in loop(0, slices) if self.inverse else ():
+            out.store(out.load(_SLICE, index) * (signs + skipped).load(_SLICE, index), index)
 
 
 @dataclass(frozen=True)
