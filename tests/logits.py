@@ -24,6 +24,9 @@ _PHI4 = {
 }
 _GEMMA3_4B = {"family": "gemma3", "layer_types": None, "num_hidden_layers": 7}
 _GEMMA4_31B = {"family": "gemma4", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_GRANITE_SHARED = {"family": "granitemoe", "model_type": "granitemoeshared"}
+_GRANITE4_DENSE = {"family": "granitehybrid", "num_local_experts": 0, "num_experts_per_tok": 0}
+_GRANITE4_DENSE |= {"intermediate_size": 96}
 _MROPE = {
     "rope_theta": 300.0,
     "partial_rotary_factor": 0.5,
@@ -63,6 +66,17 @@ PORTABLE = {
     "smollm3": {"family": "smollm3"},
     "ministral3": {"family": "ministral3"},
     "gpt2": {"family": "gpt2"},
+    "mixtral": {"family": "mixtral"},
+    "qwen3moe": {"family": "qwen3moe"},
+    "qwen35moe": {"family": "qwen35moe"},
+    "gemma4moe": {"family": "gemma4moe"},
+    "lfm2moe": {"family": "lfm2moe"},
+    "granitemoe": {"family": "granitemoe", "tie_word_embeddings": True},
+    "granitemoe-shared": _GRANITE_SHARED | {"shared_intermediate_size": 32},
+    "granitehybrid": {"family": "granitehybrid"},
+    "granitehybrid-dense": _GRANITE4_DENSE | {"position_embedding_type": "rope"},
+    "granite4-nope": _GRANITE4_DENSE | {"layer_types": ["attention"] * 3},
+    "gpt-oss": {"family": "gpt-oss"},
 }
 # GGUF holds these, but llama.cpp does not run them.
 OURS_ALONE = {
@@ -71,6 +85,9 @@ OURS_ALONE = {
     "qwen3-betas": {"family": "qwen3", "rope_scaling": _YARN | {"beta_fast": 4, "beta_slow": 0.5}},
     "phi3-window": {"family": "phi3", "sliding_window": 24},
     "smollm3-pattern": {"family": "smollm3", "no_rope_layers": [1, 0, 1, 1]},
+    "qwen3moe-unnormalized": {"family": "qwen3moe", "norm_topk_prob": False},
+    "qwen3moe-window": {"family": "qwen3moe", **_LAYERS},
+    "lfm2moe-scaled": {"family": "lfm2moe", "routed_scaling_factor": 2.5},
 }
 INEXPRESSIBLE = {
     "qwen3-biases": {"family": "qwen3", "attention_bias": True},
@@ -82,6 +99,13 @@ INEXPRESSIBLE = {
     "qwen35-narrow-keys": {"family": "qwen35", "linear_key_head_dim": 8},
     "gemma3-scalar": {"family": "gemma3", "query_pre_attn_scalar": 20},
     "lfm2-biases": {"family": "lfm2", "conv_bias": True},
+    "qwen3moe-mixed": {"family": "qwen3moe", "mlp_only_layers": [1]},
+    "lfm2moe-unbiased": {"family": "lfm2moe", "use_expert_bias": False},
+    "granitemoe-nope": {"family": "granitehybrid", "layer_types": ["attention"] * 3},
+    "granitehybrid-biases": {"family": "granitehybrid", "mamba_proj_bias": True},
+    "granitehybrid-narrow": {"family": "granitehybrid", "mamba_expand": 1, "mamba_d_head": 16},
+    "gpt-oss-limit": {"family": "gpt-oss", "swiglu_limit": 2.0, "swiglu_alpha": 1.2},
+    "gpt-oss-unbiased": {"family": "gpt-oss", "attention_bias": False},
 }
 
 

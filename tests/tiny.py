@@ -127,6 +127,72 @@ _FAMILIES = {
         {"hidden_act": "gelu", "type_vocab_size": 2, "num_key_value_heads": 4},
     ),
 }
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2}
+_GRANITE_MOE = _FAMILIES["granite"][2] | _LOCAL_EXPERTS
+_FAMILIES |= {
+    "mixtral": ("MixtralForCausalLM", "mixtral", _LOCAL_EXPERTS),
+    "qwen3moe": (
+        "Qwen3MoeForCausalLM",
+        "qwen3_moe",
+        _EXPERTS | {"head_dim": 32, "norm_topk_prob": True},
+    ),
+    "qwen35moe": (
+        "Qwen3_5MoeForCausalLM",
+        "qwen3_5_moe_text",
+        _FAMILIES["qwen35"][2] | _EXPERTS | {"shared_expert_intermediate_size": 96},
+    ),
+    "gemma4moe": (
+        "Gemma4ForCausalLM",
+        "gemma4_text",
+        _FAMILIES["gemma4"][2]
+        | {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2}
+        | {"moe_intermediate_size": 32},
+    ),
+    "lfm2moe": (
+        "Lfm2MoeForCausalLM",
+        "lfm2_moe",
+        _FAMILIES["lfm2"][2] | _EXPERTS | {"num_dense_layers": 1, "norm_eps": 1e-5},
+    ),
+    "granitemoe": ("GraniteMoeForCausalLM", "granitemoe", _GRANITE_MOE),
+    "granitehybrid": (
+        "GraniteMoeHybridForCausalLM",
+        "granitemoehybrid",
+        _GRANITE_MOE
+        | {
+            "num_hidden_layers": 3,
+            "layer_types": ["mamba", "attention", "mamba"],
+            "position_embedding_type": "nope",
+            "intermediate_size": 32,
+            "shared_intermediate_size": 96,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 32,
+            "mamba_n_groups": 1,
+            "mamba_d_state": 16,
+            "mamba_d_conv": 4,
+            "mamba_expand": 2,
+            "mamba_chunk_size": 32,
+        },
+    ),
+    "gpt-oss": (
+        "GptOssForCausalLM",
+        "gpt_oss",
+        _LOCAL_EXPERTS
+        | {
+            "head_dim": 32,
+            "sliding_window": 24,
+            "attention_bias": True,
+            "rope_scaling": {
+                "rope_type": "yarn",
+                "factor": 8.0,
+                "original_max_position_embeddings": 64,
+                "truncate": False,
+            },
+        },
+    ),
+}
 _LLAMA = {
     "hidden_size": 64,
     "intermediate_size": 96,
@@ -143,9 +209,9 @@ _LLAMA = {
 def tiny_model(folder, family="llama", seed=0, **config_overrides):
     """Write a float32 model with a byte-level BPE tokenizer of 320 tokens, and return its folder.
 
-    `family` is a key of `_FAMILIES`. qwen35 and lfm2 are hybrids, the Gemmas have a window
-    of 24, and bert is an encoder, with a head if `architectures` asks for one. The overrides are
-    keys of config.json.
+    `family` is a key of `_FAMILIES`. qwen35, lfm2 and granitehybrid are hybrids, the Gemmas and
+    gpt-oss have a window of 24, and bert is an encoder, with a head if `architectures` asks for
+    one. Mixtures have six experts, of which two are active. The overrides are keys of config.json.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -153,6 +219,7 @@ def tiny_model(folder, family="llama", seed=0, **config_overrides):
     config = {"architectures": [name], "model_type": model_type, "vocab_size": 320}
     config |= {"bos_token_id": 1, "eos_token_id": 2} | ({} if family == "gpt2" else _LLAMA) | own
     config |= config_overrides
+    family = family.removesuffix("moe")  # the settings tell the rest
     if "rope_parameters" not in config and family not in ("gemma4", "gpt2", "bert"):
         config.setdefault("rope_theta", 50000.0)
     settings = {

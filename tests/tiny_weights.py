@@ -15,6 +15,9 @@ class _Tensors(dict):
         if bias:
             self[f"{name}.bias"] = 0.3 * self.normal(outputs)
 
+    def stack(self, name, count, outputs, inputs, gain=1.0):
+        self[name] = self.normal(count, outputs, inputs) * (gain * inputs**-0.5)
+
     def norm(self, name, count, bias=False):
         self[f"{name}.weight"] = self._norm_mean + 0.2 * self.normal(count)
         if bias:
@@ -39,6 +42,8 @@ def _decoder(t, family, config):
         shared = index >= depth - config.get("num_kv_shared_layers", 0)
         if kind == "linear_attention":
             _delta_net(t, f"{layer}.linear_attn", config)
+        elif kind == "mamba":
+            _mamba(t, f"{layer}.mamba", config)
         elif kind == "conv":
             _convolution(t, f"{layer}.conv", config)
         else:
@@ -53,9 +58,17 @@ def _decoder(t, family, config):
             norms = ["operator_norm", "ffn_norm"]
         elif family.startswith("gemma"):
             norms += ["pre_feedforward_layernorm", "post_feedforward_layernorm"]
-        for name, outputs in ups.items():
-            t.linear(f"{layer}.{name}", outputs, width, config.get("mlp_bias"))
-        t.linear(f"{layer}.{down}", width, inner, config.get("mlp_bias"))
+        dense = [*range(config.get("num_dense_layers", 0)), *config.get("mlp_only_layers", [])]
+        routed = config.get("num_experts", config.get("num_local_experts")) and index not in dense
+        if routed:
+            _mixture(t, layer, family, config)
+        if inner_shared := config.get("shared_intermediate_size"):
+            t.linear(f"{layer}.shared_mlp.input_linear", 2 * inner_shared, width)
+            t.linear(f"{layer}.shared_mlp.output_linear", width, inner_shared)
+        elif not routed or family == "gemma4":
+            for name, outputs in ups.items():
+                t.linear(f"{layer}.{name}", outputs, width, config.get("mlp_bias"))
+            t.linear(f"{layer}.{down}", width, inner, config.get("mlp_bias"))
         for name in norms:
             t.norm(f"{layer}.{name}", width)
     t.norm("model.embedding_norm" if family == "lfm2" else "model.norm", width)
@@ -86,8 +99,68 @@ def _attention(t, name, family, config, kind, shared):
     if family in ("qwen3", "qwen35", "gemma3", "gemma4", "lfm2"):
         for part in "q" if shared else "qk":
             t.norm(f"{name}.{part}_{'layernorm' if lfm2 else 'norm'}", size)
+    if family == "gpt-oss":
+        t[f"{name}.sinks"] = 1 + t.normal(config["num_attention_heads"])
     if family == "gemma4":  # its scores have no other scale
         t[f"{name}.q_norm.weight"] *= size**-0.5
+
+
+def _mixture(t, layer, family, config):
+    """Each family's experts are laid out as in its published files."""
+    width, count = config["hidden_size"], config.get("num_experts") or config["num_local_experts"]
+    inner = config.get("moe_intermediate_size") or config["intermediate_size"]
+
+    def mlp(name, inner, parts=("gate_proj", "up_proj", "down_proj")):
+        for part, shape in zip(parts, [(inner, width)] * 2 + [(width, inner)], strict=True):
+            t.linear(f"{name}.{part}", *shape)
+
+    def stacks(gate_up, down, gain=1.0):
+        t.stack(f"{layer}.{gate_up}", count, 2 * inner, width, gain)
+        t.stack(f"{layer}.{down}", count, width, inner, gain**-2)
+
+    if family in ("mixtral", "qwen3", "lfm2"):
+        block = {"mixtral": "block_sparse_moe", "qwen3": "mlp", "lfm2": "feed_forward"}[family]
+        router, parts = f"{block}.gate", [] if family == "qwen3" else [("w1", "w3", "w2")]
+        for expert in range(count):
+            mlp(f"{layer}.{block}.experts.{expert}", inner, *parts)
+        if family == "lfm2" and config.get("use_expert_bias", True):
+            t[f"{layer}.{block}.expert_bias"] = 0.2 * t.normal(count)
+    elif family == "qwen35":
+        router = "mlp.gate"
+        stacks("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+        mlp(f"{layer}.mlp.shared_expert", config["shared_expert_intermediate_size"])
+        t.linear(f"{layer}.mlp.shared_expert_gate", 1, width)
+    elif family == "gemma4":
+        router = "router.proj"
+        stacks("experts.gate_up_proj", "experts.down_proj")
+        t[f"{layer}.router.scale"] = 8 + t.normal(width)
+        t[f"{layer}.router.per_expert_scale"] = 1 + 0.3 * t.normal(count)
+        for name in ("post_feedforward_layernorm_1", "post_feedforward_layernorm_2"):
+            t.norm(f"{layer}.{name}", width)
+        t.norm(f"{layer}.pre_feedforward_layernorm_2", width)
+    elif family == "gpt-oss":
+        router, names = "mlp.router", ("mlp.experts.gate_up_proj", "mlp.experts.down_proj")
+        stacks(*names, gain=3.0)  # so that some values reach the activation's limit
+        for name in (f"{layer}.{name}" for name in names):
+            t[f"{name}_bias"] = 0.3 * t.normal(*t[name].shape[:2])
+            t[name] = t[name].swapaxes(1, 2).copy()
+    else:
+        router = "block_sparse_moe.router.layer"
+        stacks("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight")
+    t.linear(f"{layer}.{router}", count, width, bias=family == "gpt-oss")
+
+
+def _mamba(t, name, config):
+    width, count, bias = config["hidden_size"], config["mamba_n_heads"], "mamba_proj_bias" in config
+    inner = config["mamba_expand"] * width
+    mixed = inner + 2 * config["mamba_n_groups"] * config["mamba_d_state"]
+    t.linear(f"{name}.in_proj", inner + mixed + count, width, bias)
+    t.linear(f"{name}.conv1d", mixed, config["mamba_d_conv"], config.get("mamba_conv_bias", True))
+    t[f"{name}.conv1d.weight"] = t[f"{name}.conv1d.weight"][:, None].copy()
+    t[f"{name}.A_log"], t[f"{name}.dt_bias"] = t.normal(count) - 2, t.normal(count)
+    t[f"{name}.D"] = t.normal(count)
+    t.norm(f"{name}.norm", inner)
+    t.linear(f"{name}.out_proj", width, inner, bias)
 
 
 def _delta_net(t, name, config):

@@ -74,7 +74,7 @@ def test_both_formats_give_the_same_file(tmp_path, out, kind):
     write_gguf(folder, out, kind.lower())
     assert out.read_bytes() == (tmp_path / "again.gguf").read_bytes()
     kinds = {(len(t.shape), t.kind) for t in open_checkpoint(out).tensors.values()}
-    assert kinds == {(1, "F32"), (2, kind)}
+    assert kinds == {(1, "F32"), (2, "Q8_0" if kind == "MXFP4_MOE" else kind)}
 
 
 def test_the_gguf_package_reads_it(folder, out):

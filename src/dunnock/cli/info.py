@@ -40,14 +40,17 @@ def _rows(summary: "Summary") -> dict[str, str]:
     types = (f"{kind} {decimal(size)}" for kind, size in summary.tensor_types.items())
     bits = 8 * summary.weight_bytes / summary.parameters
     window = f", sliding window {summary.sliding_window:,}" if summary.sliding_window else ""
+    active = f", of which {summary.active_parameters:,} active" if summary.experts else ""
+    experts = {"Experts": f"{summary.experts} a layer, of which {summary.active_experts} active"}
     return {
         "Model": summary.source,
         "Format": summary.format,
         "Family": summary.family,
-        "Parameters": f"{summary.parameters:,}",
+        "Parameters": f"{summary.parameters:,}{active}",
         "Weights": f"{decimal(summary.weight_bytes)}, {bits:.2f} bits each",
         "Types": ", ".join(types),
         "Layers": f"{summary.layers}, of width {summary.hidden_size:,}",
+        **(experts if summary.experts else {}),
         "Heads": f"{summary.heads} query and {summary.kv_heads} KV, of size {summary.head_size}",
         "Vocabulary": f"{summary.vocabulary:,}" + (", tied" if summary.tied_embeddings else ""),
         "Context": f"{summary.max_model_len:,} tokens{window}",

@@ -9,7 +9,9 @@ import typer
 from dunnock.cli.options import ModelSource
 from dunnock.cli.signals import stoppable
 
-_TYPES = "F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0 or Q1_0, in any letter case."
+_TYPES = (
+    "F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0, Q1_0 or MXFP4_MOE, in any letter case."
+)
 
 
 @stoppable()

@@ -7,14 +7,15 @@ another form, or not at all. Their order is fixed, so that a model always gives 
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from dunnock.models.blocks import Attention, DeltaNet, Layer, Mlp
+from dunnock.models.blocks import Attention, DeltaNet, Layer, Mixture, Mlp
 from dunnock.models.classifier import Classifier, Dense
+from dunnock.models.loading.mixtures import GATING_FUNCTIONS
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import YARN_BETAS, RopeSettings, read_rope, yarn_magnitude
 from dunnock.models.loading.task_heads import GGUF_POOLINGS
 from dunnock.models.loading.windows import PATTERN, WINDOW
 from dunnock.models.network import Network
-from dunnock.models.ops import DeltaRule, Heads
+from dunnock.models.ops import Experts, Heads, Recurrence
 
 Keys = dict[str, Any]
 Ropes = Mapping[bool, RopeSettings]  # by whether a layer has a sliding window
@@ -47,7 +48,8 @@ def read_ropes(network: Network, reader: Reader) -> Ropes:
 
 def llama_cpp_slides(reader: Reader) -> bool:
     """Whether llama.cpp applies a sliding window in this family."""
-    return reader.family == "gemma2" or bool(reader.variant.rope and reader.variant.rope.local)
+    rope = reader.variant.rope
+    return reader.family in ("gemma2", "gpt-oss") or bool(rope and rope.local)
 
 
 def architecture_keys(network: Network, reader: Reader, ropes: Ropes) -> Keys:
@@ -65,22 +67,28 @@ def architecture_keys(network: Network, reader: Reader, ropes: Ropes) -> Keys:
     derived = _gemma4_heads(network, reader) if network.family == "gemma4" else {}
     for slides, rope in ropes.items():
         is_local = slides and reader.variant.rope and reader.variant.rope.local
-        derived |= {"rope.freq_base_swa": rope.theta} if is_local else _rope_keys(rope)
+        local = {"rope.freq_base_swa": rope.theta}
+        derived |= local if is_local else _rope_keys(rope, network.family)
     if any(reader.sliding) or (llama_cpp_slides(reader) and settings.get(WINDOW)):
         derived[WINDOW] = settings.count(WINDOW)
         if llama_cpp_slides(reader) or not all(reader.sliding):
             derived[PATTERN] = reader.sliding
     if "feed_forward_length" not in keys:
-        sizes = [mlp.down.weight.columns for mlp in network.parts(Mlp)]
+        # Where every layer is a mixture, llama.cpp may read an expert's size from this key.
+        mlps: tuple[Mlp | Experts, ...] = network.parts(Mlp)
+        if len(network.parts(Mixture)) == reader.depth:
+            mlps = network.parts(Experts)
+        sizes = [mlp.down.weight.columns for mlp in mlps]
         derived["feed_forward_length"] = sizes if len(set(sizes)) > 1 else sizes[0]
     rest = list(keys)[list(keys).index(_COUNT) + 1 :]
     keys = inserted(
         keys, derived, before=next(k for k in rest if k not in (_KV_COUNT, *_HEAD_SIZES))
     )
-    return _with_layer_keys(keys, network) | _classifier_keys(network.classifier, reader)
+    keys = _with_layer_keys(keys, network) | _routing_keys(network)
+    return keys | _classifier_keys(network.classifier, reader)
 
 
-def _rope_keys(rope: RopeSettings) -> Keys:
+def _rope_keys(rope: RopeSettings, family: str) -> Keys:
     keys: Keys = {}
     if rope.long_rope:
         keys["rope.scaling.original_context_length"] = rope.long_rope.original_length
@@ -95,6 +103,8 @@ def _rope_keys(rope: RopeSettings) -> Keys:
         keys["rope.scaling.original_context_length"] = rope.yarn.original_length
         if rope.magnitude != yarn_magnitude(rope.factor):
             keys["rope.scaling.attn_factor"] = rope.magnitude / yarn_magnitude(rope.factor)
+        if family == "gpt-oss":
+            keys["rope.scaling.yarn_truncate"] = rope.yarn.truncate
         for name, usual in YARN_BETAS.items():
             if getattr(rope.yarn, name) != usual:
                 keys[f"rope.scaling.yarn_{name}"] = getattr(rope.yarn, name)
@@ -118,17 +128,24 @@ def _gemma4_heads(network: Network, reader: Reader) -> Keys:
 def _with_layer_keys(keys: Keys, network: Network) -> Keys:
     """Add the keys that say how a family's layers differ from one another."""
     mixers = [layer.mixer.block for layer in network.parts(Layer)]
+    kv_counts = [m.heads.kv_count if isinstance(m, Attention) else 0 for m in mixers]
+    rules = network.parts(Recurrence)
+    inner = {"ssm.inner_size": rules[0].count * rules[0].value_size} if rules else {}
     match network.family:
         case "lfm2":
-            counts = [m.heads.kv_count if isinstance(m, Attention) else 0 for m in mixers]
-            return keys | {_KV_COUNT: counts}
+            return keys | {_KV_COUNT: kv_counts}
+        case "lfm2moe":
+            dense = len(network.parts(Mlp))
+            return keys | {_KV_COUNT: kv_counts, "leading_dense_block_count": dense}
+        case "granite" | "granitehybrid":
+            if not all(heads.rope for heads in network.parts(Heads)):
+                keys = keys | {"rope.scaling.finetuned": False}
+            return keys | inner | {_KV_COUNT: kv_counts} if inner else keys
         case "smollm3":
             pattern = [heads.rope is not None for heads in network.parts(Heads)]
             if pattern != [(index + 1) % 4 != 0 for index in range(len(pattern))]:
                 return inserted(keys, {ROPE_PATTERN: pattern}, before=_COUNT)
-        case "qwen35":
-            rule = network.parts(DeltaRule)[0]
-            inner = {"ssm.inner_size": rule.count * rule.value_size}
+        case "qwen35" | "qwen35moe":
             recurrent = [isinstance(mixer, DeltaNet) for mixer in mixers]
             pairs = keys["rope.dimension_count"] // 2  # M-RoPE deals them out to three axes
             layers = {
@@ -138,6 +155,16 @@ def _with_layer_keys(keys: Keys, network: Network) -> Keys:
             }
             keys = inserted(keys, inner, before="ssm.conv_kernel")
             return inserted(keys, layers, before="vocab_size")
+    return keys
+
+
+def _routing_keys(network: Network) -> Keys:
+    keys: Keys = {}
+    for routing in (experts.routing for experts in network.parts(Experts)):
+        if routing.scores != "softmax":
+            keys["expert_gating_func"] = GATING_FUNCTIONS[routing.scores]
+        if not routing.normalized:
+            keys["expert_weights_norm"] = False
     return keys
 
 

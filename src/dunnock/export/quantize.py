@@ -16,6 +16,7 @@ from dunnock.export.metadata import copy_metadata, translate_folder
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.models.ops import Experts
 from dunnock.models.registry import read_model
 from dunnock.progress import track
 from dunnock.writing import replacing
@@ -32,10 +33,12 @@ FILE_TYPES = {
     "Q4_0": 2,
     "Q2_0": 41,
     "Q1_0": 40,
+    "MXFP4_MOE": 38,  # MXFP4 for experts, and Q8_0 for other matrices
 }
 # These are too small or too delicate to quantize, so they stay float32, as all vectors do.
 _UNQUANTIZED = re.compile(
     r"(position_embd|token_types|cls|dense_[23]|blk\.\d+\.(ssm_conv1d|shortconv\.conv))\."
+    r"|blk\.\d+\.(ffn_gate_inp|ssm_[ad]$|\w+\.bias)"
 )
 
 
@@ -55,6 +58,8 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
     """Like `write_gguf`, for a `kind` in `FILE_TYPES`."""
     _check_replaceable(out, checkpoint)
     network, reader = read_model(checkpoint)
+    if kind == "MXFP4_MOE" and not network.parts(Experts):
+        logging.getLogger(__name__).warning("The model has no experts, so MXFP4_MOE means Q8_0")
     writer = gguf.GGUFWriter(None, network.family)
     if isinstance(checkpoint, GgufCheckpoint):
         copy_metadata(writer, checkpoint)
@@ -103,10 +108,8 @@ def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
     kinds, odd = {}, []
     for name, tensor in tensors.items():
         is_exact = _UNQUANTIZED.match(name) or len(tensor.shape) == 1
-        choices = ["F32"] if is_exact else [wanted, "Q4_0", tensor.kind]
-        if (
-            tensor.kind not in quants.DECODABLE
-        ):  # one that the network does not run, such as integers
+        choices = ["F32"] if is_exact else [_kind_of(name, wanted), "Q4_0", tensor.kind]
+        if tensor.kind not in quants.DECODABLE:  # the network does not run it
             choices = [tensor.kind]
         kinds[name] = next(k for k in choices if tensor.columns % quants.block_size(k)[0] == 0)
         if kinds[name] != choices[0]:
@@ -115,11 +118,17 @@ def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
         logging.getLogger(__name__).warning(
             "%d matrices have rows that are no multiple of %d, and are written as %s instead of %s",
             len(odd),
-            quants.block_size(wanted)[0],
+            quants.block_size(_kind_of("", wanted))[0],
             " or ".join(sorted(set(odd))),
             wanted,
         )
     return kinds
+
+
+def _kind_of(name: str, wanted: str) -> str:
+    if wanted != "MXFP4_MOE":
+        return wanted
+    return "MXFP4" if name.endswith("_exps.weight") else "Q8_0"
 
 
 def _convert(tensor: Tensor, start: int, stop: int, kind: str) -> Bytes:

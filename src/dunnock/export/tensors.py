@@ -6,7 +6,7 @@ import numpy as np
 
 from dunnock.export.hyperparameters import Ropes, inserted
 from dunnock.formats.tensor import Tensor
-from dunnock.models.blocks import DeltaNet, Layer, Mlp
+from dunnock.models.blocks import DeltaNet, Layer, Mamba, Mlp
 from dunnock.models.loading.reader import Reader, paired_rows
 from dunnock.models.loading.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
 from dunnock.models.network import Network
@@ -29,10 +29,14 @@ def gguf_tensors(network: Network, reader: Reader, ropes: Ropes) -> Tensors:
         name, mixer, mlp = f"blk.{index}.", layer.mixer.block, layer.mlp.block
         if isinstance(mixer, DeltaNet):
             _tile_delta_net(tensors, name, mixer.rule)
-        if network.family == "granite" and isinstance(mlp, Mlp) and mlp.gate:
+        if isinstance(mixer, Mamba):  # GGUF has these as columns, and no logarithms of the rates
+            for part, values in {"ssm_a": mixer.space.rates, "ssm_d": mixer.space.skips}.items():
+                tensors[name + part] = Tensor.of(name + part, values[:, None])
+        if network.family.startswith("granite") and isinstance(mlp, Mlp) and mlp.gate:
             # Granite 4 fuses these two matrices, and GGUF keeps them apart.
             gate = {f"{name}ffn_gate.weight": mlp.gate.weight}
-            tensors = inserted(tensors, gate, before=f"{name}attn_q.weight")
+            first = "ssm_in" if isinstance(mixer, Mamba) else "attn_q"
+            tensors = inserted(tensors, gate, before=f"{name}{first}.weight")
             tensors[f"{name}ffn_up.weight"] = mlp.up.weight
     return tensors
 

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
@@ -10,11 +12,10 @@ from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
 from dunnock.formats.tensor import Bytes, Tensor
 
-# A scale has its matrix's name, with one of these in place of ".weight". All of them multiply, even
-# the one called "inv". The last is GGUF's.
-_SCALES = (".weight_scale_inv", ".weight_scale", ".scale")
 # These say how a GPU rounds activations and the KV cache to FP8, which we do not do.
-_UNUSED = re.compile(r"\.(input|activation|q|k|v|kv|prob)_scale(_ub)?$")
+_UNUSED = re.compile(r"(\.(q|k|v|kv|prob)|[._](input|activation))_scale(_ub)?$")
+# GGUF's names for the matrices whose scale can multiply the result of their matmul.
+_LINEAR = re.compile(r"output\.|blk\.\d+\.(?!ffn_gate_inp)")
 
 
 def with_scales_applied(
@@ -22,22 +23,41 @@ def with_scales_applied(
 ) -> dict[str, Tensor]:
     """The tensors, with each such matrix read as its true values in F32, and its scale gone.
 
-    `block` is the rows and columns that share a scale, if the settings give them.
+    `block` is the rows and columns that share a scale, if the settings give them. A GGUF's linear
+    layers keep their type and their scale, unless they are FP8, which has to be converted anyway.
     """
     result = {name: tensor for name, tensor in tensors.items() if not _UNUSED.search(name)}
     for name, tensor in tensors.items():
-        names = (name.removesuffix(".weight") + ending for ending in _SCALES)
-        found = [each for each in names if name.endswith(".weight") and _is_scale(tensors, each)]
-        if found and len(tensor.shape) == 2 and tensor.kind in quants.DECODABLE:
-            result[name] = _scaled(source, tensor, result.pop(found[0]), block)
+        scale = _scale_name(tensors, name)
+        if scale in result and tensor.kind in quants.DECODABLE:
+            scaled = _scaled if len(tensor.shape) == 2 else _scaled_stack
+            result[name] = scaled(source, tensor, result.pop(scale), block)
         elif tensor.kind in quants.FP8 and name in result:
-            result[name] = _scaled(source, tensor, Tensor.of("", np.ones(1, np.float32)), ())
+            result[name] = replace(tensor.converted("F32"), file_kind=tensor.kind)
     return result
 
 
-def _is_scale(tensors: Mapping[str, Tensor], name: str) -> bool:
-    """GGUF's scale is one number. A vector of that name, as in Gemma 4's router, scales inputs."""
-    return name in tensors and (not name.endswith(".scale") or tensors[name].shape == (1,))
+def _scale_name(tensors: Mapping[str, Tensor], name: str) -> str:
+    tensor, in_gguf = tensors[name], name.removesuffix(".weight") + ".scale"
+    if len(tensor.shape) not in (2, 3):
+        return ""
+    for ending in ("_scale_inv", "_scale"):  # both multiply, even the one called "inv"
+        if name + ending in tensors:
+            return name + ending
+    # GGUF's scale is one number. A vector of that name, as in Gemma 4's router, scales inputs.
+    is_number = in_gguf in tensors and tensors[in_gguf].shape == (1,)
+    return in_gguf if is_number and (tensor.kind in quants.FP8 or not _LINEAR.match(name)) else ""
+
+
+def _scaled_stack(source: str, stack: Tensor, scale: Tensor, block: Sequence[int]) -> Tensor:
+    """The matrices share one number, or the scale has an entry for each of them."""
+    count = stack.shape[0]
+    if not 0 < count <= stack.nbytes or scale.shape[0] not in (1, count):
+        raise _misfit(source, stack, scale)
+    if len(scale.shape) == 1 and scale.kind in quants.DECODABLE:
+        scale = Tensor.of(scale.name, scale.floats()[:, None])
+    pairs = zip(stack.unstacked(), cycle(scale.unstacked()))
+    return Tensor.stacked(stack.name, [_scaled(source, *pair, block) for pair in pairs])
 
 
 def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) -> Tensor:
@@ -52,19 +72,23 @@ def _scaled(source: str, matrix: Tensor, scale: Tensor, block: Sequence[int]) ->
     grid, sizes = (*counts, 1, 1)[:2], (matrix.rows, matrix.columns)
     steps = [_step(*each) for each in zip(sizes, grid, block or (0, 0), strict=True)]
     if len(counts) > 2 or not all(steps):
-        raise BadModel(
-            f"{source}: the scale {scale.name!r} has shape {list(scale.shape)}, "
-            f"which does not fit a matrix of {list(matrix.shape)}"
-        )
-    columns = np.arange(matrix.columns) // steps[1] if grid[1] > 1 else [0]
+        raise _misfit(source, matrix, scale)
 
     def read(start: int, stop: int) -> Bytes:
+        columns = np.arange(matrix.columns) // steps[1] if grid[1] > 1 else [0]
         factors = scale.floats().reshape(grid)[np.arange(start, stop) // steps[0]][:, columns]
         with np.errstate(all="ignore"):  # a damaged scale shows in the logits
             values = quants.decode(matrix.read(start, stop), matrix.kind) * factors
         return np.ascontiguousarray(values).view(np.uint8)
 
     return Tensor(matrix.name, "F32", matrix.shape, read, file_kind=matrix.kind)
+
+
+def _misfit(source: str, matrix: Tensor, scale: Tensor) -> BadModel:
+    return BadModel(
+        f"{source}: the scale {scale.name!r} has shape {list(scale.shape)}, "
+        f"which does not fit a matrix of {list(matrix.shape)}"
+    )
 
 
 def _step(size: int, scales: int, block: int) -> int:

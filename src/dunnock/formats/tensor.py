@@ -1,11 +1,13 @@
 """A tensor that stays in its file until someone reads its rows."""
 
 import math
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dunnock.checks import ceil_div
 from dunnock.formats import quants
 
 Bytes = quants.Bytes
@@ -17,6 +19,8 @@ _PIECE_VALUES = 1 << 20
 @dataclass(frozen=True, eq=False)
 class Tensor:
     """Rows of values, stored as `kind`. The last axis of `shape` is a row.
+
+    With three axes it is a stack of matrices, such as a layer's experts.
 
     Tensors compare by identity: a backend that meets the same object twice, as with tied
     embeddings, holds one copy.
@@ -67,32 +71,76 @@ class Tensor:
         return replace(self, kind=kind, read=read)
 
     def picked(self, order: np.ndarray) -> "Tensor":
-        """These rows of a matrix. A read costs the span from its lowest row to its highest."""
+        """These rows of a matrix, or of each matrix in a stack."""
 
         def read(start: int, stop: int) -> Bytes:
-            rows = order[start:stop]
+            matrices, places = np.divmod(np.arange(start, stop), len(order))
+            rows = matrices * self.shape[-2] + order[places]
             first, last = (int(rows.min()), int(rows.max())) if len(rows) else (0, -1)
+            runs = np.flatnonzero(np.diff(rows) != 1) + 1
+            if last - first > 4 * len(rows):  # most of the span between them is not wanted
+                return np.concatenate([self.read(r[0], r[-1] + 1) for r in np.split(rows, runs)])
             span = self.read(first, last + 1)
-            return span if (np.diff(rows) == 1).all() else span[rows - first]
+            return span[rows - first] if len(runs) else span
 
-        return replace(self, shape=(len(order), self.columns), read=read)
+        return replace(self, shape=(*self.shape[:-2], len(order), self.columns), read=read)
 
     def picked_columns(self, order: np.ndarray) -> "Tensor":
-        """These columns of a matrix that is not quantized."""
+        """These columns of a tensor that is not quantized."""
 
         def read(start: int, stop: int) -> Bytes:
             return self._raw_values(start, stop).take(order, axis=1).view(np.uint8)
 
-        return replace(self, shape=(self.rows, len(order)), read=read)
+        return replace(self, shape=(*self.shape[:-1], len(order)), read=read)
 
     def transposed(self) -> "Tensor":
-        """The transpose of a matrix that is not quantized. Each read goes through all of it."""
+        """The transpose of a matrix that is not quantized, or of each matrix in a stack.
+
+        Any row of it needs the whole matrix, which is kept until as many rows have been read as
+        there are.
+        """
+        if len(self.shape) == 3:
+            return Tensor.stacked(self.name, [each.transposed() for each in self.unstacked()])
+        lock, kept, unread = threading.Lock(), list[np.ndarray](), 0
 
         def read(start: int, stop: int) -> Bytes:
-            parts = [self._raw_values(*piece)[:, start:stop].copy() for piece in self.pieces()]
-            return np.ascontiguousarray(np.concatenate(parts).T).view(np.uint8)
+            nonlocal kept, unread
+            with lock:
+                if not kept:
+                    kept = [self._raw_values(*piece) for piece in self.pieces()]
+                    unread = self.columns
+                pieces, unread = kept, unread - (stop - start)
+                if unread <= 0:
+                    kept = []
+            columns = np.concatenate([piece[:, start:stop] for piece in pieces])
+            return np.ascontiguousarray(columns.T).view(np.uint8)
 
         return replace(self, shape=(self.columns, self.rows), read=read)
+
+    def unstacked(self) -> list["Tensor"]:
+        """The tensor at each index of the first axis, which is not the only one."""
+        rows = math.prod(self.shape[1:-1])
+
+        def starting_at(first: int) -> Callable[[int, int], Bytes]:
+            return lambda start, stop: self.read(first + start, first + stop)
+
+        reads = (starting_at(index * rows) for index in range(self.shape[0]))
+        return [replace(self, shape=self.shape[1:], read=read) for read in reads]
+
+    @staticmethod
+    def stacked(name: str, matrices: Sequence["Tensor"]) -> "Tensor":
+        """A stack of matrices that have one shape and type."""
+        first = matrices[0]
+        rows = first.rows
+
+        def read(start: int, stop: int) -> Bytes:
+            parts = [
+                matrices[index].read(max(start - index * rows, 0), min(stop - index * rows, rows))
+                for index in range(start // rows, ceil_div(stop, rows))
+            ]
+            return parts[0] if len(parts) == 1 else np.concatenate(parts or [first.read(0, 0)])
+
+        return replace(first, name=name, shape=(len(matrices), *first.shape), read=read)
 
     def _raw_values(self, start: int, stop: int) -> np.ndarray:
         values, size = quants.block_size(self.kind)

@@ -128,6 +128,25 @@ class Mixture:
 
 
 @dataclass(frozen=True)
+class ParallelMixture:
+    """An MLP beside a mixture of experts. Both, and the router, norm the input for themselves."""
+
+    mlp: Mlp
+    mlp_norms: tuple[Norm | None, Norm]  # before and after
+    router: Linear
+    router_norm: Norm
+    experts: Experts
+    expert_norms: tuple[Norm, Norm]
+
+    def __call__(self, ops: Ops[T], x: T, residual: T | None) -> T:
+        dense = self.mlp(ops, _normed(ops, x, self.mlp_norms[0]), None)
+        logits = ops.linear(ops.norm(x, self.router_norm), self.router)
+        routed = ops.experts(ops.norm(x, self.expert_norms[0]), logits, self.experts)
+        y = ops.add(ops.norm(dense, self.mlp_norms[1]), ops.norm(routed, self.expert_norms[1]))
+        return y if residual is None else ops.add(residual, y)
+
+
+@dataclass(frozen=True)
 class Branch:
     """`sum_norm(x + scale * output_norm(block(input_norm(x))))`"""
 

@@ -31,6 +31,7 @@ _FOLDER_FAMILIES = {name: family for family in _FAMILIES for name in family.mode
 # Each multimodal `model_type`, with its language model's in case `text_config` names none.
 _MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "lfm2_vl": "lfm2",

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
-from dunnock.models.ops import Heads
+from dunnock.models.ops import Experts, Heads
 from dunnock.models.registry import read_model
 
 
@@ -30,6 +30,9 @@ class Summary:
     max_model_len: int
     tied_embeddings: bool
     kv_bytes_per_token: int  # at 16 bits
+    experts: int | None  # in a layer; this and the next two are None for a dense model
+    active_experts: int | None
+    active_parameters: int | None  # in the matrices that one token uses
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:
@@ -40,6 +43,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         kind = tensor.file_kind or tensor.kind
         sizes[kind] += tensor.rows * quants.row_bytes(kind, tensor.columns)
     heads = network.parts(Heads) or (Heads(0, 0, 0, 1.0),)
+    experts = next(iter(network.parts(Experts)), None)
     return Summary(
         source=checkpoint.name,
         format="gguf" if isinstance(checkpoint, GgufCheckpoint) else "safetensors",
@@ -57,4 +61,7 @@ def summarize(checkpoint: Checkpoint) -> Summary:
         max_model_len=network.max_length,
         tied_embeddings=network.head is not None and "output.weight" not in tensors,
         kv_bytes_per_token=sum(2 * 2 * layer.kv_count * layer.size for layer in network.caches),
+        experts=experts.count if experts else None,
+        active_experts=experts.routing.active if experts else None,
+        active_parameters=network.active_parameters if experts else None,
     )

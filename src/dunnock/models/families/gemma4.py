@@ -1,22 +1,26 @@
-"""Gemma 4 without experts: per-layer embeddings, shared keys and values, and two head sizes."""
+"""Gemma 4: per-layer embeddings or experts, shared keys and values, and two head sizes."""
 
 from dataclasses import replace
 
 import numpy as np
 
 from dunnock.models.blocks import (
+    Layer,
+    Mlp,
+    ParallelMixture,
     PerLayerEmbeddings,
     PerLayerGate,
     PerLayerStack,
     Stack,
 )
 from dunnock.models.families import gemma3
-from dunnock.models.loading.family import Family
+from dunnock.models.loading.family import Family, expert_stems, in_layers
+from dunnock.models.loading.mixtures import MixtureVariant
 from dunnock.models.loading.reader import Reader
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Norm
 
-_SHARED = "attention.shared_kv_layers"
+_SHARED, _EXPERTS = "attention.shared_kv_layers", "enable_moe_block"
 
 
 def _shape(reader: Reader, index: int, suffix: str) -> Heads:
@@ -27,6 +31,20 @@ def _shape(reader: Reader, index: int, suffix: str) -> Heads:
     count, size = settings.count("attention.head_count"), stored(f"{name}q_norm.weight").columns
     heads = reader.shape(count, stored(f"{name}k.weight").rows // (size or 1), size)
     return replace(heads, scale=1.0, value_norm=Norm(np.ones(size, np.float32), reader.epsilon))
+
+
+def _with_experts(reader: Reader, index: int, layer: Layer, mlp: Mlp) -> Layer:
+    name, mixture, width = f"blk.{index}.", reader.mixture(index), reader.width
+    scale = reader.weights.array(f"{name}ffn_gate_inp.scale", width) * np.float32(width**-0.5)
+    block = ParallelMixture(
+        mlp,
+        (layer.mlp.input_norm, reader.norm(f"{name}post_ffw_norm_1")),
+        mixture.router,
+        Norm(scale, reader.epsilon),
+        mixture.experts,
+        (reader.norm(f"{name}pre_ffw_norm_2"), reader.norm(f"{name}post_ffw_norm_2")),
+    )
+    return replace(layer, mlp=replace(layer.mlp, input_norm=None, block=block))
 
 
 def _per_layer_stack(reader: Reader, stack: Stack) -> PerLayerStack:
@@ -65,7 +83,8 @@ def _build(reader: Reader) -> Network:
         raise settings.bad(_SHARED, "few enough to leave a layer of each type")
     shapes = {slides: _shape(reader, own.index(slides), "_swa" * slides) for slides in set(own)}
     layers, sources = [], dict[bool, Heads]()
-    plans = zip(sliding, reader.heads(shapes), reader.stored_mlps(), strict=True)
+    mlps = map(reader.stored_mlp, range(reader.depth))
+    plans = zip(sliding, reader.heads(shapes), list(mlps), strict=True)
     for index, (slides, heads, mlp) in enumerate(plans):
         if index < len(own):
             attention = reader.attention(index, heads)
@@ -73,7 +92,9 @@ def _build(reader: Reader) -> Network:
         else:
             reader.weights.skip(*(f"blk.{index}.attn_{part}." for part in ("k", "v", "k_norm")))
             attention = reader.attention(index, replace(heads, source=sources[slides]))
-        layers.append(reader.layer(index, attention, mlp))
+        layer = reader.layer(index, attention, mlp)
+        routes = reader.has_experts(index) if settings.from_gguf else settings.flag(_EXPERTS)
+        layers.append(_with_experts(reader, index, layer, mlp) if routes else layer)
     network = reader.network(layers, reader.embedding(reader.width**0.5))
     assert isinstance(network.body, Stack)
     cap = settings.optional("final_logit_softcapping")
@@ -88,6 +109,8 @@ _DEFAULTS = {"sliding_window": 512, "hidden_size_per_layer_input": 256, "rope_pa
 _SETTINGS = {
     _SHARED: "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
+    "expert_used_count": "top_k_experts",
+    "expert_feed_forward_length": "moe_intermediate_size|expert_intermediate_size",
 }
 _STEMS = {
     "per_layer_token_embd": "model.embed_tokens_per_layer",
@@ -97,13 +120,22 @@ _STEMS = {
     "blk.{}.inp_gate": "model.layers.{}.per_layer_input_gate",
     "blk.{}.proj": "model.layers.{}.per_layer_projection",
     "blk.{}.post_norm": "model.layers.{}.post_per_layer_input_norm",
+    "blk.{}.ffn_gate_inp.scale": "model.layers.{}.router.scale",
+    "blk.{}.ffn_down_exps.scale": "model.layers.{}.router.per_expert_scale",
+    **expert_stems("experts"),
+    **in_layers(
+        ffn_gate_inp="router.proj",
+        post_ffw_norm_1="post_feedforward_layernorm_1",
+        pre_ffw_norm_2="pre_feedforward_layernorm_2",
+        post_ffw_norm_2="post_feedforward_layernorm_2",
+    ),
 }
 GEMMA4 = Family(
     "gemma4",
     {"gemma4_text": gemma3.DEFAULTS | _DEFAULTS},
-    replace(gemma3.VARIANT, norm_offset=0),
+    replace(gemma3.VARIANT, norm_offset=0, mixture=MixtureVariant()),
     _build,
     {**gemma3.GEMMA3.settings, **_SETTINGS},
     gemma3.GEMMA3.tensors.with_stems(_STEMS),
-    {"attention_bias": False, "enable_moe_block": False, "use_bidirectional_attention": "vision"},
+    {"attention_bias": False, "use_bidirectional_attention": "vision"},
 )

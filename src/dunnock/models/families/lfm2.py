@@ -1,7 +1,10 @@
-"""LFM2: gated short convolutions in most layers, and attention in the rest."""
+"""LFM2, dense or with experts: gated short convolutions in most layers, attention in the rest."""
+
+from dataclasses import replace
 
 from dunnock.models.blocks import ShortConvolution
-from dunnock.models.loading.family import DECODER_NAMES, Family, in_layers
+from dunnock.models.loading.family import DECODER_NAMES, Family, expert_stems, in_layers
+from dunnock.models.loading.mixtures import MixtureVariant
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.variant import Variant
 from dunnock.models.network import Network
@@ -20,7 +23,9 @@ def _convolution(reader: Reader, index: int, taps: int) -> ShortConvolution:
 
 def _build(reader: Reader) -> Network:
     reader.settings.expect_layers("conv", "full_attention")
-    plans = zip(reader.heads(), reader.stored_mlps(), strict=True)
+    reader.settings.ignore("leading_dense_block_count")  # the tensors show which layers are dense
+    mlps = (None if reader.has_experts(i) else reader.stored_mlp(i) for i in range(reader.depth))
+    plans = zip(reader.heads(), list(mlps), strict=True)
     layers, taps = [], reader.settings.count("shortconv.l_cache")
     for index, (heads, mlp) in enumerate(plans):
         attends = f"blk.{index}.shortconv.conv.weight" not in reader.weights
@@ -51,3 +56,20 @@ _STEMS = in_layers(
 )
 _TENSORS = DECODER_NAMES.with_stems(_STEMS | {"token_embd_norm": "model.embedding_norm"})
 LFM2 = Family("lfm2", {"lfm2": _DEFAULTS}, _VARIANT, _build, _SETTINGS, _TENSORS)
+
+_MOE_DEFAULTS = {"num_experts": 32, "num_experts_per_tok": 4, "moe_intermediate_size": 1792}
+_ROUTING = {
+    "expert_weights_norm": "norm_topk_prob",
+    "expert_weights_scale": "routed_scaling_factor",
+}
+_MOE_STEMS = expert_stems("feed_forward.experts", ("w1", "w3", "w2")) | in_layers(
+    ffn_gate_inp="feed_forward.gate", **{"exp_probs_b.bias": "feed_forward.expert_bias"}
+)
+LFM2_MOE = Family(
+    "lfm2moe",
+    {"lfm2_moe": _DEFAULTS | _MOE_DEFAULTS | {"use_expert_bias": True}},
+    replace(_VARIANT, mixture=MixtureVariant("sigmoid", epsilon=1e-6, selection_bias=True)),
+    _build,
+    _SETTINGS | _ROUTING,
+    _TENSORS.with_stems(_MOE_STEMS),
+)

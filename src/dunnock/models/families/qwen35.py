@@ -1,9 +1,13 @@
-"""Qwen3.5: Gated DeltaNet in three layers of four, and gated attention in the rest."""
+"""Qwen3.5, dense or with experts: Gated DeltaNet in three layers of four, and gated attention."""
+
+from dataclasses import replace
 
 import numpy as np
 
 from dunnock.models.blocks import DeltaNet
+from dunnock.models.families.qwen3 import MOE_STEMS
 from dunnock.models.loading.family import DECODER_NAMES, Family, in_layers
+from dunnock.models.loading.mixtures import MixtureVariant
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
 from dunnock.models.loading.variant import Variant
@@ -100,3 +104,18 @@ _STEMS = in_layers(
 )
 _TENSORS = DECODER_NAMES.with_stems(_STEMS, unused=r"mtp\.")
 QWEN35 = Family("qwen35", {"qwen3_5_text": _DEFAULTS}, _VARIANT, _build, _SETTINGS, _TENSORS)
+
+_MOE_DEFAULTS = {"num_experts": 256, "num_experts_per_tok": 8}
+_MOE_DEFAULTS |= {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512}
+_SHARED_STEMS = in_layers(
+    ffn_gate_inp_shexp="mlp.shared_expert_gate",
+    **{f"ffn_{part}_shexp": f"mlp.shared_expert.{part}_proj" for part in ("gate", "up", "down")},
+)
+QWEN35_MOE = Family(
+    "qwen35moe",
+    {"qwen3_5_moe_text": _DEFAULTS | _MOE_DEFAULTS},
+    replace(_VARIANT, mixture=MixtureVariant(shared_gate=True)),
+    _build,
+    _SETTINGS | {"expert_shared_feed_forward_length": "shared_expert_intermediate_size"},
+    _TENSORS.with_stems(MOE_STEMS | _SHARED_STEMS),
+)

@@ -15,6 +15,9 @@ SETTING_NAMES = {
     "context_length": "max_position_embeddings",
     "embedding_length": "hidden_size",
     "feed_forward_length": "intermediate_size",
+    "expert_count": "num_local_experts|num_experts",
+    "expert_used_count": "num_experts_per_tok",
+    "expert_feed_forward_length": "moe_intermediate_size",
     "vocab_size": "vocab_size",
     "hidden_activation": "hidden_act",
     "attention.causal": "is_causal",
@@ -33,7 +36,28 @@ SETTING_NAMES = {
 
 def in_layers(layers: str = "model.layers", /, **stems: str) -> dict[str, str]:
     """Stems for each layer of the list that a folder calls `layers`."""
-    return {f"blk.{{}}.{name}": f"{layers}.{{}}.{stem}" for name, stem in stems.items()}
+    return {
+        f"blk.{{}}.{name}": "|".join(f"{layers}.{{}}.{each}" for each in stem.split("|"))
+        for name, stem in stems.items()
+    }
+
+
+def expert_stems(
+    experts: str, parts: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+) -> dict[str, str]:
+    """Stems for the module `experts`, with a tensor for each expert or with two stacks.
+
+    `parts` are the names of one expert's gate, up and down matrices.
+    """
+    gate, up, down = (f"{experts}.*.{part}.weight" for part in parts)
+    stack = f"{experts}.{{0}}|{experts}.{{0}}.weight"
+    names = {
+        "ffn_gate_exps.weight": gate,
+        "ffn_up_exps.weight": up,
+        "ffn_gate_up_exps.weight": stack.format("gate_up_proj"),
+        "ffn_down_exps.weight": f"{down}|{stack.format('down_proj')}",
+    }
+    return in_layers(**names)
 
 
 DECODER_NAMES = TensorNames(

@@ -1,4 +1,4 @@
-"""What config.json says of how a folder's weights were quantized. Only FP8 can be read."""
+"""What config.json says of how a folder's weights were quantized. FP8 and MXFP4 can be read."""
 
 from typing import Any
 
@@ -9,12 +9,14 @@ _KEYS = ("quantization_config", "compression_config", "quantization")
 
 
 def read_quantization(source: str, config: Values) -> tuple[int, ...]:
-    """The rows and columns that share a scale, if the config says. All but FP8 is refused."""
+    """The rows and columns that share a scale, if the config says. Other methods are refused."""
     key = next((key for key in _KEYS if key in config), None)
     if key is None:
         return ()
     table = config.table(key)
     match table:
+        case {"quant_method": "mxfp4"}:
+            return ()
         case {"quant_method": "fp8" | "fbgemm_fp8"} | {
             "quant_algo": "FP8" | "FP8_PB_WO" | "FP8_PER_CHANNEL_PER_TOKEN"
         }:

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from dunnock.formats.tensor import Tensor
-from dunnock.models.blocks import Attention, Block, Branch, Embedding, Layer, Mlp, Stack
+from dunnock.models.blocks import Attention, Block, Branch, Embedding, Layer, Mixture, Mlp, Stack
+from dunnock.models.loading.mixtures import read_mixture
 from dunnock.models.loading.rope import read_rope
 from dunnock.models.loading.settings import ModelSettings
 from dunnock.models.loading.task_heads import read_classifier, read_head, read_projection
@@ -46,7 +47,8 @@ class Reader:
         kind = "" if variant.centered else "rms_"
         self.epsilon = settings.number(f"attention.layer_norm_{kind}epsilon")
         for index in range(self.depth):  # a damaged count must fail before anything is allocated
-            weights.stored(f"blk.{index}.ffn_down.weight")
+            if not self.has_experts(index):
+                weights.stored(f"blk.{index}.ffn_down.weight")
         weights.skip(*(f"blk.{self.depth + index}." for index in range(min(extra, self.depth))))
         self.activation = variant.activation
         if "hidden_activation" in settings:
@@ -153,13 +155,25 @@ class Reader:
         down = weights.linear(f"{name}down", self.width, inner, bias)
         return Mlp(gate, up, down, self.activation)
 
-    def stored_mlps(self) -> list[Mlp]:
-        """Each layer's MLP at the size that its matrices have, where settings only imply it."""
+    def stored_mlp(self, index: int) -> Mlp:
+        """The layer's MLP at the size that its matrices have, where settings only imply it."""
         self.settings.ignore("feed_forward_length")
-        downs = (self.weights.stored(f"blk.{i}.ffn_down.weight") for i in range(self.depth))
-        return [self.mlp(index, down.columns) for index, down in enumerate(downs)]
+        return self.mlp(index, self.weights.stored(f"blk.{index}.ffn_down.weight").columns)
 
-    def layer(self, index: int, mixer: Block, mlp: Mlp | None = None) -> Layer:
+    def has_experts(self, index: int) -> bool:
+        names = (f"blk.{index}.ffn_{part}.weight" for part in ("gate_inp", "down_exps"))
+        return bool(self.variant.mixture) and any(name in self.weights for name in names)
+
+    def mixture(self, index: int) -> Mixture:
+        settings, weights, variant = self.settings, self.weights, self.variant.mixture
+        assert variant is not None
+        layer = f"blk.{index}."
+        return read_mixture(settings, weights, variant, layer, self.width, self.activation)
+
+    def feed_forward(self, index: int) -> Mlp | Mixture:
+        return self.mixture(index) if self.has_experts(index) else self.mlp(index)
+
+    def layer(self, index: int, mixer: Block, mlp: Block | None = None) -> Layer:
         def branch(block: Block, before: str, around: str, after: str) -> Branch:
             name, norms = f"blk.{index}.", self.variant.norms
             if norms == "after":
@@ -168,7 +182,7 @@ class Reader:
             return Branch(self.norm(name + before), block, output_norm, self.variant.residual_scale)
 
         first = branch(mixer, "attn_norm", "post_attention_norm", "attn_output_norm")
-        mlp = mlp or self.mlp(index)
+        mlp = mlp or self.feed_forward(index)
         return Layer(
             first, branch(mlp, self.variant.mlp_norm, "post_ffw_norm", "layer_output_norm")
         )

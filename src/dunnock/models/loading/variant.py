@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from dunnock.models.classifier import DenseActivation
+from dunnock.models.loading.mixtures import MixtureVariant
 from dunnock.models.loading.rope import RopeVariant
 from dunnock.models.loading.windows import SlidingRule
 from dunnock.models.ops import Activation
@@ -26,6 +27,7 @@ class Variant:
     head_norms: bool = False  # queries and keys are normed head by head
     embedding_norm: bool = False
     mlp: Literal["gated", "fused", "plain"] = "gated"  # "fused" has the gate on top of `ffn_up`
+    mixture: MixtureVariant | None = None  # a layer that has a router has experts for its MLP
     mlp_norm: str = "ffn_norm"  # this and the next are GGUF's names
     final_norm: str | None = "output_norm"
     activation: Activation = "silu"  # what GGUF means, and config.json if it names none

@@ -11,7 +11,9 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.formats.mxfp4 import with_mxfp4_joined
 from dunnock.formats.scales import with_scales_applied
+from dunnock.formats.stacks import with_experts_stacked
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import Linear
 
@@ -58,7 +60,9 @@ class ModelWeights:
         self._from_gguf = isinstance(checkpoint, GgufCheckpoint)
         self._names = names
         self._convert = convert
-        self._tensors = with_scales_applied(checkpoint.name, checkpoint.tensors, scale_block)
+        tensors = with_scales_applied(self.source, checkpoint.tensors, scale_block)
+        self._tensors = with_experts_stacked(self.source, with_mxfp4_joined(self.source, tensors))
+        self._parts: dict[str, Tensor] = {}  # what `split` has made
         self._unread = set(self._tensors)
         self.bare = False  # the folder holds a backbone that was saved without its head
         if self._from_gguf:
@@ -81,26 +85,15 @@ class ModelWeights:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The tensor in its file's type, once that type and `shape` have been checked."""
-        tensor = self.stored(name)
-        where = f"{self.source}: tensor {tensor.name!r}"
-        if tensor.kind not in quants.DECODABLE:
-            raise UnsupportedModel(f"{where} has type {tensor.kind}, which is not supported")
-        transposed = not self._from_gguf and re.search(self._names.transposed, tensor.name)
-        needed = shape[::-1] if transposed else shape
-        # PyTorch gives a convolution an axis of one, and llama.cpp drops that of a single row.
-        found, wanted = ([n for n in s[:-1] if n != 1] + [s[-1]] for s in (tensor.shape, needed))
-        if found != wanted:
-            raise BadModel(
-                f"{where} has shape {list(tensor.shape)}, but the settings need {list(needed)}"
-            )
-        self._unread.discard(tensor.name)
-        tensor = replace(tensor, shape=needed)
-        self.taken[name] = tensor = tensor.transposed() if transposed else tensor
+        if (tensor := self._parts.get(name)) is None:
+            tensor = self._checked(name, shape)
+            tensor = tensor.transposed() if self._is_transposed(tensor) else tensor
+        self.taken[name] = tensor
         return tensor
 
-    def matrix(self, name: str, rows: int, columns: int) -> Tensor:
+    def matrix(self, name: str, *shape: int) -> Tensor:
         """The tensor at the precision that was asked for."""
-        return self._convert(self.take(name, rows, columns))
+        return self._convert(self.take(name, *shape))
 
     def array(self, name: str, *shape: int) -> Floats:
         return self.take(name, *shape).floats()
@@ -112,7 +105,13 @@ class ModelWeights:
 
     def linear(self, stem: str, outputs: int, inputs: int, bias: bool | None = False) -> Linear:
         weight = self.matrix(f"{stem}.weight", outputs, inputs)
-        return Linear(weight, self.bias(stem, outputs, bias))
+        return Linear(weight, self.bias(stem, outputs, bias), self._scale(stem, 1))
+
+    def experts(self, stem: str, count: int, outputs: int, inputs: int, bias: bool) -> Linear:
+        """A stack of `count` linear layers."""
+        weight = self.matrix(f"{stem}.weight", count, outputs, inputs)
+        biases = self.array(f"{stem}.bias", count, outputs) if bias else None
+        return Linear(weight, biases, self._scale(stem, count))
 
     def fused(
         self, stem: str, outputs: Sequence[int], inputs: int, bias: bool | None = False
@@ -120,6 +119,26 @@ class ModelWeights:
         """Several linear layers that are stored as one matrix, with so many `outputs` each."""
         whole = self.linear(stem, sum(outputs), inputs, bias)
         return [picked(whole, np.arange(*rows)) for rows in pairwise([0, *accumulate(outputs)])]
+
+    def split(self, stem: str, shape: tuple[int, ...], parts: Mapping[str, slice]) -> None:
+        """If the file has the linear layer `stem`, offer these rows of it under their own stems.
+
+        Unlike with `fused`, it is the parts that are taken, and so written to GGUF.
+        """
+        if f"{stem}.weight" not in self:
+            return
+        whole = self._checked(f"{stem}.weight", shape)
+        for part, rows in parts.items():
+            order = np.arange(shape[-2])[rows]
+            if self._is_transposed(whole):
+                self._parts[f"{part}.weight"] = whole.picked_columns(order).transposed()
+            else:
+                self._parts[f"{part}.weight"] = whole.picked(order)
+            if f"{stem}.bias" in self:
+                bias = self._checked(f"{stem}.bias", shape[:-1])
+                self._parts[f"{part}.bias"] = bias.converted("F32").picked_columns(order)
+            if f"{stem}.scale" in self:
+                self._parts[f"{part}.scale"] = self._checked(f"{stem}.scale", shape[:-2] or (1,))
 
     def skip(self, *starts: str) -> None:
         """Accept the tensors whose GGUF names start so, although the network does not run them."""
@@ -143,6 +162,7 @@ class ModelWeights:
         return same
 
     def refuse_unread(self) -> None:
+        self._unread |= {part.name for name, part in self._parts.items() if name not in self.taken}
         if self._unread:
             more = f" and {len(self._unread) - 1} more" if len(self._unread) > 1 else ""
             raise UnsupportedModel(
@@ -150,7 +170,31 @@ class ModelWeights:
                 "for which its family and settings have no place"
             )
 
+    def _scale(self, stem: str, count: int) -> Floats | None:
+        return self.array(f"{stem}.scale", count) if f"{stem}.scale" in self else None
+
+    def _is_transposed(self, tensor: Tensor) -> bool:
+        return not self._from_gguf and bool(re.search(self._names.transposed, tensor.name))
+
+    def _checked(self, name: str, shape: tuple[int, ...]) -> Tensor:
+        """The tensor as its file has it, which now counts as read."""
+        tensor = self.stored(name)
+        where = f"{self.source}: tensor {tensor.name!r}"
+        if tensor.kind not in quants.DECODABLE:
+            raise UnsupportedModel(f"{where} has type {tensor.kind}, which is not supported")
+        needed = (*shape[:-2], *shape[:-3:-1]) if self._is_transposed(tensor) else shape
+        # PyTorch gives a convolution an axis of one, and llama.cpp drops that of a single row.
+        found, wanted = ([n for n in s[:-1] if n != 1] + [s[-1]] for s in (tensor.shape, needed))
+        if found != wanted:
+            raise BadModel(
+                f"{where} has shape {list(tensor.shape)}, but the settings need {list(needed)}"
+            )
+        self._unread.discard(tensor.name)
+        return replace(tensor, shape=needed)
+
     def _find(self, name: str) -> Tensor | None:
+        if name in self._parts:
+            return self._parts[name]
         if self._from_gguf:
             return self._tensors.get(name)
         found = (self._tensors.get(self._names.plain(n)) for n in self._stored_names(name))
@@ -167,4 +211,5 @@ class ModelWeights:
 
 def picked(linear: Linear, order: np.ndarray) -> Linear:
     """The linear layer with just these outputs, in this order."""
-    return Linear(linear.weight.picked(order), None if linear.bias is None else linear.bias[order])
+    bias = None if linear.bias is None else linear.bias[order]
+    return replace(linear, weight=linear.weight.picked(order), bias=bias)
