@@ -21,6 +21,8 @@ def value(item):
         return item
     if isinstance(item, str):
         return struct.pack("<I", 8) + string(item)
+    if isinstance(item, np.ndarray):  # llama.cpp takes some arrays only as signed integers
+        return struct.pack("<IIQ", 9, 5, len(item)) + item.astype("<i4").tobytes()
     if isinstance(item, list):
         items = [value(one) for one in item]
         start = struct.pack("<I4sQ", 9, items[0][:4], len(items))
@@ -32,6 +34,9 @@ def value(item):
 def write(path, metadata=(), tensors=(), *, version=3, offsets=None):
     """`tensors` maps a name to a float32 array, or to (type id, shape, bytes)."""
     metadata, tensors = dict(metadata), dict(tensors)
+    types = metadata.get("tokenizer.ggml.token_type")
+    if isinstance(types, list) and all(type(each) is int for each in types):
+        metadata["tokenizer.ggml.token_type"] = np.array(types)
     alignment = metadata.get("general.alignment") or 32
     header = b"GGUF" + struct.pack("<IQQ", version, len(tensors), len(metadata))
     header += b"".join(string(key) + value(item) for key, item in metadata.items())

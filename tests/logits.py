@@ -76,7 +76,7 @@ PORTABLE = {
     "granitehybrid": {"family": "granitehybrid"},
     "granitehybrid-dense": _GRANITE4_DENSE | {"position_embedding_type": "rope"},
     "granite4-nope": _GRANITE4_DENSE | {"layer_types": ["attention"] * 3},
-    "gpt-oss": {"family": "gpt-oss"},
+    "gpt-oss-truncated": {"family": "gpt-oss", "rope_scaling": _YARN},
 }
 # GGUF holds these, but llama.cpp does not run them.
 OURS_ALONE = {
@@ -87,6 +87,7 @@ OURS_ALONE = {
     "smollm3-pattern": {"family": "smollm3", "no_rope_layers": [1, 0, 1, 1]},
     "qwen3moe-unnormalized": {"family": "qwen3moe", "norm_topk_prob": False},
     "qwen3moe-window": {"family": "qwen3moe", **_LAYERS},
+    "gpt-oss": {"family": "gpt-oss"},
     "lfm2moe-scaled": {"family": "lfm2moe", "routed_scaling_factor": 2.5},
 }
 INEXPRESSIBLE = {

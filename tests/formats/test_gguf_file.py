@@ -68,7 +68,6 @@ def test_a_file_with_only_a_vocabulary(shared_data):
         ({"version": 4}, "version 4"),
         ({"version": 3 << 24}, "big-endian"),
         ({"tensors": {"a": (137, (32,), bytes(32))}}, "'a' has type 137"),
-        ({"metadata": {"prism.hadamard.version": 1}}, "prism.hadamard.version"),
     ],
 )
 def test_unsupported(path, arguments, cause):

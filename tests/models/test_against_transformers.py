@@ -20,6 +20,8 @@ _GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA |= _TEXT | {"sliding_window": 24, "num_hidden_layers": 4}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
+_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_LOCAL_EXPERTS = {"num_local_experts": 6, "num_experts_per_tok": 2, "num_key_value_heads": 2}
 SAVED = {
     "Qwen3_5ForConditionalGeneration": {
         "text_config": _TEXT | _DELTA,
@@ -61,6 +63,25 @@ SAVED = {
         "attention_multiplier": 0.1,
         "residual_multiplier": 0.3,
     },
+    "GptOssForCausalLM": _TEXT | _LOCAL_EXPERTS | {"sliding_window": 24},
+    "GraniteMoeSharedForCausalLM": SIZES | _LOCAL_EXPERTS | {"shared_intermediate_size": 32},
+    "GraniteMoeHybridForCausalLM with Mamba": SIZES
+    | _LOCAL_EXPERTS
+    | {"layer_types": ["mamba", "attention"], "mamba_n_heads": 4, "mamba_d_state": 16}
+    | {"shared_intermediate_size": 32, "attention_multiplier": 0.1},
+    "Lfm2MoeForCausalLM": SIZES
+    | _EXPERTS
+    | {"layer_types": ["conv", "full_attention"], "num_dense_layers": 1, "num_key_value_heads": 2},
+    "MixtralForCausalLM": SIZES | _LOCAL_EXPERTS,
+    "Qwen3MoeForCausalLM": _TEXT | _EXPERTS,
+}
+SAVED["Qwen3_5MoeForConditionalGeneration"] = SAVED["Qwen3_5ForConditionalGeneration"] | {
+    "text_config": _TEXT | _DELTA | _EXPERTS | {"shared_expert_intermediate_size": 32}
+}
+_GEMMA4 = SAVED["Gemma4ForConditionalGeneration"]
+SAVED["Gemma4ForConditionalGeneration with experts"] = _GEMMA4 | {
+    "text_config": _GEMMA4["text_config"]
+    | {"enable_moe_block": True, "num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 32}
 }
 
 
@@ -122,7 +143,7 @@ def test_longrope_is_short_within_the_original_length(tmp_path, backend):
 def test_models_as_transformers_saves_them(tmp_path, name, backend):
     import torch
 
-    model = made(tmp_path, name, **SAVED[name])
+    model = made(tmp_path, name.split()[0], **SAVED[name])
     expected = model(input_ids=torch.tensor([logits.TOKENS]), use_cache=False).logits[0]
     write_gguf(tmp_path, path := tmp_path / "model.gguf", "F32")
     for source in (tmp_path, path):

@@ -134,8 +134,6 @@ def test_other_compressed_tensors_are_refused(tmp_path, settings):
 def ggufs(folder):
     """A file of type 43 with a scale beside each matrix, and one with the same values in F32."""
     keys, exact = parts(tiny_model(folder))
-    types = np.int32(keys["tokenizer.ggml.token_type"])  # llama.cpp takes only signed ones
-    keys["tokenizer.ggml.token_type"] = struct.pack("<IIQ", 9, 5, len(types)) + types.tobytes()
     stored, random = dict(exact), np.random.default_rng(0)
     for name in [name for name, tensor in exact.items() if "blk" in name and tensor.ndim == 2]:
         codes, scale = random_codes(random, exact[name].shape), random.uniform(5e-4, 2e-3, 1)
@@ -173,17 +171,6 @@ def test_against_transformers(tmp_path):
     np.testing.assert_allclose(
         logits.from_dunnock(folder), logits.from_transformers(folder), atol=2e-4
     )
-
-
-def test_a_routers_scale_is_not_taken_for_damage(tmp_path):
-    """Gemma 4 with experts has one, and its refusal must name the backend that runs it."""
-    keys, tensors = parts(tiny_model(tmp_path, "gemma4"))
-    tensors |= {
-        "blk.0.ffn_gate_inp.weight": np.ones((4, 64)),
-        "blk.0.ffn_gate_inp.scale": np.ones(64),
-    }
-    with pytest.raises(UnsupportedModel, match=r"ffn_gate_inp.*--backend llamacpp"):
-        logits.from_dunnock(gguf_files.write(tmp_path / "m.gguf", keys, tensors))
 
 
 @pytest.mark.heavy

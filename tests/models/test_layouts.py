@@ -14,7 +14,6 @@ from tests.models.test_families import build, edit_config, edit_tensors
 from tests.tiny import tiny_model
 
 TOKENS = logits.TOKENS[:40]
-DENSE_GRANITE4 = {"model_type": "granitemoehybrid", "num_local_experts": 0}
 
 
 def hidden(source):
@@ -113,17 +112,9 @@ def test_a_dense_granite_under_the_name_of_the_hybrids(tmp_path):
         np.testing.assert_allclose(hidden(source), hidden(tmp_path), atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("key", "value", "cause"),
-    [
-        ("attention.head_count_kv", [0, 2], "Mamba"),
-        ("expert_count", 8, "expert_count"),
-        ("rope.scaling.finetuned", False, "finetuned"),
-    ],
-)
-def test_a_granite_that_is_not_dense_is_refused(tmp_path, key, value, cause):
-    with pytest.raises(UnsupportedModel, match=cause):
-        build(granite_named_hybrid(tmp_path, **{key: value}))
+def test_a_granite_that_counts_experts_and_has_none_is_refused(tmp_path):
+    with pytest.raises(UnsupportedModel, match="expert_count"):
+        build(granite_named_hybrid(tmp_path, expert_count=8))
 
 
 def test_gemma4_passes_over_the_keys_and_values_of_layers_that_share(tmp_path):
@@ -193,11 +184,12 @@ def test_a_classifier_needs_all_its_layers(tmp_path, caplog):
         ("lfm2", {"layer_types": ["conv", "sliding_attention", "conv"]}),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
         ("gemma3", {"attn_logit_softcapping": 50.0}),
-        ("gemma4", {"enable_moe_block": True}),
         ("gemma4", {"use_bidirectional_attention": "all"}),
         ("gemma4", {"per_layer_config": {"1": {"sliding_window": 4}}}),
-        ("granite", {"layer_types": ["mamba", "attention"], "model_type": "granitemoehybrid"}),
-        ("granite", {"position_embedding_type": None, **DENSE_GRANITE4}),
+        ("granitehybrid", {"layer_types": ["mamba", "sliding_attention", "mamba"]}),
+        ("granitehybrid", {"position_embedding_type": "alibi"}),
+        ("granitehybrid", {"mamba_n_groups": 2}),
+        ("granitehybrid", {"time_step_limit": [0.0, 0.1]}),
         ("qwen35", {"attn_output_gate": False}),
     ],
 )

@@ -113,6 +113,7 @@ def warn_of_ignored_keys(keys: Keys, network: Network, reader: Reader) -> None:
         ROPE_PATTERN: True,
         "expert_weights_norm": True,
         "expert_weights_scale": keys.get("expert_weights_scale") != 1,
+        "rope.scaling.yarn_truncate": not keys.get("rope.scaling.yarn_truncate"),
         "rope.scaling.yarn_beta_fast": network.family != "mistral3",
         "rope.scaling.yarn_beta_slow": network.family != "mistral3",
         WINDOW: has_window and not llama_cpp_slides(reader),

@@ -7,6 +7,7 @@ import numpy as np
 from dunnock.export.hyperparameters import Ropes, inserted
 from dunnock.formats.tensor import Tensor
 from dunnock.models.blocks import DeltaNet, Layer, Mamba, Mlp
+from dunnock.models.families.qwen35 import head_orders
 from dunnock.models.loading.reader import Reader, paired_rows
 from dunnock.models.loading.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
 from dunnock.models.network import Network
@@ -54,9 +55,7 @@ def _rope_divisors(ropes: Ropes) -> Tensors:
 def _tile_delta_net(tensors: Tensors, layer: str, rule: DeltaRule) -> None:
     """In a folder, value heads that share a key head are adjacent. GGUF interleaves them."""
     heads = np.arange(rule.count).reshape(rule.key_count, -1).T.ravel()
-    values = (heads[:, None] * rule.value_size + np.arange(rule.value_size)).ravel()
-    first_value = 2 * rule.key_count * rule.key_size
-    mixed = np.concatenate([np.arange(first_value), first_value + values])
+    values, mixed = head_orders(rule, heads)
     orders = dict.fromkeys(("ssm_a", "ssm_dt.bias", "ssm_alpha.weight", "ssm_beta.weight"), heads)
     orders |= {"attn_qkv.weight": mixed, "ssm_conv1d.weight": mixed, "attn_gate.weight": values}
     tensors[f"{layer}ssm_a"] = Tensor.of(f"{layer}ssm_a", rule.rates)  # not their logarithms

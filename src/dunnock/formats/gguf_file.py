@@ -49,11 +49,6 @@ def read_headers(path: Path, opener: Opener = File, *, first_only: bool = False)
 
 def read_tensors(headers: Sequence[Header]) -> dict[str, Tensor]:
     first = headers[0]
-    for key in first.metadata:
-        if key.startswith("prism.hadamard."):
-            raise UnsupportedModel(
-                f"{first.file.path} holds rotated weights ({key!r}), which are not supported"
-            )
     tensors: dict[str, Tensor] = {}
     for header in headers:
         for tensor in _tensors(header):

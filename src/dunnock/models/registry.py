@@ -100,7 +100,10 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, ModelSettings]:
     given = {key: value for key, value in config.items() if value is not None or "rope" not in key}
     family = _FOLDER_FAMILIES[name]
     names = {**SETTING_NAMES, **family.settings}
-    return family, ModelSettings(where, {**family.model_types[name], **given}, names)
+    defaults = dict(family.model_types[name])
+    if given.get("rope_scaling"):  # it replaces the family's usual RoPE, and does not add to it
+        defaults.pop("rope_parameters", None)
+    return family, ModelSettings(where, defaults | given, names)
 
 
 def _shrunk(precision: str, matrix: Tensor) -> Tensor:

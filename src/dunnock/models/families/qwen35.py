@@ -11,6 +11,7 @@ from dunnock.models.loading.mixtures import MixtureVariant
 from dunnock.models.loading.reader import Reader
 from dunnock.models.loading.rope import RopeVariant
 from dunnock.models.loading.variant import Variant
+from dunnock.models.loading.weights import picked
 from dunnock.models.network import Network
 from dunnock.models.ops import Convolution, DeltaRule, Linear, Norm
 
@@ -55,7 +56,31 @@ def _delta_net(reader: Reader, index: int) -> DeltaNet:
     tiled = settings.from_gguf and count > key_count
     rule = DeltaRule(count, key_count, key_size, size, rates, decay_bias, norm, tiled)
     convolution = Convolution(taps.T.copy(), activation=reader.activation)
-    return DeltaNet(inputs, gate, strength, decay, convolution, rule, output)
+    net = DeltaNet(inputs, gate, strength, decay, convolution, rule, output)
+    return _grouped(net) if tiled and output.rotation and weights.rotations.grouped_heads else net
+
+
+def head_orders(rule: DeltaRule, heads: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """With the value heads in this order: the order of all values, and of the layer's inputs."""
+    values = (heads[:, None] * rule.value_size + np.arange(rule.value_size)).ravel()
+    first_value = 2 * rule.key_count * rule.key_size
+    return values, np.concatenate([np.arange(first_value), first_value + values])
+
+
+def _grouped(net: DeltaNet) -> DeltaNet:
+    """Put GGUF's tiled heads back into transformers' order, which the output matrix has kept."""
+    rule, taps = net.rule, net.convolution.weight
+    heads = np.arange(rule.count).reshape(-1, rule.key_count).T.ravel()
+    values, mixed = head_orders(rule, heads)
+    return DeltaNet(
+        picked(net.input, mixed),
+        picked(net.gate, values),
+        picked(net.strength, heads),
+        picked(net.decay, heads),
+        replace(net.convolution, weight=taps.take(mixed, axis=1)),
+        replace(rule, rates=rule.rates[heads], decay_bias=rule.decay_bias[heads], tiled=False),
+        net.output,
+    )
 
 
 def _build(reader: Reader) -> Network:

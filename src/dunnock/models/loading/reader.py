@@ -213,7 +213,7 @@ class Reader:
             else:
                 raise self.settings.bad("pad_token_id", "less than the number of positions")
         norm = self.norm("token_embd_norm") if self.variant.embedding_norm else None
-        return Embedding(tokens, scale, tuple(added), norm)
+        return Embedding(tokens, scale, tuple(added), norm, weights.rotations.of_embeddings(width))
 
     def network(self, layers: Iterable[Layer], embedding: Embedding | None = None) -> Network:
         """The layers as one stack, with whichever task heads the checkpoint has."""

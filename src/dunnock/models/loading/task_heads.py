@@ -32,7 +32,7 @@ def read_head(settings: ModelSettings, weights: ModelWeights, embedding: Tensor)
     elif weights.bare and (not tied or (name.endswith("Model") and "LMHead" not in name)):
         return None
     elif tied is not False:
-        return Linear(embedding)
+        return Linear(embedding, rotation=weights.rotations.of_tied_head(embedding.columns))
     bias = None if settings.from_gguf else False
     return weights.linear("output", embedding.rows, embedding.columns, bias)
 

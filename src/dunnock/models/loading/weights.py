@@ -15,6 +15,7 @@ from dunnock.formats.mxfp4 import with_mxfp4_joined
 from dunnock.formats.scales import with_scales_applied
 from dunnock.formats.stacks import with_experts_stacked
 from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.loading.rotations import Rotations
 from dunnock.models.ops import Linear
 
 _LAYER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
@@ -58,6 +59,9 @@ class ModelWeights:
         self.taken: dict[str, Tensor] = {}  # in their files' types, with those that a GGUF skips
         self.source = checkpoint.name
         self._from_gguf = isinstance(checkpoint, GgufCheckpoint)
+        metadata = checkpoint.metadata if isinstance(checkpoint, GgufCheckpoint) else {}
+        self.rotations = Rotations(self.source, metadata)
+        self._skipped: set[str] = set()
         self._names = names
         self._convert = convert
         tensors = with_scales_applied(self.source, checkpoint.tensors, scale_block)
@@ -105,7 +109,8 @@ class ModelWeights:
 
     def linear(self, stem: str, outputs: int, inputs: int, bias: bool | None = False) -> Linear:
         weight = self.matrix(f"{stem}.weight", outputs, inputs)
-        return Linear(weight, self.bias(stem, outputs, bias), self._scale(stem, 1))
+        rotation = self.rotations.of_input(f"{stem}.weight", inputs)
+        return Linear(weight, self.bias(stem, outputs, bias), self._scale(stem, 1), rotation)
 
     def experts(self, stem: str, count: int, outputs: int, inputs: int, bias: bool) -> Linear:
         """A stack of `count` linear layers."""
@@ -145,6 +150,7 @@ class ModelWeights:
         if self._from_gguf:
             kept = {name: t for name, t in self._tensors.items() if name.startswith(starts)}
             self.taken |= kept
+            self._skipped |= kept.keys()
             self._unread -= kept.keys()
             return
         for stem in starts:
@@ -169,6 +175,7 @@ class ModelWeights:
                 f"{self.source} has tensor {min(self._unread)!r}{more}, "
                 "for which its family and settings have no place"
             )
+        self.rotations.refuse_unused(self._skipped)
 
     def _scale(self, stem: str, count: int) -> Floats | None:
         return self.array(f"{stem}.scale", count) if f"{stem}.scale" in self else None
