@@ -25,6 +25,7 @@ _PHI4 = {
 _GEMMA3_4B = {"family": "gemma3", "layer_types": None, "num_hidden_layers": 7}
 _GEMMA4_31B = {"family": "gemma4", "attention_k_eq_v": True, "num_global_key_value_heads": 1}
 _GRANITE_SHARED = {"family": "granitemoe", "model_type": "granitemoeshared"}
+_GRANITE_SHARED |= {"architectures": ["GraniteMoeSharedForCausalLM"]}
 _GRANITE4_DENSE = {"family": "granitehybrid", "num_local_experts": 0, "num_experts_per_tok": 0}
 _GRANITE4_DENSE |= {"intermediate_size": 96}
 _MROPE = {
@@ -70,13 +71,13 @@ PORTABLE = {
     "qwen3moe": {"family": "qwen3moe"},
     "qwen35moe": {"family": "qwen35moe"},
     "gemma4moe": {"family": "gemma4moe"},
-    "lfm2moe": {"family": "lfm2moe"},
+    "lfm2moe": {"family": "lfm2moe", "tie_word_embeddings": True},
     "granitemoe": {"family": "granitemoe", "tie_word_embeddings": True},
     "granitemoe-shared": _GRANITE_SHARED | {"shared_intermediate_size": 32},
     "granitehybrid": {"family": "granitehybrid"},
     "granitehybrid-dense": _GRANITE4_DENSE | {"position_embedding_type": "rope"},
     "granite4-nope": _GRANITE4_DENSE | {"layer_types": ["attention"] * 3},
-    "gpt-oss-truncated": {"family": "gpt-oss", "rope_scaling": _YARN},
+    "gpt-oss-truncated": {"family": "gpt-oss", "rope_scaling": _YARN | {"truncate": True}},
 }
 # GGUF holds these, but llama.cpp does not run them.
 OURS_ALONE = {
