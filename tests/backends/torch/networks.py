@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.network import Network
 from dunnock.models.ops import Convolution, DeltaRule, Heads, Linear, Norm, Rope
@@ -12,16 +13,24 @@ from tests.backends.cpu.harness import attention_network, network, normal, rando
 QUANTIZED = (
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
     *("IQ4_NL", "IQ4_XS", "Q1_0", "Q2_0", "Q2_0_G128", "TQ2_0", "TQ2_0_G128"),
+    *("MXFP4", "NVFP4"),
 )
+# The bits that a weight takes on the device, for types that grow there.
+WIDENED = {"IQ1_S": 2.32, "IQ1_M": 3.07, "IQ2_XXS": 3.32, "IQ2_XS": 3.57, "IQ2_S": 3.57}
+WIDENED |= {"IQ3_XXS": 4.32, "IQ3_S": 4.32, "TQ1_0": 2.07, "PTQ1_0": 2.13}
 TOKENS = 150
 _RANDOM = np.random.default_rng(0)
 
 
 def weight(kind, rows, columns):
-    if kind != "TQ2_0_G128":
+    if kind not in (*WIDENED, "TQ2_0_G128", "MXFP4", "NVFP4"):
         return random_tensor(_RANDOM, kind, rows, columns)
-    blocks = random_tensor(_RANDOM, "Q2_0_G128", rows, columns).read(0, rows).reshape(-1, 34)
-    stored = np.roll(blocks, -2, axis=1).reshape(rows, -1)  # its scale comes last
+    values, size = quants.block_size(kind)
+    # Random bits make scales of any size, so only the blocks with moderate values are kept.
+    blocks = _RANDOM.integers(0, 256, (2**18 // values, size), np.uint8)
+    largest = np.abs(quants.decode(blocks, kind)).max(axis=1)
+    moderate = blocks[(largest > 0.5) & (largest < 16)]
+    stored = _RANDOM.choice(moderate, rows * columns // values).reshape(rows, -1)
     return Tensor(kind, kind, (rows, columns), lambda start, stop: stored[start:stop])
 
 

@@ -5,6 +5,7 @@ import pytest
 
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.formats import quants
+from dunnock.formats.tensor import Tensor
 from tests.backends.cpu.harness import network, run, spoiled
 from tests.backends.torch import networks
 
@@ -32,18 +33,33 @@ def error(net, device, sequences, chunk=None, kv_type="f32"):
     return np.abs(ours - expected).max() / np.abs(expected).max()
 
 
-@pytest.mark.parametrize("kind", networks.QUANTIZED)
+@pytest.mark.parametrize("kind", [*networks.QUANTIZED, *networks.WIDENED])
 def test_quantized_weights_keep_their_values_and_nearly_their_size(kind, fused):
+    from dunnock.backends.torch.planes import bytes_per_weight
+
     table = networks.weight(kind, 3, 768 + quants.block_size(kind)[0])
     looking_up = program(network(table, table.columns, lambda ops, x: x), fused())
     [rows] = run(looking_up, [np.array([2, 0, 1])])
     largest = np.abs(table.floats()).max()  # a card fuses the multiplication with the minimum
     np.testing.assert_allclose(rows, table.floats()[[2, 0, 1]], rtol=0, atol=2e-7 * largest)
     planes = looking_up.weights.tables[table].planes
-    assert sum(plane.nbytes for plane in planes if plane is not None) <= 1.2 * table.nbytes
+    size = sum(plane.nbytes for plane in planes if plane is not None) / table.floats().size
+    assert 8 * size <= networks.WIDENED.get(kind, 1.2 * quants.bits_per_value(kind))
+    assert size == bytes_per_weight(kind)
 
 
-@pytest.mark.parametrize("kind", [*networks.QUANTIZED, "F32", "F16", "BF16"])
+@pytest.mark.parametrize("kind", ["MXFP4", "NVFP4"])
+def test_every_scale_of_one_byte_gives_the_values_of_the_gguf_package(kind, fused):
+    blocks = np.random.default_rng(0).integers(0, 256, (256, quants.block_size(kind)[1]), "u1")
+    blocks[:, 0] = np.arange(256)
+    stored = blocks.reshape(2, -1)
+    expected = quants.decode(stored, kind)
+    table = Tensor(kind, kind, expected.shape, lambda start, stop: stored[start:stop])
+    net = network(table, table.columns, lambda ops, x: x)
+    np.testing.assert_array_equal(run(program(net, fused()), [np.arange(2)])[0], expected)
+
+
+@pytest.mark.parametrize("kind", [*networks.QUANTIZED, "IQ1_M", "IQ2_S", "F32", "F16", "BF16"])
 def test_matmuls(kind, device):
     net = networks.matmuls(kind, 512 + quants.block_size(kind)[0])
     assert error(net, device, [np.arange(2)]) < 1e-5
@@ -55,11 +71,10 @@ def test_matmuls_in_bfloat16(kind, count, fused):
     assert error(networks.matmuls(kind, 256, 70), fused("bfloat16"), [np.arange(count)]) < 1e-2
 
 
-def test_a_type_with_no_kernel_is_expanded_with_a_warning(fused, caplog):
-    table = networks.weight("F32", 3, 256).converted("TQ1_0")
-    [rows] = run(program(network(table, 256, lambda ops, x: x), fused()), [np.arange(3)])
-    np.testing.assert_array_equal(rows, table.floats())
-    assert "TQ1_0" in caplog.text
+def test_every_block_type_that_can_be_read_stays_quantized():
+    from dunnock.backends.torch.planes import FORMATS
+
+    assert {kind for kind in quants.DECODABLE if quants.block_size(kind)[0] > 1} == set(FORMATS)
 
 
 @pytest.mark.parametrize("name", networks.ROWWISE)

@@ -1,6 +1,5 @@
 """A network's weights on a device. Linear layers with one input are fused into one matmul."""
 
-import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ import numpy as np
 import torch
 
 from dunnock.backends.torch.device import Device
-from dunnock.backends.torch.planes import CODEBOOK, FORMATS, Planes, unpack
+from dunnock.backends.torch.planes import FORMATS, Planes, bytes_per_weight, codebook, unpack
 from dunnock.errors import ModelLoaderError
 from dunnock.formats import quants
 from dunnock.formats.tensor import Floats, Tensor
@@ -45,10 +44,11 @@ class FusedColumns(NamedTuple):
 
 def check_room(network: Network, device: Device) -> None:
     """Refuse weights that cannot fit. Where memory is committed lazily, loading would not fail."""
-    needed = sum(
-        t.nbytes if _stays_quantized(t, device) else t.rows * t.columns * device.dtype.itemsize
-        for t in network.tensors
-    )
+    needed = 0.0
+    for tensor in network.tensors:
+        quantized = _stays_quantized(tensor, device)
+        each = bytes_per_weight(tensor.kind) if quantized else device.dtype.itemsize
+        needed += tensor.rows * tensor.columns * each
     if needed > (free := device.available_memory()):
         raise ModelLoaderError(
             f"the weights take {needed / 1e9:.2f} GB on {device.place}, "
@@ -67,7 +67,6 @@ class DeviceWeights:
         hidden = network.body(uses)
         if network.head is not None:
             uses.linear(hidden, network.head, residual=hidden)
-        self._report_expansions(network.tensors)
         self._vectors = {
             id(array): device.upload(array.astype(np.float32))
             for array in network.parts(np.ndarray)
@@ -80,13 +79,6 @@ class DeviceWeights:
     def vector(self, array: Floats | None) -> torch.Tensor | None:
         """The device's copy of one of the network's arrays."""
         return None if array is None else self._vectors[id(array)]
-
-    def _report_expansions(self, tensors: Sequence[Tensor]) -> None:
-        rare = {tensor.kind for tensor in tensors} - FORMATS.keys() - _DENSE.keys()
-        if rare and self._device.processors:
-            logging.getLogger(__name__).warning(
-                "there is no kernel for %s, so those weights are expanded", ", ".join(sorted(rare))
-            )
 
     def _fuse(self, linears: list[Linear]) -> None:
         tensors = [linear.weight for linear in linears]
@@ -118,9 +110,8 @@ class DeviceWeights:
                         plane[row + start : row + stop] = part
             row += tensor.rows
         kind = first.kind if _stays_quantized(first, self._device) else None
-        coded = kind is not None and FORMATS[kind].codebook
-        codebook = self._device.upload(np.array(CODEBOOK, np.float32)) if coded else None
-        return DeviceMatrix(rows, first.columns, kind, Planes(*whole), codebook)
+        book = self._device.upload(codebook(kind)) if kind and FORMATS[kind].levels else None
+        return DeviceMatrix(rows, first.columns, kind, Planes(*whole), book)
 
     def _piece(self, tensor: Tensor, start: int, stop: int) -> Planes:
         device, stored = self._device, tensor.read(start, stop)

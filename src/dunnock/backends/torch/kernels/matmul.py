@@ -4,12 +4,12 @@ import torch
 import triton
 import triton.language as tl
 
-from dunnock.backends.torch.planes import FORMATS
+from dunnock.backends.torch.planes import FIRST_SCALE, FORMATS
 from dunnock.backends.torch.weights import DeviceMatrix
-from dunnock.formats import quants
 
 _DEPTH = 128  # columns in a tile: a whole number of every format's groups
 _MOST_SPLITS = 8
+_FIRST_SCALE = tl.constexpr(FIRST_SCALE)
 TYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 
 
@@ -25,14 +25,17 @@ def _bits(plane, rows, start, COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BITS: 
 
 @triton.jit
 def _factors(
-    by_block, by_group, rows, start,
+    by_block, by_group, codebook, rows, start,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
 ):  # fmt: skip
     """[rows, groups, 1] scales or minima, from column `start`."""
     group = start // DEPTH * (DEPTH // GROUP) + tl.arange(0, DEPTH // GROUP)[None, :]
     live = group < COLUMNS // GROUP
     block = rows * (COLUMNS // BLOCK) + group // (BLOCK // GROUP)
-    factors = tl.load(by_block + block, live, 0.0).to(tl.float32)
+    factors = tl.load(by_block + block, live, 0)
+    if by_block.dtype.element_ty == tl.uint8:
+        factors = tl.load(codebook + _FIRST_SCALE + factors.to(tl.int32), live, 0.0)
+    factors = factors.to(tl.float32)
     if by_group is not None:
         factors *= tl.load(by_group + rows * (COLUMNS // GROUP) + group, live, 0).to(tl.float32)
     return factors[:, :, None]
@@ -59,9 +62,9 @@ def _tile(
         else:
             levels = (codes - ZERO).to(tl.float32)
         groups = tl.reshape(levels, (rows.shape[0], DEPTH // GROUP, GROUP))
-        groups *= _factors(scales, group_scales, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+        groups *= _factors(scales, group_scales, codebook, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
         if minima is not None:
-            groups -= _factors(minima, group_minima, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+            groups -= _factors(minima, group_minima, None, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
         weights = tl.reshape(groups, (rows.shape[0], DEPTH))
     return weights
 
@@ -120,8 +123,9 @@ def _matrix_arguments(matrix: DeviceMatrix, depth: int) -> tuple[object, ...]:
     """The kernels' arguments from `low` to `ZERO`."""
     layout = (0, 0, 0, 0, 0)
     if matrix.kind is not None:
-        form = FORMATS[matrix.kind]
-        layout = (quants.block_size(matrix.kind)[0], form.group, form.low, form.high, form.zero)
+        assert matrix.planes.scales is not None
+        form, block = FORMATS[matrix.kind], matrix.columns // matrix.planes.scales.shape[1]
+        layout = (block, form.group, form.low, form.high, form.zero)
     return (*matrix.planes, matrix.codebook, matrix.columns, depth, *layout)
 
 
