@@ -12,6 +12,7 @@ from triton.backends.compiler import GPUTarget
 
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.executor import TorchProgram
+from dunnock.models.ops import Routing
 from tests.backends.cpu.harness import run
 from tests.backends.torch import networks
 
@@ -38,9 +39,14 @@ def compile_only(self, *arguments, grid, warmup, run=triton.JITFunction.run, **o
 def cases():
     """Names, networks, the type of matmuls, the KV type, and a number of tokens."""
     # Between them, these have every width of code and every kind of plane.
-    for kind in ("Q4_K", "Q6_K", "Q8_0", "Q1_0", "Q2_0", "IQ4_NL"):
+    for kind in ("Q4_K", "Q6_K", "Q8_0", "Q1_0", "Q2_0", "IQ4_NL", "IQ1_M"):
         yield kind, networks.matmuls(kind, 1024, 64), "bfloat16", "f16", 1
     yield "prefill", networks.matmuls("Q5_K", 1024, 64), "bfloat16", "f16", 70
+    yield "rotated", networks.rotated("Q2_0", 1024, 1024), "bfloat16", "f16", 1
+    yield "experts", networks.EXPERTS["clamped"], "bfloat16", "f16", 41
+    many = networks.experts(40, Routing(8, "sigmoid", bias=np.ones(40)), width=512, inner=16)
+    yield "many experts", networks.routed(many), "bfloat16", "f16", 1
+    yield "sinks", networks.CAUSAL["sinks"], "bfloat16", "f16", 1
     yield "usual", networks.attention(16, 8, 128, normed=True), "bfloat16", "f16", 41
     yield "q8_0", networks.CAUSAL["window"], "bfloat16", "q8_0", 41
     yield "capped", networks.CAUSAL["capped"], "bfloat16", "f16", 41

@@ -1,14 +1,28 @@
 """Networks that between them take every path of every operation."""
 
 from dataclasses import dataclass, replace
+from functools import reduce
 
 import numpy as np
 
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
+from dunnock.models.blocks import Mamba, Mixture, Mlp
 from dunnock.models.network import Network
-from dunnock.models.ops import Convolution, DeltaRule, Heads, Linear, Norm, Rope
-from tests.backends.cpu.harness import attention_network, network, normal, random_tensor
+from dunnock.models.ops import (
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Hadamard,
+    Heads,
+    Linear,
+    Norm,
+    Rope,
+    Routing,
+    StateSpace,
+)
+from tests.backends.cpu.harness import Body, attention_network, network, normal, random_tensor
 
 QUANTIZED = (
     *("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K"),
@@ -44,6 +58,58 @@ def matmuls(kind, columns, rows=40):
     biases = (None, normal(_RANDOM, rows), normal(_RANDOM, rows))
     linears = [Linear(weight(kind, rows, columns), bias) for bias in biases]
     return network(weight(kind, TOKENS, columns), rows, body, *linears)
+
+
+def rotation(block, width, inverse=False):
+    return Hadamard(block, np.sign(normal(_RANDOM, width)), inverse)
+
+
+def rotated(kind, block, width):
+    """Scaled matmuls of one input, with two rotations and with none. Some are fused."""
+
+    def body(ops, x, undo, *linears):
+        x = ops.hadamard(x, undo)
+        *parts, last = linears
+        return ops.linear(x, last, reduce(ops.add, [ops.linear(x, linear) for linear in parts]))
+
+    one, other = rotation(block, width), rotation(32, width)
+    options = [(one, 0.5), (None, 3.0), (other, None), (one, None), (one, -2.0), (one, 0.25)]
+    linears = [
+        Linear(weight(kind, 8, width), normal(_RANDOM, 8), scale and np.float32([scale]), turn)
+        for turn, scale in options
+    ]
+    table = normal(_RANDOM, TOKENS, width)
+    return network(table, 8, body, rotation(block, width, inverse=True), *linears)
+
+
+def experts(count, routing, kinds=("F32",) * 3, width=40, inner=24, activation="silu", full=False):
+    """If `full`, the matrices have biases and scales. No read may cross from expert to expert."""
+
+    def linear(kind, rows, columns):
+        whole = weight(kind, count * rows, columns)
+
+        def read(start, stop):
+            assert start // rows == (stop - 1) // rows or (start, stop) == (0, whole.rows)
+            return whole.read(start, stop)
+
+        tensor = replace(whole, shape=(count, rows, columns), read=read)
+        scales = (1 + normal(_RANDOM, count) / 4) / whole.floats().std() / columns**0.5
+        return Linear(tensor, normal(_RANDOM, count, rows), scales) if full else Linear(tensor)
+
+    gate, up = (linear(kind, inner, width) for kind in kinds[:2])
+    return Experts(gate, up, linear(kinds[2], width, inner), activation, routing)
+
+
+def routed(layer, logits=None):
+    """Each token has its own input and logits. Whole numbers make ties between experts."""
+
+    def body(ops, x, logits, layer):
+        return ops.experts(x, ops.embed(logits, "tokens"), layer)
+
+    if logits is None:
+        logits = np.round(2 * normal(_RANDOM, TOKENS, layer.count))
+    width = layer.gate.weight.columns
+    return network(normal(_RANDOM, TOKENS, width), width, body, Tensor.of("logits", logits), layer)
 
 
 def rowwise(activation, centered):
@@ -99,6 +165,48 @@ def delta(count, key_count, key_size, value_size, tiled=False):
     return network(table, count * value_size, body, rule)
 
 
+def _space(count, key_count, key_size, value_size):
+    rates, others = -np.exp(normal(_RANDOM, count) - 2), normal(_RANDOM, 2, count)
+    return StateSpace(count, key_count, key_size, value_size, rates, *others)
+
+
+def scan(count, key_count, key_size, value_size):
+    def body(ops, x, space):
+        return ops.scan(x, ops.scale(ops.columns(x, 1, 1 + count), 4.0), space)
+
+    table = normal(_RANDOM, TOKENS, 2 * key_count * key_size + count * value_size)
+    return network(table, count * value_size, body, _space(count, key_count, key_size, value_size))
+
+
+def dense(rows, columns, **options):
+    return Linear(Tensor.of("linear", normal(_RANDOM, rows, columns) / 8), **options)
+
+
+def sparse_hybrid():
+    """Mamba-2, experts beside a shared one, and a rotated, scaled head."""
+
+    def body(ops, x, mamba, mixture):
+        x = ops.outputs(mamba(ops, x, x))
+        return mixture(ops, x, x)
+
+    turn, short = rotation(32, 32), Convolution(normal(_RANDOM, 3, 48) / 2)
+    inputs = (dense(rows, 32, rotation=turn) for rows in (32, 48, 1))
+    norm = Norm(normal(_RANDOM, 32), 1e-3)
+    mamba = Mamba(*inputs, short, _space(1, 1, 8, 32), norm, dense(32, 32))
+    shared = Mlp(dense(16, 32), dense(16, 32), dense(32, 16), "silu", share=dense(1, 32))
+    mixture = Mixture(dense(3, 32), experts(3, Routing(2), width=32, inner=16, full=True), shared)
+    table = Tensor.of("table", normal(_RANDOM, TOKENS, 32))
+    head = dense(TOKENS, 32, scale=np.float32([0.5]), rotation=turn)
+    return Network("sparse", _Sparse(table, body, (mamba, mixture)), head, 32, TOKENS, 128)
+
+
+class _Sparse(Body):
+    """Its function chooses where `outputs` comes."""
+
+    def __call__(self, ops):
+        return self.function(ops, ops.embed(self.table, "tokens"), *self.parts)
+
+
 @dataclass(frozen=True)
 class _Hybrid:
     table: Tensor
@@ -119,15 +227,12 @@ class _Hybrid:
 
 def hybrid(**options):
     """A layer with each kind of memory, and a head."""
-
-    def linear(rows, columns):
-        return Linear(Tensor.of("linear", normal(_RANDOM, rows, columns) / 8))
-
     short = Convolution(normal(_RANDOM, 3, 64) / 2)
-    layers = (heads(2, 1, 32, normed=True), heads(2, 1, 32, window=3), short, _rule(1, 1, 16, 32))
+    windowed = heads(2, 1, 32, window=3, sinks=np.float32([1, -1]))
+    layers = (heads(2, 1, 32, normed=True), windowed, short, _rule(1, 1, 16, 32))
     table, norm = Tensor.of("table", normal(_RANDOM, TOKENS, 64)), Norm(np.ones(64, "f4"), 1e-6)
-    body = _Hybrid(table, norm, (linear(64, 64), linear(32, 64), linear(32, 64)), layers)
-    return Network("hybrid", body, linear(TOKENS, 32), 32, TOKENS, 128, **options)
+    body = _Hybrid(table, norm, (dense(64, 64), dense(32, 64), dense(32, 64)), layers)
+    return Network("hybrid", body, dense(TOKENS, 32), 32, TOKENS, 128, **options)
 
 
 ROWWISE = {
@@ -144,6 +249,7 @@ CAUSAL = {
     "window of one": attention(1, 1, 8, window=1),
     "scaled": attention(2, 1, 32, **_SCALED),
     "capped": attention(4, 2, 16, window=9, score_cap=1.5),
+    "sinks": attention(4, 1, 16, score_cap=4.0, sinks=np.float32([3, -np.inf, 0, 200])),
     "borrowed": borrowing(None),
     "borrowed window": borrowing(20),
 }
@@ -158,4 +264,14 @@ RECURRENT = {
     "delta": delta(1, 1, 64, 64),
     "grouped delta": delta(4, 2, 12, 24),
     "tiled delta": delta(4, 2, 12, 24, tiled=True),
+    "scan": scan(4, 2, 12, 40),
+}
+_BIASED = Routing(2, "sigmoid", epsilon=0.5, bias=normal(_RANDOM, 5) / 4, scale=2.5)
+EXPERTS = {
+    "softmax": routed(experts(6, Routing(3))),
+    "one unnormalized": routed(experts(4, Routing(1, normalized=False), activation="gelu_tanh")),
+    "biased sigmoid": routed(experts(5, _BIASED, ("Q8_0", "BF16", "F16"), width=32, full=True)),
+    "clamped": routed(
+        experts(3, Routing(2), ("MXFP4",) * 3, 32, 32, ClampedSwiglu(1.702, 0.7), full=True)
+    ),
 }

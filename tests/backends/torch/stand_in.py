@@ -16,6 +16,7 @@ def watch_interpreter(monkeypatch):
     builder, spans = interpreter.InterpreterBuilder, []
     run, cast = interpreter.InterpretedFunction.run, builder.cast_impl
     load, store, dot = builder.create_masked_load, builder.create_masked_store, builder.create_dot
+    atomic = builder.create_atomic_rmw
 
     def launch(self, *arguments, **options):
         if _recording:
@@ -40,6 +41,10 @@ def watch_interpreter(monkeypatch):
         check(pointers, mask)
         return store(self, pointers, value, mask, *others)
 
+    def checked_atomic(self, operation, pointers, value, mask, *others):
+        check(pointers, mask)
+        return atomic(self, operation, pointers, value, mask, *others)
+
     def converted(self, source, kind):
         if source.dtype.scalar == tl.bfloat16:
             source = _widened(source)
@@ -54,6 +59,7 @@ def watch_interpreter(monkeypatch):
     monkeypatch.setattr(interpreter.InterpretedFunction, "run", launch)
     monkeypatch.setattr(builder, "create_masked_load", checked_load)
     monkeypatch.setattr(builder, "create_masked_store", checked_store)
+    monkeypatch.setattr(builder, "create_atomic_rmw", checked_atomic)
     monkeypatch.setattr(builder, "cast_impl", converted)
     monkeypatch.setattr(builder, "create_fp_to_fp", lambda self, x, to, _: converted(self, x, to))
     monkeypatch.setattr(builder, "create_dot", multiplied)
@@ -91,7 +97,8 @@ class Recorder(TorchDispatchMode):
         assert name not in ("_local_scalar_dense", "lift_fresh", "nonzero"), name
         result = operation(*arguments, **options)
         if "empty" in name:
-            _recording[-1].append(lambda: result.fill_(torch.nan))
+            junk = torch.nan if result.is_floating_point() else -(2**30)
+            _recording[-1].append(lambda: result.fill_(junk))
         elif not operation.is_view:
             _recording[-1].append(lambda: result.copy_(operation(*arguments, **options)))
         return result

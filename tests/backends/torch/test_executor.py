@@ -59,6 +59,21 @@ def test_replayed_steps_equal_the_reference_whatever_their_padding(fused):
     assert len(recorded) == 2
 
 
+@pytest.mark.parametrize("name", ["plain", "fused"])
+def test_experts_and_scans_equal_the_reference_step_by_step_and_in_replays(name, request):
+    net, device = networks.sparse_hybrid(), request.getfixturevalue(name)
+    ours = sequences(net, device(graphs=True) if name == "fused" else device)
+    expected = sequences(net, None)
+    steps = [
+        ({0: 2}, (0,)),  # no row reaches the experts
+        ({2: 1, 0: 1, 1: 1}, ()),  # padded to four
+        ({3: 1, 0: 1, 1: 1, 2: 1}, (1,)),  # the same graph, with other routes
+    ]
+    for step in steps:
+        for got, wanted in zip(extend(ours, *step), extend(expected, *step), strict=True):
+            np.testing.assert_allclose(got, wanted, atol=1e-4)
+
+
 def test_the_stand_in_for_capture_refuses_what_a_card_would(fused):
     import torch
 

@@ -1,11 +1,16 @@
 """Each operation against the reference: in plain PyTorch, and in Triton's kernels."""
 
+import weakref
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
+from dunnock.models.blocks import Mixture
+from dunnock.models.ops import Linear, Routing
 from tests.backends.cpu.harness import network, run, spoiled
 from tests.backends.torch import networks
 
@@ -75,6 +80,68 @@ def test_every_block_type_that_can_be_read_stays_quantized():
     from dunnock.backends.torch.planes import FORMATS
 
     assert {kind for kind in quants.DECODABLE if quants.block_size(kind)[0] > 1} == set(FORMATS)
+
+
+@pytest.mark.parametrize(("kind", "block", "width"), [("F32", 32, 96), ("Q2_0", 256, 512)])
+def test_rotated_and_scaled_matmuls(kind, block, width, device):
+    assert error(networks.rotated(kind, block, width), device, [np.arange(2)]) < 1e-5
+
+
+def test_an_input_is_rotated_once_in_each_way_and_not_kept(plain):
+    import torch
+
+    rotations = [networks.rotation(32, 32) for _ in range(2)]
+    made = program(network(np.ones((1, 32)), 32, lambda ops, x, *_: x, *rotations), plain)
+    ops, x = made.ops(plain, made.weights, None, None), torch.ones(1, 32)
+    first, second = (weakref.ref(ops.rotated(x, rotation)) for rotation in rotations)
+    assert first() is ops.rotated(x, rotations[0]) is not second()
+    del x
+    assert first() is None
+
+
+@pytest.mark.parametrize("name", networks.EXPERTS)
+def test_experts_for_several_tokens_and_for_one(name, device):
+    assert error(networks.EXPERTS[name], device, [np.arange(6)], chunk=5) < 1e-5
+
+
+def test_experts_with_several_tiles_or_none(device):
+    logits = np.random.default_rng(0).normal([0, -9, 9, 0, -9], 1, (networks.TOKENS, 5))
+    layer = networks.experts(5, Routing(2), width=16, inner=16)
+    assert error(networks.routed(layer, logits), device, [np.arange(33)]) < 1e-5
+
+
+def test_more_experts_than_a_warp_has_threads(device):
+    layer = networks.experts(70, Routing(4), width=16, inner=16)
+    assert error(networks.routed(layer), device, [np.arange(2)]) < 1e-5
+
+
+@pytest.mark.parametrize("count", [1, 30])
+def test_experts_in_bfloat16(count, fused):
+    layer = networks.experts(3, Routing(2), ("Q4_K", "Q4_K", "BF16"), 256, 16, full=True)
+    assert error(networks.routed(layer), fused("bfloat16"), [np.arange(count)]) < 1e-2
+
+
+def test_a_token_with_faulty_logits_leaves_the_others_as_they_were(device):
+    logits = np.float32([[np.nan] * 3, [0, 1, 2], [np.inf, np.nan, -np.inf], [-np.inf] * 3])
+    net = networks.routed(networks.experts(3, Routing(2), width=16, inner=16), logits)
+    [rows] = run(program(net, device), [np.arange(4)])
+    [[alone]] = run(ReferenceProgram(net), [np.array([1])])
+    assert np.isnan(rows[[0, 2, 3]]).all()
+    assert np.abs(rows[1] - alone).max() < 1e-5 * np.abs(alone).max()
+
+
+def test_a_router_tells_apart_logits_that_are_equal_in_bfloat16(device):
+    import torch
+
+    router = Linear(Tensor.of("router", np.float32([[1] * 16, [1.0001] * 16])))
+    mixture = Mixture(router, networks.experts(2, Routing(1), width=16, inner=16))
+
+    def body(ops, x, mixture, neighbour):
+        ops.linear(x, neighbour)  # it has the router's input and type, but is not fused with it
+        return mixture(ops, x, None)
+
+    net = network(np.ones((1, 16)), 16, body, mixture, networks.dense(4, 16))
+    assert error(net, replace(device, dtype=torch.bfloat16), [np.arange(1)]) < 1e-2
 
 
 @pytest.mark.parametrize("name", networks.ROWWISE)

@@ -1,15 +1,17 @@
 """The operations that need no kernel of ours, and are the same on every device."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import TypeAlias
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.memory import TorchMemory
 from dunnock.backends.torch.weights import DeviceWeights, FusedLinear
-from dunnock.models.ops import Linear, Rope
+from dunnock.models.ops import Hadamard, Linear, Rope
 
 # [tokens, width], in float32 or the device's type. A row's values are adjacent.
 Value: TypeAlias = torch.Tensor
@@ -23,22 +25,45 @@ class StepOps(ABC):
     ) -> None:
         self.device, self.weights, self.memory, self.inputs = device, weights, memory, inputs
         self._fused_results: dict[FusedLinear, Value] = {}
+        self._rotated = WeakIdKeyDictionary()  # for each value that is alive, its rotations
         self._rope_tables: dict[Rope, torch.Tensor] = {}
 
     def linear(self, x: Value, linear: Linear, residual: Value | None = None) -> Value:
+        x = self.rotated(x, linear.rotation)
+        return self.result(linear, lambda fused: self.matmul(x, fused, residual))
+
+    def rotated(self, x: Value, rotation: Hadamard | None) -> Value:
+        """A matmul's input. It is computed once for all the layers that read `x` in this way."""
+        if rotation is None:
+            return x
+        known = self._rotated.setdefault(x, {})
+        if rotation not in known:
+            known[rotation] = self.hadamard(x, rotation, self.device.dtype)
+        return known[rotation]
+
+    def result(self, linear: Linear, matmul: Callable[[FusedLinear], Value]) -> Value:
+        """The layer's columns of a fused `matmul`, which runs for the first of its layers."""
         fused, columns = self.weights.linears[linear]
-        if linear.weight.rows == fused.matrix.rows:
-            return self.matmul(x, fused, residual)
         if columns.start == 0:
-            self._fused_results[fused] = self.matmul(x, fused, None)
-        last = columns.stop == fused.matrix.rows
+            self._fused_results[fused] = matmul(fused)
+        last = columns.stop == fused.outputs
         return (self._fused_results.pop(fused) if last else self._fused_results[fused])[:, columns]
 
     def matmul(self, x: Value, fused: FusedLinear, residual: Value | None) -> Value:
-        y = torch.nn.functional.linear(x.to(self.device.dtype), fused.matrix.planes.low)
-        if fused.bias is not None:
-            y = y + fused.bias
+        y = self.dense_matmul(x, fused)
         return y if residual is None else self.add(residual, y)
+
+    def dense_matmul(self, x: Value, fused: FusedLinear, expert: int = 0) -> Value:
+        rows = slice(expert * fused.outputs, (expert + 1) * fused.outputs)
+        weight = fused.matrix.planes.low[rows]
+        y = torch.nn.functional.linear(x.to(weight.dtype), weight)
+        if fused.scale is not None:
+            y = y * fused.scale[rows]
+        return y if fused.bias is None else y + fused.bias[rows]
+
+    @abstractmethod
+    def hadamard(self, x: Value, hadamard: Hadamard, dtype: torch.dtype = torch.float32) -> Value:
+        """It is computed in float32, and rounded to `dtype`."""
 
     @abstractmethod
     def logits(self, hidden: Value, head: Linear) -> Value:

@@ -12,7 +12,22 @@ from dunnock.backends.torch.memory import Cache
 from dunnock.backends.torch.ops import StepOps, Value
 from dunnock.core.executor import PAGE_TOKENS
 from dunnock.formats.tensor import Tensor
-from dunnock.models.ops import Activation, Convolution, DeltaRule, Heads, Index, Linear, Norm, Rope
+from dunnock.models.ops import (
+    Activation,
+    ClampedSwiglu,
+    Convolution,
+    DeltaRule,
+    Experts,
+    Hadamard,
+    Heads,
+    Index,
+    Linear,
+    Norm,
+    Recurrence,
+    Rope,
+    Routing,
+    StateSpace,
+)
 
 _ACTIVATIONS: dict[Activation, Callable[[Value], Value]] = {
     "silu": functional.silu,
@@ -50,6 +65,25 @@ class PlainOps(StepOps):
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
         y = _ACTIVATIONS[activation](x.float())
         return y if times is None else y * times
+
+    def experts(
+        self, x: Value, logits: Value, experts: Experts, residual: Value | None = None
+    ) -> Value:
+        chosen, weights = self._route(logits.float(), experts.routing)
+        y, chosen = torch.zeros_like(x, dtype=torch.float32), chosen.cpu()
+        for expert in chosen.unique().tolist():
+            rows, ranks = (chosen == expert).nonzero().to(x.device).unbind(1)
+            y[rows] += weights[rows, ranks, None] * self._expert(x[rows], experts, expert)
+        return y if residual is None else y + residual
+
+    def hadamard(self, x: Value, hadamard: Hadamard, dtype: torch.dtype = torch.float32) -> Value:
+        block, signs = hadamard.block, self.weights.vector(hadamard.signs)
+        y = (x.float() if hadamard.inverse else x * signs).reshape(-1, block)
+        for _ in range(block.bit_length() - 1):
+            even, odd = y[:, ::2], y[:, 1::2]
+            y = torch.cat([even + odd, even - odd], 1)
+        y = y.view(x.shape) * block**-0.5
+        return (y * signs if hadamard.inverse else y).to(dtype)
 
     def attention(
         self, queries: Value, keys: Value | None, values: Value | None, heads: Heads
@@ -93,7 +127,7 @@ class PlainOps(StepOps):
         return self.activate(y, convolution.activation)
 
     def delta(self, x: Value, decays: Value, strengths: Value, rule: DeltaRule) -> Value:
-        x, split, vector = x.float(), 2 * rule.key_count * rule.key_size, self.weights.vector
+        x, split = x.float(), 2 * rule.key_count * rule.key_size
         normalized = x[:, :split].reshape(len(x), 2, rule.key_count, 1, rule.key_size)
         normalized = normalized * (normalized.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
         heads = torch.arange(rule.count, device=x.device)
@@ -101,17 +135,60 @@ class PlainOps(StepOps):
         queries, keys = normalized[:, :, sources].unbind(1)
         queries = queries * rule.key_size**-0.5
         values = x[:, split:].reshape(len(x), rule.count, 1, rule.value_size)
-        decay = vector(rule.rates) * functional.softplus(decays + vector(rule.decay_bias))
-        decay = decay.exp()[..., None, None]
+        _, kept = self._time_steps(decays, rule)
         strengths = strengths.float().sigmoid()[..., None, None]
         y = self.device.empty(*values.shape)
         for segment in self._segments:
             state = self._state(rule, segment)
             for t in range(segment.rows.start, segment.rows.stop):
-                state *= decay[t]
+                state *= kept[t]
                 state.addcmul_(keys[t].mT, strengths[t] * (values[t] - keys[t] @ state))
                 y[t] = queries[t] @ state
         return self.norm(y, rule.norm).flatten(1)
+
+    def scan(self, x: Value, decays: Value, space: StateSpace) -> Value:
+        x, split = x.float(), space.count * space.value_size
+        values = x[:, :split].reshape(len(x), space.count, 1, space.value_size)
+        both = x[:, split:].reshape(len(x), 2, space.key_count, 1, space.key_size)
+        keys, queries = both.repeat_interleave(space.count // space.key_count, 2).unbind(1)
+        (steps, kept), skips = self._time_steps(decays, space), self.weights.vector(space.skips)
+        assert skips is not None
+        y = values * skips[:, None, None]
+        for segment in self._segments:
+            state = self._state(space, segment)
+            for t in range(segment.rows.start, segment.rows.stop):
+                state.mul_(kept[t]).addcmul_(keys[t].mT, steps[t] * values[t])
+                y[t] += queries[t] @ state
+        return y.flatten(1)
+
+    def _time_steps(self, decays: Value, layer: Recurrence) -> tuple[torch.Tensor, torch.Tensor]:
+        """The steps, and the share of the state that outlasts each: both [tokens, count, 1, 1]."""
+        steps = functional.softplus(decays + self.weights.vector(layer.decay_bias))
+        kept = (self.weights.vector(layer.rates) * steps).exp()
+        return steps[..., None, None], kept[..., None, None]
+
+    def _route(self, logits: Value, routing: Routing) -> tuple[torch.Tensor, torch.Tensor]:
+        """Each token's experts and their weights, both [tokens, active]."""
+        scores = logits.softmax(1) if routing.scores == "softmax" else logits.sigmoid()
+        merits = logits if routing.bias is None else scores + self.weights.vector(routing.bias)
+        chosen = merits.argsort(dim=1, descending=True, stable=True)[:, : routing.active]
+        weights = scores.gather(1, chosen)
+        if routing.normalized:
+            weights /= weights.sum(1, keepdim=True) + routing.epsilon
+        return chosen, weights * routing.scale
+
+    def _expert(self, x: Value, experts: Experts, expert: int) -> Value:
+        matmul, activation = partial(self.dense_matmul, expert=expert), experts.activation
+        gate, up = (self.result(m, partial(matmul, x)).float() for m in (experts.gate, experts.up))
+        if isinstance(activation, ClampedSwiglu):
+            gate, up = (
+                gate.clamp(max=activation.limit),
+                up.clamp(-activation.limit, activation.limit),
+            )
+            inner = gate * (activation.slope * gate).sigmoid() * (up + 1)
+        else:
+            inner = self.activate(gate, activation, up)
+        return self.result(experts.down, partial(matmul, inner))
 
     @cached_property
     def _segments(self) -> list[_Segment]:
@@ -122,7 +199,7 @@ class PlainOps(StepOps):
             for (start, stop), slot in zip(bounds, inputs.slots.tolist(), strict=True)
         ]
 
-    def _state(self, layer: Convolution | DeltaRule, segment: _Segment) -> torch.Tensor:
+    def _state(self, layer: Convolution | Recurrence, segment: _Segment) -> torch.Tensor:
         state = self.memory.states[layer][segment.slot]
         return state if segment.start else state.zero_()
 
@@ -157,11 +234,15 @@ class PlainOps(StepOps):
             reach = bias.shape[1] // 2
             mask = (mask + bias[:, reach + distance.clamp(-reach, reach)])[None]
         keys, values = seen.permute(1, 2, 0, 3)[:, None]
-        if (cap := heads.score_cap) is not None:  # PyTorch's attention cannot cap scores
+        cap, sinks = heads.score_cap, self.weights.vector(heads.sinks)
+        if cap is not None or sinks is not None:  # PyTorch's attention has neither
             group = heads.count // heads.kv_count
             keys, values = (each[0].repeat_interleave(group, 0) for each in (keys, values))
-            scores = cap * (queries.transpose(0, 1) @ keys.mT * (heads.scale / cap)).tanh()
-            return ((scores + mask.squeeze(0)).softmax(-1) @ values).transpose(0, 1)
+            scores = queries.transpose(0, 1) @ keys.mT * heads.scale
+            scores = (scores if cap is None else cap * (scores / cap).tanh()) + mask.squeeze(0)
+            if sinks is not None:
+                scores = torch.cat([scores, sinks[:, None, None].expand(-1, len(queries), 1)], -1)
+            return (scores.softmax(-1)[..., : len(seen)] @ values).transpose(0, 1)
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None], keys, values, mask, scale=heads.scale, enable_gqa=True
         )

@@ -11,6 +11,7 @@ import triton.language as tl
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.kernels.heads import BLOCK, CellTable, cells
 from dunnock.backends.torch.memory import Cache
+from dunnock.backends.torch.weights import DeviceWeights
 from dunnock.models.ops import Heads
 
 _MOST_SPLITS = 16
@@ -33,7 +34,7 @@ def _load_heads(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["stride"])
 def _attend(
-    queries, positions, offsets, bias, scale, target, log_sum_exps,
+    queries, positions, offsets, bias, sinks, scale, target, log_sum_exps,
     cache, scales, table, stride, RING: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr, CAP: tl.constexpr,
@@ -65,6 +66,9 @@ def _attend(
 
         row_max = tl.full((ROWS,), _LOWEST_SCORE, tl.float32)
         row_sum, attended = tl.zeros((ROWS,), tl.float32), tl.zeros((ROWS, TILE), tl.float32)
+        if sinks is not None:  # noqa: SIM102 (this test is made once, and the next at each launch)
+            if split == 0:  # a sink counts as a first key, whose value is 0
+                row_max, row_sum = tl.maximum(row_max, tl.load(sinks + head)), row_sum + 1
         for first_key in range(low, high, KEYS):
             position = first_key + tl.arange(0, KEYS)
             # Past the end, read the last key again: the cells there may hold anything.
@@ -115,7 +119,7 @@ def _merge(
 def attend(
     queries: torch.Tensor,
     heads: Heads,
-    bias: torch.Tensor | None,
+    weights: DeviceWeights,
     inputs: Inputs,
     cache: Cache,
     dtype: torch.dtype,
@@ -123,6 +127,7 @@ def attend(
 ) -> torch.Tensor:
     """[tokens, count * size] in `dtype`. The matmuls run in the type of `queries`."""
     sequences, group = len(inputs.slots), heads.count // heads.kv_count
+    bias, sinks = weights.vector(heads.distance_bias), weights.vector(heads.sinks)
     tile = max(16, triton.next_power_of_2(heads.size))
     fitting = max(16, min(64, _TILE_BYTES // (tile * queries.element_size())))
     rows, splits = fitting if inputs.longest * group > 16 else 16, 1
@@ -135,8 +140,8 @@ def attend(
         log_sum_exps = queries.new_empty((len(queries) * heads.count, splits), dtype=torch.float32)
         parts = log_sum_exps.new_empty((*log_sum_exps.shape, heads.size))
     _attend[(triton.cdiv(inputs.longest * group, rows), sequences, heads.kv_count * splits)](
-        *(queries, inputs.positions, inputs.offsets, bias, float(heads.scale), parts, log_sum_exps),
-        *(cache.values, cache.scales, *CellTable.of(cache, heads, inputs)),
+        *(queries, inputs.positions, inputs.offsets, bias, sinks, float(heads.scale)),
+        *(parts, log_sum_exps, cache.values, cache.scales, *CellTable.of(cache, heads, inputs)),
         *(heads.kv_count, group, heads.size, heads.causal, min(heads.window or 0, 2**30)),
         *(0 if bias is None else bias.shape[1] // 2, heads.score_cap or 0.0),
         *(rows, fitting, tile, splits),

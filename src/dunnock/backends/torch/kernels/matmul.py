@@ -4,8 +4,9 @@ import torch
 import triton
 import triton.language as tl
 
+from dunnock.backends.torch.kernels.routing import Routes, expert_tile
 from dunnock.backends.torch.planes import FIRST_SCALE, FORMATS
-from dunnock.backends.torch.weights import DeviceMatrix
+from dunnock.backends.torch.weights import DeviceMatrix, FusedLinear
 
 _DEPTH = 128  # columns in a tile: a whole number of every format's groups
 _MOST_SPLITS = 8
@@ -62,27 +63,43 @@ def _tile(
         else:
             levels = (codes - ZERO).to(tl.float32)
         groups = tl.reshape(levels, (rows.shape[0], DEPTH // GROUP, GROUP))
-        groups *= _factors(scales, group_scales, codebook, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+        groups *= _factors(
+            scales, group_scales, codebook, rows, start, COLUMNS, DEPTH, BLOCK, GROUP
+        )
         if minima is not None:
-            groups -= _factors(minima, group_minima, None, rows, start, COLUMNS, DEPTH, BLOCK, GROUP)
+            groups -= _factors(
+                minima, group_minima, None, rows, start, COLUMNS, DEPTH, BLOCK, GROUP
+            )
         weights = tl.reshape(groups, (rows.shape[0], DEPTH))
     return weights
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit(do_not_specialize=["count", "capacity"])
 def _matmul(
-    source, stride, bias, residual, residual_stride, target, count, outputs,
+    source, stride, scale, bias, residual, residual_stride, target, count, outputs,
+    loads, members, capacity, EXPERTS: tl.constexpr, SHARING: tl.constexpr,
     low, high, scales, group_scales, minima, group_minima, codebook,
     COLUMNS: tl.constexpr, DEPTH: tl.constexpr, BLOCK: tl.constexpr, GROUP: tl.constexpr,
     LOW: tl.constexpr, HIGH: tl.constexpr, ZERO: tl.constexpr,
     TOKENS: tl.constexpr, ROWS: tl.constexpr, SPAN: tl.constexpr, DOT: tl.constexpr,
 ):  # fmt: skip
-    """One tile of `target`, [splits, count, outputs], from the SPAN columns of its split."""
-    token = (tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[None, :]
+    """One tile of `target`, [splits, count, outputs], from the SPAN columns of its split.
+
+    With `loads`, the tile's tokens are choices of one expert, as `Routes` numbers them, and
+    SHARING consecutive choices read the same row of `source`.
+    """
+    if loads is None:
+        expert, token = 0, tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    else:
+        expert, token = expert_tile(loads, members, capacity, count, EXPERTS, TOKENS)
+        if expert == EXPERTS:
+            return
+    token = token.to(tl.int64)[None, :]
     row = (tl.program_id(1) * ROWS + tl.arange(0, ROWS)).to(tl.int64)[:, None]
     split = tl.program_id(2)
     # Past the end, compute the last again and store nothing.
-    tokens, rows = tl.minimum(token, count - 1), tl.minimum(row, outputs - 1)
+    tokens = tl.minimum(token, count - 1) // SHARING
+    rows = expert * outputs + tl.minimum(row, outputs - 1)
     sums = tl.zeros((ROWS, TOKENS), tl.float32)
     for step in range(SPAN // DEPTH):
         start = split * SPAN + step * DEPTH
@@ -94,6 +111,8 @@ def _matmul(
         x = tl.load(source + tokens * stride + column, column < COLUMNS, 0.0)
         # The weights go first: that is the side that tensor cores take from registers.
         sums = tl.dot(weights.to(DOT), x.to(DOT), sums, input_precision="ieee")
+    if scale is not None:
+        sums *= tl.load(scale + rows)
     if split == 0:
         if bias is not None:
             sums += tl.load(bias + rows)
@@ -138,16 +157,26 @@ def embed(matrix: DeviceMatrix, index: torch.Tensor) -> torch.Tensor:
 
 def matmul(
     x: torch.Tensor,
-    matrix: DeviceMatrix,
-    bias: torch.Tensor | None,
+    fused: FusedLinear,
     residual: torch.Tensor | None,
+    routes: Routes | None,
     dtype: torch.dtype,
     processors: int,
 ) -> torch.Tensor:
-    """The operands are in `dtype`, and the result is float32."""
-    count, exact = len(x), dtype == torch.float32
-    tokens, rows = (16, 32) if count <= 16 or exact else (64, 64)
-    grid = (triton.cdiv(count, tokens), triton.cdiv(matrix.rows, rows))
+    """The operands are in `dtype`, and the result is float32.
+
+    With `routes`, the result has a row for each choice of an expert, and `x` has one for each
+    choice or for each token.
+    """
+    matrix, count, experts = fused.matrix, len(x), 1
+    groups: tuple[object, ...] = (None, None, 0, 1, 1)
+    if routes is not None:
+        count, experts = routes.weights.numel(), len(routes.loads)
+        groups = (routes.loads, routes.members, len(routes.weights), experts, count // len(x))
+    tokens, rows = (16, 32) if count <= 16 * experts or dtype == torch.float32 else (64, 64)
+    # This many tiles hold any choices, even if the last tile of every expert has only one.
+    tiles = min(count, (count + experts * (tokens - 1)) // tokens)
+    grid = (tiles, triton.cdiv(fused.outputs, rows))
     # A few tokens make too few tiles to keep the memory busy, so the columns are split (split-K).
     # The parts are added in order, since atomic sums would differ from run to run.
     steps, splits = triton.cdiv(matrix.columns, _DEPTH), 1
@@ -155,11 +184,12 @@ def matmul(
         splits = max(1, min(2 * processors // grid[1], steps // 2, _MOST_SPLITS))
     span = triton.cdiv(steps, splits) * _DEPTH
     splits = triton.cdiv(matrix.columns, span)
-    parts = x.new_empty((splits, count, matrix.rows), dtype=torch.float32)
+    parts = x.new_empty((splits, count, fused.outputs), dtype=torch.float32)
     if count:
         x, stride = x.to(dtype), 0 if residual is None else residual.stride(0)
         _matmul[(*grid, splits)](
-            x, x.stride(0), bias, residual, stride, parts, count, matrix.rows,
-            *_matrix_arguments(matrix, _DEPTH), tokens, rows, span, TYPES[dtype], num_stages=3,
+            x, x.stride(0), fused.scale, fused.bias, residual, stride, parts, count, fused.outputs,
+            *groups, *_matrix_arguments(matrix, _DEPTH), tokens, rows, span, TYPES[dtype],
+            num_stages=3,
         )  # fmt: skip
     return parts.sum(0) if splits > 1 else parts[0]

@@ -7,7 +7,7 @@ import triton.language as tl
 from dunnock.backends.torch.inputs import Inputs
 from dunnock.backends.torch.kernels.rows import activated
 from dunnock.backends.torch.weights import DeviceWeights
-from dunnock.models.ops import Convolution, DeltaRule
+from dunnock.models.ops import Convolution, DeltaRule, StateSpace
 
 _COLUMNS = 128
 _VALUES = 32
@@ -72,19 +72,21 @@ def convolve(
 
 
 @triton.jit
-def _l2_normalized(place, live):
-    x = tl.load(place, live, 0.0).to(tl.float32)
-    return (x * tl.rsqrt(tl.sum(x * x) + 1e-6))[:, None]
+def _l2_normalized(x):
+    return x * tl.rsqrt(tl.sum(x * x) + 1e-6)
 
 
 @triton.jit
-def _delta(
-    source, stride, decays, decay_stride, strengths, strength_stride, rates, decay_bias,
-    states, target, positions, offsets, slots, query_scale,
+def _recur(
+    queries, keys, values, stride, decays, decay_stride, strengths, strength_stride,
+    rates, decay_bias, skips, states, target, positions, offsets, slots, query_scale,
     COUNT: tl.constexpr, KEY_COUNT: tl.constexpr, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr,
     KEYS: tl.constexpr, VALUES: tl.constexpr, TILED: tl.constexpr,
 ):  # fmt: skip
-    """VALUES columns of one head's state, which stay in registers."""
+    """VALUES columns of one head's state, which stay in registers.
+
+    The delta rule has `strengths`, and Mamba-2 has `skips`.
+    """
     start, count, slot, first = _segment(positions, offsets, slots)
     head = tl.program_id(1)
     key, value = tl.arange(0, KEYS), tl.program_id(2) * VALUES + tl.arange(0, VALUES)
@@ -96,38 +98,46 @@ def _delta(
     query = (head % KEY_COUNT if TILED else head // (COUNT // KEY_COUNT)) * KEY_SIZE + key
     for token in range(count):
         row = start + token
-        x = source + row * stride
-        q, k = (
-            _l2_normalized(x + query, has_key),
-            _l2_normalized(x + KEY_COUNT * KEY_SIZE + query, has_key),
-        )
-        v = tl.load(x + 2 * KEY_COUNT * KEY_SIZE + head * VALUE_SIZE + value, has_value, 0.0)
+        q = tl.load(queries + row * stride + query, has_key, 0.0).to(tl.float32)
+        k = tl.load(keys + row * stride + query, has_key, 0.0).to(tl.float32)
+        v = tl.load(values + row * stride + head * VALUE_SIZE + value, has_value, 0).to(tl.float32)
         decay = tl.load(decays + row * decay_stride + head).to(tl.float32) + shift
-        strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head).to(tl.float32))
-        softplus = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))
-        state *= tl.exp(rate * softplus)
-        state += k * (strength * (v.to(tl.float32) - tl.sum(k * state, 0)))[None, :]
-        y = tl.sum(q * state, 0) * query_scale
+        step = tl.maximum(decay, 0.0) + tl.log(1 + tl.exp(-tl.abs(decay)))  # its softplus
+        state *= tl.exp(rate * step)
+        if skips is None:
+            q, k = _l2_normalized(q)[:, None], _l2_normalized(k)[:, None]
+            strength = tl.sigmoid(tl.load(strengths + row * strength_stride + head).to(tl.float32))
+            state += k * (strength * (v - tl.sum(k * state, 0)))[None, :]
+            y = tl.sum(q * state, 0) * query_scale
+        else:
+            state += k[:, None] * (step * v)[None, :]
+            y = tl.sum(q[:, None] * state, 0) + tl.load(skips + head) * v
         tl.store(target + (row * COUNT + head) * VALUE_SIZE + value, y, has_value)
     tl.debug_barrier()  # a small tile is loaded by more threads than store it
     tl.store(place, state, live)
 
 
-def delta(
-    sources: tuple[torch.Tensor, torch.Tensor, torch.Tensor],
-    rule: DeltaRule,
+def recur(
+    sources: tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor | None],
+    rule: DeltaRule | StateSpace,
     weights: DeviceWeights,
     states: torch.Tensor,
     inputs: Inputs,
 ) -> torch.Tensor:
-    """From `Ops.delta`'s three values, [tokens * count, value size] before the norm."""
-    x, decays, strengths = sources
-    y = x.new_empty((len(x) * rule.count, rule.value_size), dtype=torch.float32)
-    _delta[(len(inputs.slots), rule.count, triton.cdiv(rule.value_size, _VALUES))](
-        *(x, x.stride(0), decays, decays.stride(0), strengths, strengths.stride(0)),
-        *(weights.vector(rule.rates), weights.vector(rule.decay_bias), states, y),
+    """[tokens * count, value size], before any norm. The first three sources share a stride."""
+    queries, keys, values, decays, strengths = sources
+    skips = weights.vector(rule.skips) if isinstance(rule, StateSpace) else None
+    y = values.new_empty((len(values) * rule.count, rule.value_size), dtype=torch.float32)
+    _recur[(len(inputs.slots), rule.count, triton.cdiv(rule.value_size, _VALUES))](
+        *(queries, keys, values, values.stride(0), decays, decays.stride(0)),
+        *(strengths, 0 if strengths is None else strengths.stride(0)),
+        *(weights.vector(rule.rates), weights.vector(rule.decay_bias), skips, states, y),
         *(inputs.positions, inputs.offsets, inputs.slots, rule.key_size**-0.5),
         *(rule.count, rule.key_count, rule.key_size, rule.value_size),
-        *(triton.next_power_of_2(rule.key_size), _VALUES, rule.tiled),
+        *(
+            triton.next_power_of_2(rule.key_size),
+            _VALUES,
+            isinstance(rule, DeltaRule) and rule.tiled,
+        ),
     )
     return y

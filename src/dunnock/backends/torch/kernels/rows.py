@@ -1,10 +1,10 @@
-"""Operations within one row: norms and activations."""
+"""Operations within one row: norms, activations and Hadamard transforms."""
 
 import torch
 import triton
 import triton.language as tl
 
-from dunnock.models.ops import Activation
+from dunnock.models.ops import Activation, ClampedSwiglu, Hadamard
 
 _COLUMNS = 1024
 
@@ -62,23 +62,68 @@ def norm(
 
 @triton.jit
 def _activate(
-    source, stride, times, times_stride, target,
-    WIDTH: tl.constexpr, TILE: tl.constexpr, ACTIVATION: tl.constexpr,
+    source, stride, times, times_stride, target, WIDTH: tl.constexpr, TILE: tl.constexpr,
+    SPREAD: tl.constexpr, ACTIVATION: tl.constexpr, SLOPE: tl.constexpr, LIMIT: tl.constexpr,
 ):  # fmt: skip
+    """Each column of `source` serves SPREAD columns of the result."""
     row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     live = column < WIDTH
-    x = activated(tl.load(source + row * stride + column, live, 0.0).to(tl.float32), ACTIVATION)
+    x, factor = tl.load(source + row * stride + column // SPREAD, live, 0.0).to(tl.float32), 1.0
     if times is not None:
-        x *= tl.load(times + row * times_stride + column, live, 0.0).to(tl.float32)
-    tl.store(target + row * WIDTH + column, x, live)
+        factor = tl.load(times + row * times_stride + column, live, 0.0).to(tl.float32)
+    if ACTIVATION == "clamped_swiglu":  # unlike `tl.minimum`, these comparisons keep a NaN
+        x = tl.where(x > LIMIT, LIMIT, x)
+        x *= tl.sigmoid(SLOPE * x)
+        factor = tl.where(factor > LIMIT, LIMIT, tl.where(factor < -LIMIT, -LIMIT, factor)) + 1
+    else:
+        x = activated(x, ACTIVATION)
+    tl.store(target + row * WIDTH + column, x * factor, live)
 
 
 def activate(
-    x: torch.Tensor, activation: Activation, times: torch.Tensor | None, dtype: torch.dtype
+    x: torch.Tensor,
+    activation: Activation | ClampedSwiglu,
+    times: torch.Tensor | None,
+    dtype: torch.dtype,
 ) -> torch.Tensor:
-    (rows, width), y = x.shape, x.new_empty(x.shape, dtype=dtype)
+    rows, width = (x if times is None else times).shape
+    y = x.new_empty((rows, width), dtype=dtype)
+    if isinstance(activation, ClampedSwiglu):
+        function = "clamped_swiglu", float(activation.slope), float(activation.limit)
+    else:
+        function = activation, 0.0, 0.0
     if rows:
         stride = 0 if times is None else times.stride(0)
-        grid = (rows, triton.cdiv(width, _COLUMNS))
-        _activate[grid](x, x.stride(0), times, stride, y, width, _COLUMNS, activation)
+        grid, spread = (rows, triton.cdiv(width, _COLUMNS)), width // x.shape[1]
+        _activate[grid](x, x.stride(0), times, stride, y, width, _COLUMNS, spread, *function)
+    return y
+
+
+@triton.jit
+def _hadamard(
+    source, stride, signs, target, scale,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROUNDS: tl.constexpr, INVERSE: tl.constexpr,
+):  # fmt: skip
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    x, sign = tl.load(source + row * stride + column).to(tl.float32), tl.load(signs + column)
+    if not INVERSE:
+        x *= sign
+    # Each round puts the sums of neighbours in the first half, and their differences in the second.
+    for _ in tl.static_range(ROUNDS):
+        even, odd = tl.split(tl.reshape(x, (BLOCK // 2, 2)))
+        x = tl.reshape(tl.trans(tl.join(even + odd, even - odd)), (BLOCK,))
+    if INVERSE:
+        x *= sign
+    tl.store(target + row * WIDTH + column, x * scale)
+
+
+def hadamard(
+    x: torch.Tensor, rotation: Hadamard, signs: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    (rows, width), y, block = x.shape, x.new_empty(x.shape, dtype=dtype), rotation.block
+    if rows:
+        rounds = block.bit_length() - 1
+        _hadamard[(rows, width // block)](
+            x, x.stride(0), signs, y, block**-0.5, width, block, rounds, rotation.inverse
+        )
     return y
