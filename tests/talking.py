@@ -14,6 +14,10 @@ MARKERS = [
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
     *("<|tool_call_start|>", "<|tool_call_end|>"),
 ]
+HARMONY = [
+    *("<|return|>", "<|constrain|>", "<|channel|>", "<|start|>"),
+    *("<|end|>", "<|message|>", "<|call|>"),
+]
 # Enough of a template to be known as one that reasons and takes tools, with no outside file.
 THINKER = (
     "{# <tool_call> <think> </think> #}{{ tools | tojson if tools else '' }}"
@@ -37,14 +41,14 @@ def hermes(city):
     return f'<tool_call>\n{{"name": "weather", "arguments": {{"city": "{city}"}}}}\n</tool_call>'
 
 
-def talker(folder, source=THINKER, markers="added"):
-    """`markers` says what its vocabulary makes of them: "special", "added" or "spelled"."""
-    size = 320 + len(MARKERS)
+def talker(folder, source=THINKER, markers="added", spellings=MARKERS):
+    """`markers` says what its vocabulary makes of `spellings`: "special", "added" or "spelled"."""
+    size = 320 + len(spellings)
     folder = tiny_model(folder, vocab_size=size, max_position_embeddings=4096, num_hidden_layers=1)
     (folder / "chat_template.jinja").write_text(source, encoding="utf-8")
     document = json.loads((folder / "tokenizer.json").read_text())
     flags = document["added_tokens"][0] | {"special": markers == "special"}
-    for token, marker in enumerate(MARKERS if markers != "spelled" else (), 320):
+    for token, marker in enumerate(spellings if markers != "spelled" else (), 320):
         document["added_tokens"].append(flags | {"id": token, "content": marker})
     (folder / "tokenizer.json").write_text(json.dumps(document))
     return folder

@@ -1,6 +1,6 @@
 """Chat templates by model: the published ones, which are outside files, and short imitations.
 
-An imitation has ChatML's turns, and writes calls and reasoning as its model does.
+Most imitations have ChatML's turns. Each writes calls and reasoning as its model does.
 """
 
 PUBLISHED = {
@@ -16,6 +16,7 @@ PUBLISHED = {
     "phi": "microsoft-Phi-3.5-mini-instruct",
 }
 IN_CASES = {
+    "gpt-oss": "openai-gpt-oss-120b",
     "granite": "ibm-granite-granite-3.3-2B-Instruct",
     "nemo": "mistralai-Mistral-Nemo-Instruct-2407",
     "translategemma": "google-translategemma-4b-it",
@@ -90,7 +91,33 @@ _TRANSLATING = _refusing("m.content is string") + (
     "{% for m in messages %}{% set part = m.content[0] %}{{ part['source_lang_code'] }} to "
     "{{ part['target_lang_code'] }}: {{ part['text'] }}{% endfor %}"
 )
+# Like the published one, it writes only a message's first call, has no place for the text beside
+# it, quotes results, and needs a description of each tool.
+_HARMONY = (
+    "<|start|>system<|message|>Reasoning: {{ reasoning_effort or 'medium' }}<|end|>"
+    "{% if messages[0].role in ('system', 'developer') %}"
+    "<|start|>developer<|message|>{{ messages[0].content }}<|end|>{% endif %}"
+    "{% for each in tools or () %}{{ '// ' + each.function.description }}"
+    "{{ each.function.name }}{{ (each.function.parameters or {}) | tojson }}{% endfor %}"
+    "{% set last = namespace(name=none) %}"
+    "{% for m in messages %}{% set later = messages[loop.index:] %}"
+    "{% if m.role == 'user' %}<|start|>user<|message|>{{ m.content }}<|end|>"
+    "{% elif m.role == 'tool' %}<|start|>{{ 'functions.' + last.name }} to=assistant"
+    "<|channel|>commentary<|message|>{{ m.content | tojson }}<|end|>"
+    "{% elif m.role == 'assistant' %}"
+    "{% set is_open = not (later or add_generation_prompt) %}"
+    "{% set finals = later | selectattr('role', 'eq', 'assistant') | rejectattr('tool_calls') %}"
+    "{% if 'thinking' in m and (is_open or m.tool_calls and not finals | list) %}"
+    "<|start|>assistant<|channel|>analysis{{ '<|message|>' + m.thinking }}<|end|>{% endif %}"
+    "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}{% set last.name = f.name %}"
+    "<|start|>assistant to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+    "{{ f.arguments | tojson }}<|call|>{% else %}{% set last.name = none %}"
+    "<|start|>assistant<|channel|>final<|message|>{{ m.content }}"
+    "{{ '<|return|>' if is_open else '<|end|>' }}{% endif %}{% endif %}{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant{% endif %}"
+)
 IMITATIONS = {
+    "gpt-oss": _HARMONY,
     "qwen3": _imitation(*_HERMES, opening=_NO_THOUGHT % ""),
     "qwen2.5": _imitation(*_HERMES),
     "qwen3.5": _imitation(

@@ -14,7 +14,7 @@ JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
-    --no-think"""
+    --no-think --reasoning-effort"""
 COMMANDS = {
     "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
     "chat MODEL": f"{LLM} {ANSWER}",

@@ -17,6 +17,7 @@ MODELS = [
     "nemo",
     "gemma2",
     "gemma4",
+    "gpt-oss",
     "granite",
     "lfm",
     "llama",

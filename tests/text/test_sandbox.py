@@ -112,3 +112,9 @@ def test_metering_does_not_change_what_jinja_renders(source):
 def test_limits_grow_with_the_input():
     text = "x " * 3_000_000
     assert Template("{{ '<' + text.strip(' ') | trim + '>' }}").render({"text": text})[-2:] == "x>"
+
+
+def test_a_template_may_slice_a_long_history_at_every_message():
+    messages = [{"content": "Hm. " * 1000} for _ in range(600)]
+    source = "{% for m in messages %}{{ messages[loop.index:] | length > 0 }}{% endfor %}"
+    assert Template(source).render({"messages": messages}).count("True") == 599

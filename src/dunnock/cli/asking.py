@@ -31,14 +31,18 @@ class TurnFlags(Flags):
     tools: str | None = flag("A list of functions, as OpenAI takes them.", metavar="JSON|FILE")
     tool_choice: str | None = flag("auto (the default), none, required or a function's name.")
     think: bool | None = flag("Switch a model's reasoning on or off.", "--think/--no-think")
+    reasoning_effort: str | None = flag("How long gpt-oss reasons: low, medium or high.")
 
     def settings(self) -> dict[str, Any]:
         """For `LLM.chat`."""
         values = self.given()
         if self.tools is not None:
             values["tools"] = _json("--tools", self.tools)
-        if self.think is not None:
-            values["chat_template_kwargs"] = {"enable_thinking": values.pop("think")}
+        if self.reasoning_effort not in (None, "low", "medium", "high"):
+            raise InvalidRequest("--reasoning-effort must be low, medium or high")
+        names = {"think": "enable_thinking", "reasoning_effort": "reasoning_effort"}
+        if variables := {names[name]: values.pop(name) for name in names if name in values}:
+            values["chat_template_kwargs"] = variables
         return values
 
 

@@ -49,7 +49,7 @@ def run(
     if raw and system is not None:
         raise InvalidRequest("--system needs the chat template, which --raw skips")
     if (settings := turn.settings()) and raw:
-        raise InvalidRequest("tools and --think need the chat template, which --raw skips")
+        raise InvalidRequest("tools and reasoning need the chat template, which --raw skips")
     text = _read_prompt(prompt)
     with LLM(model, **flags.given()) as llm:
         context, messages = llm.engine.context, [{"role": "user", "content": text}]

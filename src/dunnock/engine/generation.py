@@ -16,6 +16,7 @@ from dunnock.engine.status import RequestState, age, enter
 from dunnock.formats.tensor import Floats
 from dunnock.sampling.logprobs import logprob_of
 from dunnock.sampling.sampler import Sampler
+from dunnock.text.chat.harmony_reply import HarmonyReader
 from dunnock.text.chat.reply import ReplyFormat, ReplyReader
 from dunnock.text.tokenizer.stream import TextStream
 from dunnock.text.tools.calls import joined
@@ -63,7 +64,7 @@ class Generation(Job):
         self._text = TextStream(
             model.tokenizer, stop, request.tokens, min_tokens=params.min_tokens, shown=reply.shown
         )
-        self._reader = ReplyReader(reply)
+        self._reader = HarmonyReader(reply) if reply.harmony else ReplyReader(reply)
         self._is_cut = False  # the matcher has moved past forced tokens that there is no room for
         self._last_token_at = 0.0
         self._delivered = self._mark()
@@ -116,7 +117,7 @@ class Generation(Job):
         # With one of its format's own stop strings, the model has chosen to end its turn.
         own = self.request.reply.stop if self.request.reply else ()
         is_cut = ending != "stop" or (self._text.stopped and self._text.stop_string not in own)
-        self._reader.push(self._text.flush(), last=True, is_cut=is_cut)
+        self._reader.end(self._text, is_cut=is_cut)
         self.status.text = "".join(self._reader.text)
         if ending == "stop" and self._reader.calls:
             ending = "tool_calls"
@@ -214,7 +215,7 @@ class Generation(Job):
 
         if self._sampler.ends(token):
             return "stop"
-        self._reader.push(self._text.push(token))
+        self._reader.read(token, self._text)
         if self._text.stopped or self._reader.is_done:
             return "stop"
         has_all_forced = self._settled == len(self.tokens) and not self._is_cut

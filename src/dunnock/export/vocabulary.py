@@ -15,7 +15,14 @@ from dunnock.text.tokenizer.specs import SPACE
 from dunnock.text.tokenizer.splitters import GPT2, SPLITTERS
 from dunnock.text.tokenizer.token_types import TokenType
 from dunnock.text.tokenizer.tokenizer import Tokenizer, reading_vocabulary
-from dunnock.text.tokenizer.vocabulary import STAGES, Json, Vocabulary, frame, steps
+from dunnock.text.tokenizer.vocabulary import (
+    HARMONY_MARKERS,
+    STAGES,
+    Json,
+    Vocabulary,
+    frame,
+    steps,
+)
 
 _NEVER_MERGED = -1e9
 
@@ -114,6 +121,10 @@ def _splitter_name(spec: Json, nfc: bool) -> str:
                 patterns += [GPT2] * step.get("use_regex", True)
             case _:
                 raise _cannot_express(f"the pre-tokenizer {step}")
+    # Merges reach every token of gpt-oss, so it can take the name that llama.cpp knows it by.
+    is_harmony = {entry["content"] for entry in spec["added_tokens"]}.issuperset(HARMONY_MARKERS)
+    if is_harmony and _escaped(patterns) == _escaped(SPLITTERS["gpt-4o"].patterns):
+        return "gpt-4o"
     wanted = _escaped(patterns), bool(spec["model"].get("ignore_merges"))
     fits = [n for n, s in SPLITTERS.items() if (_escaped(s.patterns), s.whole_words) == wanted]
     if not fits:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from dunnock.errors import InvalidRequest
 from dunnock.sampling import gbnf
+from dunnock.sampling.harmony import harmony_rule
 from dunnock.sampling.json_rules import IN_ORDER, JsonRules, check_length
 from dunnock.sampling.params import SamplingParams
 from dunnock.text.chat.reply import ReplyFormat
@@ -16,7 +17,6 @@ from dunnock.text.tools.lark import Rules, quoted
 
 MAX_CALLS = 32
 
-_ANY = {"type": "object"}
 _UNAPPLIED_OPTION = re.compile(r"^[ \t]*[\w-]+\[[^\]\n]*\b(temperature|stop)\s*=", re.MULTILINE)
 # These replace the messages in which llguidance speaks of its internals.
 _CAUSES = {
@@ -49,7 +49,7 @@ def _grammar(
     simpler = partial(_simpler, params, reply, tokenizer)
     try:
         constraint = _constraint(params, rules, tokenizer)
-        param = "tools" if reply.calls else param
+        param = "tools" if reply.tools else param
         start, parts = _start(rules, reply, constraint), rules.grammars
         if not re.fullmatch(r"@\w+", start):
             parts = [{"lark_grammar": "\n".join([f"start: {start}", *rules.lines])}, *parts]
@@ -80,6 +80,8 @@ def in_plain_words(error: str) -> str:
 
 
 def _start(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
+    if reply.harmony:
+        return harmony_rule(rules, reply, constraint)
     answer = constraint if reply.calls is None else _calls(rules, reply, constraint)
     if (thinking := reply.thinking) is None:
         return answer
@@ -97,10 +99,7 @@ def _calls(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
     form = reply.calls
     assert form is not None
     one = rules.rule(
-        " | ".join(
-            form.grammar(rules, name, tool.parameters if tool.strict else _ANY)
-            for name, tool in reply.tools.items()
-        )
+        " | ".join(form.grammar(rules, name, tool.enforced) for name, tool in reply.tools.items())
     )
     before, after = form.brackets or ("", "")
     between = form.between or ""

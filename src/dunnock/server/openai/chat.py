@@ -39,7 +39,7 @@ class ChatRequest(shaping.TurnFields, GenerationRequest):
     logprobs: bool | None = optional("Score each token of the answer.")
     top_logprobs: TopCount | None = optional("Rivals a token. Needs `logprobs`.")
     reasoning_effort: shaping.Effort | None = optional(
-        "`none` turns reasoning off, and any other turns it on."
+        "`none` turns reasoning off, and any other turns it on. gpt-oss also takes the level."
     )
     add_generation_prompt: bool | None = optional("Open the assistant's turn. True by default.")
     continue_final_message: bool | None = optional("Go on with the last message's text.")
@@ -77,6 +77,8 @@ class ChatRequest(shaping.TurnFields, GenerationRequest):
             case {"effort": effort, **others} if not others:
                 put(data, "reasoning_effort", effort, "reasoning")
                 del data["reasoning"]
+        if isinstance(data.get("think"), str):  # Ollama's level for gpt-oss
+            put(data, "reasoning_effort", data.pop("think"), "think")
         for name in ("enable_thinking", "think"):  # Alibaba's and Ollama's
             if type(data.get(name)) is bool and data.get("reasoning_effort") is None:
                 data["reasoning_effort"] = "medium" if data.pop(name) else "none"

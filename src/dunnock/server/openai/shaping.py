@@ -62,15 +62,20 @@ class TurnFields(Fields):
     chat_template_kwargs: Json | None = optional("Variables for the model's own chat template.")
 
     def turn_options(self, llm: AsyncLLM, effort: Effort | None, param: str) -> Json:
-        """For `chat_request`. Templates have one switch, so any effort but `none` turns it on."""
+        """For `chat_request`. Any effort but `none` turns reasoning on. Only harmony has levels."""
         options = {name: getattr(self, name) for name in TurnFields.model_fields}
         if effort is None:
             return options
         thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
-        if thinks and dialect_of(source).thinking is None:
+        dialect = dialect_of(source)
+        if thinks and not (dialect.thinking or dialect.is_harmony):
             warn(f"this model does not reason, so {param} has no effect", param)
             return options
         variables = self.chat_template_kwargs or {}
         if variables.get("enable_thinking", thinks) != thinks:
             raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)
+        if dialect.is_harmony:
+            variables = {"reasoning_effort": effort} | variables
+            if variables["reasoning_effort"] != effort:
+                warn(f"reasoning_effort in chat_template_kwargs wins over {param}", param)
         return options | {"chat_template_kwargs": variables | {"enable_thinking": thinks}}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from dunnock.text.chat.reply import Thinking
+from dunnock.text.tokenizer.turns import is_harmony
 from dunnock.text.tokenizer.vocabulary import Json
 from dunnock.text.tools.calls import CallFormat
 from dunnock.text.tools.gemma import GEMMA
@@ -57,10 +58,14 @@ class Dialect:
     takes_tools: bool
     takes_calls: bool
     takes_results: bool
+    is_harmony: bool = False  # its own markers then take the place of `thinking` and `calls`
 
 
 @lru_cache(16)
 def dialect_of(source: str) -> Dialect:
+    if is_harmony(source):
+        takes_tools, takes_calls = bool(_READS_TOOLS.search(source)), "tool_calls" in source
+        return Dialect(None, None, HERMES, takes_tools, takes_calls, takes_calls, is_harmony=True)
     found = (each for each in _THINKING if each.closer in source and each.answer_closer in source)
     thinking, switch = next(found, None), None
     if "enable_thinking" in source:

@@ -6,6 +6,7 @@ from typing import Any
 
 from dunnock.checks import must_be
 from dunnock.text.chat.dialect import dialect_of
+from dunnock.text.chat.harmony_prompt import open_answer
 from dunnock.text.chat.reply import ReplyFormat, Thinking
 from dunnock.text.chat.template import ChatTemplate, Messages
 from dunnock.text.tokenizer.tokenizer import Tokenizer
@@ -45,10 +46,14 @@ def next_turn(
     tokenizer, source = template.tokenizer, template.source(has_tools=bool(offered))
     dialect = dialect_of(source)
     thinking, starts_thinking = dialect.thinking, False
-    if thinking is not None:
+    variables, harmony = chat_template_kwargs or {}, None
+    if variables.get("reasoning_effort") and "reasoning_effort" not in source:
+        warn("this model's template has no levels of reasoning_effort", "chat_template_kwargs")
+    if dialect.is_harmony:
+        tokens, harmony = open_answer(tokens, tokenizer, variables, has_tools=bool(offered))
+    elif thinking is not None:
         tail = tokenizer.decode(tokens[-_TAIL:], special=True).rstrip()
         starts_thinking = tail.endswith(thinking.opener)
-        variables = chat_template_kwargs or {}
         wanted = variables.get(dialect.switch or "", variables.get("enable_thinking"))
         is_off, lacks_switch = wanted is False, thinking.opener in source and not dialect.switch
         if wanted and thinking.answer_opener and thinking.opener not in tokenizer.decode(tokens):
@@ -64,7 +69,7 @@ def next_turn(
             tokens += _empty_block(tokenizer, thinking, starts_thinking)
             thinking, starts_thinking = None, False
 
-    calls = dialect.calls if offered else None
+    calls = dialect.calls if offered and not harmony else None
     markers = [*(thinking or ())]
     if calls is not None:
         markers += [calls.opener, calls.closer, *calls.markers, *calls.stop]
@@ -78,6 +83,7 @@ def next_turn(
         thinking=thinking,
         starts_thinking=starts_thinking,
         calls=calls,
+        harmony=harmony,
         tools=allowed,
         must_call=must_call,
         one_call=is_named or parallel_tool_calls is False,

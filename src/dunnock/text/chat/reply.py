@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from dunnock.text.tokenizer.stream import TextStream
 from dunnock.text.tools.calls import CallFormat, CallPart, CallScanner, ToolCall
 from dunnock.text.tools.offers import Tool
 from dunnock.text.tools.parsing import read_block, read_block_in_prose, read_whole_answer
@@ -19,6 +20,16 @@ class Thinking(NamedTuple):
     answer_closer: str = ""
 
 
+# A prompt in harmony ends between two messages, after the role in a header, or within a channel.
+Place = Literal["between", "header", "analysis", "final"]
+
+
+class Harmony(NamedTuple):
+    markers: Mapping[int, str]  # the format's special tokens, by id
+    place: Place
+    may_think: bool
+
+
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
     """What an answer may hold besides text. With the defaults, all of it is text."""
@@ -26,6 +37,7 @@ class ReplyFormat:
     thinking: Thinking | None = None  # the answer may start with such a block
     starts_thinking: bool = False  # the prompt has opened it
     calls: CallFormat | None = None
+    harmony: Harmony | None = None  # takes the place of `thinking` and `calls`
     tools: Mapping[str, Tool] = field(default_factory=dict)  # those that it may call
     must_call: bool = False  # and then every tool is strict
     one_call: bool = False
@@ -82,6 +94,12 @@ class ReplyReader:
         """Whether this is the middle of reasoning or prose, where a grammar allows any text."""
         prose = self._state == self._prose and not (self._reply.must_call or self._reply.verbatim)
         return (prose or self._state == self._thought) and not self._rest.strip()
+
+    def read(self, token: int, stream: TextStream) -> None:
+        self.push(stream.push(token))
+
+    def end(self, stream: TextStream, *, is_cut: bool) -> None:
+        self.push(stream.flush(), last=True, is_cut=is_cut)
 
     def push(self, text: str, *, last: bool = False, is_cut: bool = False) -> None:
         """`is_cut` says that the model did not choose to end here, so an open call is broken."""

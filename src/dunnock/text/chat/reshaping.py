@@ -8,7 +8,7 @@ two `C`alls, a call `w`ith text, an `e`mpty answer, and a user's text as a list 
 import hashlib
 import re
 from collections.abc import Callable
-from itertools import pairwise, takewhile
+from itertools import groupby, pairwise, takewhile
 from typing import Any
 
 from dunnock.text.chat.dialect import as_users_text
@@ -78,6 +78,18 @@ def with_short_ids(messages: list[Json]) -> list[Json]:
     return messages
 
 
+def with_turns_joined(messages: list[Json]) -> list[Json]:
+    """Join the assistant's messages in a row that lead up to a call, as they are one turn."""
+    found = []
+    for role, group in groupby(messages, lambda message: message["role"]):
+        run = list(group)
+        calling = [at for at, each in enumerate(run, 1) if "tool_calls" in each]
+        if role == "assistant" and calling:
+            run[: calling[-1]] = [_joined(run[: calling[-1]])]
+        found += run
+    return found
+
+
 def _system_placed(messages: list[Json], takes: Takes) -> list[Json]:
     """A late system message stays where it is, as a user's, so that the prefix cache still hits."""
     leading = list(takewhile(lambda message: message["role"] in _SYSTEM, messages))
@@ -133,20 +145,29 @@ def _one_call_a_turn(messages: list[Json], takes: Takes) -> list[Json]:
         return messages
     found: list[Json] = []
     waiting: list[Json] = []  # calls, each of which goes before its result
+
+    def place(call: Json) -> None:
+        """The turn's first call stays in its message, beside the text and reasoning."""
+        if found[-1].get("tool_calls") == []:
+            found[-1]["tool_calls"] = [call]
+        else:
+            found.append(_calling(call))
+
     for message in messages:
         if message["role"] == "tool" and waiting:
             ids = [call.get("id") for call in waiting[:_MOST_SEARCHED]]
             own = message.get("tool_call_id")
-            found.append(_calling(waiting.pop(ids.index(own) if own in ids else 0)))
+            place(waiting.pop(ids.index(own) if own in ids else 0))
         elif waiting:
-            found += map(_calling, waiting)
+            for call in waiting:
+                place(call)
             waiting = []
         if len(message.get("tool_calls", ())) > 1:
-            waiting = message.pop("tool_calls")
-            if not (message["content"] or message.get("reasoning_content")):
-                continue
+            waiting, message["tool_calls"] = message["tool_calls"], []
         found.append(message)
-    return found + list(map(_calling, waiting))
+    for call in waiting:
+        place(call)
+    return found
 
 
 def _alternating(messages: list[Json], takes: Takes) -> list[Json]:

@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
+from dunnock.text.chat.harmony_prompt import for_harmony, render_harmony
 from dunnock.text.chat.messages import read_messages
 from dunnock.text.chat.reply import Thinking
 from dunnock.text.chat.reshaping import reshaped, sample, with_short_ids
@@ -92,7 +93,8 @@ class ChatTemplate:
                     message["content"], lambda text: self._split_tags(text, wedge)
                 )
         if continue_final_message:
-            ids = self._tokens(source, given, False, wedge, _mark_end(given["messages"][-1]))
+            end = _mark_end(given["messages"][-1], dialect_of(source).is_harmony)
+            ids = self._tokens(source, given, False, wedge, end)
         else:
             ids = self._tokens(source, given, add_generation_prompt, wedge)
         before = self.tokenizer._before
@@ -149,7 +151,10 @@ class ChatTemplate:
             given.setdefault(dialect.switch, given["enable_thinking"])
         if dialect.calls.short_ids:
             conversation = with_short_ids(conversation)
-        given["messages"] = reshaped(conversation, partial(self._takes, source))
+        given["messages"] = conversation
+        if dialect.is_harmony:
+            given = for_harmony(given)
+        given["messages"] = reshaped(given["messages"], partial(self._takes, source))
         return source, given
 
     def _takes(self, source: str, shape: str) -> bool:
@@ -173,9 +178,10 @@ class ChatTemplate:
                 self._compiled[source] = Template(source)
             except BadModel as error:
                 raise BadModel(f"{self._model_name}: {error}") from None
-        given = with_tools_as_text(given, dialect_of(source))
+        dialect, render = dialect_of(source), self._compiled[source].render
         own = {"documents": None, "add_generation_prompt": bool(add_generation_prompt)}
-        return self._compiled[source].render({**self.tokenizer._roles, **own, **given})
+        variables = {**self.tokenizer._roles, **own, **with_tools_as_text(given, dialect)}
+        return render_harmony(render, variables) if dialect.is_harmony else render(variables)
 
     def _render_wedged(
         self, source: str, given: Json, add_generation_prompt: bool, wedge: str
@@ -242,13 +248,15 @@ class ChatTemplate:
         return ids
 
 
-def _mark_end(message: Json) -> str:
-    """Put a random mark after a message's text, and return it."""
+def _mark_end(message: Json, is_harmony: bool) -> str:
+    """Put a random mark after a message's text, or harmony's unfinished reasoning. Return it."""
     if message.get("tool_calls"):
         why = "continue_final_message needs a last message with no tool calls"
         raise InvalidRequest(why, param="continue_final_message")
     mark, content = _new_wedge(), message["content"]
-    if isinstance(content, str):
+    if is_harmony and not content and "thinking" in message:
+        message["thinking"] += mark
+    elif isinstance(content, str):
         message["content"] += mark
     else:
         content[-1]["text"] += mark

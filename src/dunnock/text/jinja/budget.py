@@ -59,10 +59,21 @@ class RenderBudget:
         """Account for a value that the template has just made, and pass it on."""
         self.tick()
         if id(value) not in self._inputs:
-            self._left -= self.size(value)
-            if self._left < 0:
-                _refuse("uses too much memory")
+            self._spend(self.size(value))
         return value
+
+    def charge_slice(self, value: T) -> T:
+        """A list's slice shares its items. gpt-oss's template slices the messages at every call."""
+        if not isinstance(value, list):
+            return self.charge(value)
+        self.tick()
+        self._spend(_ITEM * len(value))
+        return value
+
+    def _spend(self, size: int) -> None:
+        self._left -= size
+        if self._left < 0:
+            _refuse("uses too much memory")
 
     def _measure(self, value: Any, depth: int, record: dict[int, int] | None) -> int:
         if isinstance(value, str):

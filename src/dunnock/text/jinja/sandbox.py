@@ -110,9 +110,11 @@ class _Metering(NodeTransformer):
             case nodes.Concat():
                 parts = _through("_value", nodes.List(node.nodes, lineno=node.lineno))
                 return _through("join", parts)
-            case nodes.Tuple(ctx="load") | nodes.Getitem(arg=nodes.Slice()):
+            case nodes.Getitem(arg=nodes.Slice()):
+                return _through("_slice", node)
+            case nodes.Tuple(ctx="load") | nodes.List() | nodes.Dict():
                 return _through("_value", node)
-            case nodes.List() | nodes.Dict() | nodes.Compare() | nodes.Test():
+            case nodes.Compare() | nodes.Test():
                 return _through("_value", node)
         return node
 
@@ -205,6 +207,7 @@ def _environment() -> _Environment:
     filters = {**environment.filters, "tojson": _tojson}
     environment.filters = {
         **{name: _metered(name, f) for name, f in filters.items() if name not in _BARRED_FILTERS},
+        "_slice": lambda value: _budget.get().charge_slice(value),
         "_steps": _steps,
         "_text": _text,
         "_value": lambda value: _budget.get().charge(value),

@@ -43,25 +43,30 @@ class TextStream:
 
     def push(self, token: int) -> str:
         """Add a token, and return the text that is now safe to show."""
-        if self.stopped:
-            return ""
+        return self.release(self.decode(token), token in self._hidden)
+
+    def decode(self, token: int) -> str:
+        """Add a token whose text no stop string may match, and return its whole characters."""
         is_hidden = token in self._hidden
         data = self._tokenizer.token_to_bytes(token, token in self._shown or is_hidden)
         if self._at_start and data and not is_hidden:
             data, self._at_start = data.removeprefix(b" "), False
         self._until_stops -= 1
-        return self._release(self._decoder.decode(data), is_hidden)
+        return self._decoder.decode(data)
 
     def flush(self) -> str:
-        """End the answer, and return the text that was held back."""
+        """End the answer or one of its messages, and return the text that was held back."""
         if self.stopped:
             return ""
-        text = self._release(self._decoder.decode(b"", final=True))
+        text = self.release(self._decoder.decode(b"", final=True))
         text += self._visible(self._held)
         self._held = ""
         return text
 
-    def _release(self, new: str, is_hidden: bool = False) -> str:
+    def release(self, new: str, is_hidden: bool = False) -> str:
+        """Add decoded text, and return the text that is now safe to show."""
+        if self.stopped:
+            return ""
         if not self._stops:
             return new
         if self._hidden:

@@ -22,7 +22,7 @@ from dunnock.text.tokenizer.encoder import Encoder
 from dunnock.text.tokenizer.from_folder import read_folder_vocabulary
 from dunnock.text.tokenizer.from_gguf import read_gguf_vocabulary
 from dunnock.text.tokenizer.turns import CHATML, turn_ends
-from dunnock.text.tokenizer.vocabulary import Vocabulary, frame
+from dunnock.text.tokenizer.vocabulary import HARMONY_ENDS, Vocabulary, frame
 
 MAX_MARKER_LENGTH = 256
 
@@ -76,7 +76,12 @@ class Tokenizer:
     def end_tokens(self) -> frozenset[int]:
         """The tokens that end an answer: all that the model's files and chat template name."""
         markers = turn_ends(self._templates["default"], self._markers.keys(), self._roles)
-        return self._declared_ends | {self._markers[marker]["id"] for marker in markers}
+        declared = self._declared_ends
+        if self._markers.keys() >= {*HARMONY_ENDS, "<|end|>"}:
+            # Early files of gpt-oss leave out <|call|>, and a GGUF seems to name <|end|>.
+            declared -= {self._markers["<|end|>"]["id"]}
+            markers += HARMONY_ENDS
+        return declared | {self._markers[marker]["id"] for marker in markers}
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
         """The ids of `text`.

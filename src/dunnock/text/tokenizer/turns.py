@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 
 from dunnock.errors import DunnockError
-from dunnock.text.tokenizer.vocabulary import TURN_ENDS
+from dunnock.text.tokenizer.vocabulary import HARMONY_ENDS, TURN_ENDS
 
 CHATML = (
     "{% for message in messages %}"
@@ -13,9 +13,14 @@ CHATML = (
 )
 
 
+def is_harmony(source: str) -> bool:
+    return "<|channel|>" in source and "<|message|>" in source
+
+
 def turn_ends(source: str, markers: Collection[str], roles: Mapping[str, str]) -> list[str]:
     """Those of the special tokens `markers` with which the template `source` ends an answer."""
-    if known := [marker for marker in TURN_ENDS if marker in source]:
+    known = HARMONY_ENDS if is_harmony(source) else [each for each in TURN_ENDS if each in source]
+    if known:
         return [marker for marker in known if marker in markers]
     # Only a template of an unknown kind costs the import of Jinja and a trial run.
     from dunnock.text.jinja.sandbox import Template

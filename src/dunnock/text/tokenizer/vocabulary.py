@@ -21,9 +21,20 @@ TURN_ENDS = (
     "<|END_OF_TURN_TOKEN|>",
     "<｜end▁of▁sentence｜>",
 )
+# In harmony, the format of gpt-oss, <|end|> ends only one of an answer's messages.
+HARMONY_ENDS = ("<|return|>", "<|call|>")
+HARMONY_MARKERS = (
+    "<|start|>",
+    "<|channel|>",
+    "<|constrain|>",
+    "<|message|>",
+    "<|end|>",
+    *HARMONY_ENDS,
+)
 # Some files leave these unflagged. They are special all the same, or a message could forge a turn.
 TURN_MARKERS = {
     *TURN_ENDS,
+    *HARMONY_MARKERS,
     "<|im_start|>",
     "<start_of_turn>",
     "<|turn>",

@@ -22,6 +22,11 @@ class Tool:
     strict: bool
     declaration: Json  # as chat templates read it
 
+    @property
+    def enforced(self) -> Json:
+        """The schema that a grammar holds its arguments to."""
+        return self.parameters if self.strict else {"type": "object"}
+
 
 def read_tools(tools: object) -> dict[str, Tool]:
     """By name. A tool is OpenAI's `{"type": "function", "function": {...}}`, or its inner part."""
