@@ -18,11 +18,15 @@ from subprocess import CalledProcessError
 
 import chart
 from peers import DUNNOCK, Figures, Peer, Work, bench, output, serving
+from shapes import MIXES
 
 from dunnock.machine import usable_cores
 
 HERE = Path(__file__).parent
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLISHED = {
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "granite": "ibm-granite/granite-3.1-1b-a400m-instruct",
+}
 TITLES = {
     "smollm2": "SmolLM2-135M",
     "qwen3-0.6b": "Qwen3-0.6B",
@@ -30,6 +34,9 @@ TITLES = {
     "qwen35": "Qwen3.5-0.8B",
     "gemma3": "Gemma 3 1B",
     "lfm2": "LFM2-1.2B",
+    "granite": "Granite 1B-A400M",
+    "qwen35-35b": "Qwen3.5-35B-A3B",
+    "gpt-oss-20b": "gpt-oss-20b",
 }
 ROWS: dict[str, tuple[str, str, Work | str]] = {
     "smollm2-q8": ("smollm2", "Q8_0", Work()),
@@ -44,6 +51,13 @@ ROWS: dict[str, tuple[str, str, Work | str]] = {
     "qwen35": ("qwen35", "Q4_K_M", Work()),
     "gemma3": ("gemma3", "Q4_K_M", Work()),
     "lfm2": ("lfm2", "Q4_K_M", Work()),
+    "0.6b-iq3": ("qwen3-0.6b", "IQ3_S", Work()),
+    "granite-q4k": ("granite", "Q4_K_M", Work()),
+    "granite-q4k-batch": ("granite", "Q4_K_M", Work(prompt=0, generate=32, batch=16)),
+    "granite-fp4": ("granite", "MXFP4_MOE", Work()),
+    "granite-fp4-batch": ("granite", "MXFP4_MOE", Work(prompt=0, generate=32, batch=16)),
+    "35b": ("qwen35-35b", "IQ3_XXS", Work(generate=32)),
+    "gpt-oss": ("gpt-oss-20b", "MXFP4_MOE", Work(generate=32)),
     "chat": ("smollm2", "Q8_0", "chat"),
     "document": ("smollm2", "Q8_0", "document"),
 }
@@ -52,16 +66,16 @@ ROUNDS = 3
 
 def model_file(folder: Path, tools: Path, name: str, kind: str) -> Path:
     path = folder / f"{name}-{kind}.gguf"
-    whole = "BF16" if name == "smollm2" else "F16"
+    whole = "BF16" if name in PUBLISHED else "F16"
     if path.exists():
         return path
-    if kind != whole:
+    if name not in PUBLISHED and (kind == whole or kind in MIXES):
+        output(sys.executable, HERE / "shapes.py", name, path, "--type", kind)
+    elif kind != whole:
         pure = ["--pure"] * (kind in ("Q1_0", "Q2_0"))
         output(tools / "llama-quantize", *pure, model_file(folder, tools, name, whole), path, kind)
-    elif name == "smollm2":
-        output(*DUNNOCK, "quantize", SMOLLM, path, "--type", kind)
     else:
-        output(sys.executable, HERE / "shapes.py", name, path)
+        output(*DUNNOCK, "quantize", PUBLISHED[name], path, "--type", kind)
     return path
 
 

@@ -2,22 +2,29 @@
 
     python benchmarks/shapes.py qwen35 qwen35-f16.gguf
     llama-quantize qwen35-f16.gguf qwen35-Q4_K_M.gguf Q4_K_M
+    python benchmarks/shapes.py qwen35-35b large.gguf --type IQ3_XXS
 
-Speed depends on shapes and types, not on values. The vocabulary is SmolLM2's, padded to size.
+The types in `MIXES` are written straight as random blocks, which needs no larger file first.
+Speed depends on shapes and types, and on how evenly tokens choose experts, but not on values. The
+vocabulary is SmolLM2's, padded to size.
 """
 
 import argparse
 import json
+import re
 import shutil
 import tempfile
 import zlib
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from dunnock.export.quantize import write_checkpoint
+from dunnock.backends.cpu.weights import LAYOUTS
+from dunnock.export.quantize import as_gguf, choose_kinds, write_checkpoint, write_tensors
+from dunnock.formats import quants
 from dunnock.formats.checkpoint import FolderCheckpoint, locate
 from dunnock.formats.tensor import Bytes, Tensor
 
@@ -50,6 +57,36 @@ CONFIGS: dict[str, Config] = {
         "max_position_embeddings": 262_144,
         "rope_theta": 1e7,
         "linear_num_value_heads": 16,
+    },
+    "qwen35-35b": {  # Qwen3.5-35B-A3B
+        "model_type": "qwen3_5_moe_text",
+        "vocab_size": 248_320,
+        "hidden_size": 2048,
+        "num_hidden_layers": 40,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "max_position_embeddings": 262_144,
+        "rope_theta": 1e7,
+        "linear_num_value_heads": 32,
+        "num_experts": 256,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "tie_word_embeddings": False,
+    },
+    "gpt-oss-20b": {
+        "model_type": "gpt_oss",
+        "vocab_size": 201_088,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "head_dim": 64,
+        "num_experts": 32,
+        "num_experts_per_tok": 4,
+        "tie_word_embeddings": False,
     },
     "gemma3": {  # Gemma 3 1B
         "model_type": "gemma3_text",
@@ -93,16 +130,48 @@ CONFIGS: dict[str, Config] = {
         "max_position_embeddings": 128_000,
     },
 }
+# A matrix gets the type of the first pattern that its GGUF name has.
+MIXES = {
+    "IQ3_S": {"token_embd": "Q6_K", "": "IQ3_S"},
+    "IQ3_XXS": {"down_exps": "IQ3_S", "exps": "IQ3_XXS", "^output": "Q6_K", "": "Q4_K"},
+    "MXFP4_MOE": {"exps": "MXFP4", "": "Q8_0"},
+}
+
+
+def mlp_shapes(stem: str, inner: int, width: int) -> Shapes:
+    shapes: Shapes = {f"{stem}.{part}_proj": (inner, width) for part in ("gate", "up")}
+    return shapes | {f"{stem}.down_proj": (width, inner)}
+
+
+def qwen_expert_shapes(config: Config) -> Shapes:
+    width, count = config["hidden_size"], config["num_experts"]
+    inner = config["moe_intermediate_size"]
+    shapes: Shapes = {"mlp.gate": (count, width), "mlp.shared_expert_gate": (1, width)}
+    shapes["mlp.experts.gate_up_proj"] = (count, 2 * inner, width)
+    shapes["mlp.experts.down_proj"] = (count, width, inner)
+    shared = config["shared_expert_intermediate_size"]
+    return shapes | mlp_shapes("mlp.shared_expert", shared, width)
+
+
+def gpt_oss_shapes(config: Config, attention: Shapes) -> Shapes:
+    width, inner, count = (config[k] for k in ("hidden_size", "intermediate_size", "num_experts"))
+    shapes = attention | {"mlp.router": (count, width)}
+    shapes |= {f"{stem}.bias": shape[:1] for stem, shape in shapes.items()}
+    for part, (inputs, outputs) in {"gate_up": (width, 2 * inner), "down": (inner, width)}.items():
+        shapes[f"mlp.experts.{part}_proj"] = (count, inputs, outputs)
+        shapes[f"mlp.experts.{part}_proj_bias"] = (count, outputs)
+    return shapes | {"self_attn.sinks": (config["num_attention_heads"],)}
 
 
 def layer_shapes(name: str, config: Config, index: int) -> Shapes:
-    width, inner, size = config["hidden_size"], config["intermediate_size"], config["head_dim"]
+    width, size = config["hidden_size"], config["head_dim"]
+    inner, is_qwen35 = config.get("intermediate_size", 0), name.startswith("qwen35")
     shares_kv = index >= config["num_hidden_layers"] - config.get("num_kv_shared_layers", 0)
     if name == "gemma4":
         inner *= 1 + shares_kv
         size = config["global_head_dim"] if index % 5 == 4 else size
     queries, keys = config["num_attention_heads"] * size, config["num_key_value_heads"] * size
-    attention: Shapes = {"self_attn.q_proj": (queries * (1 + (name == "qwen35")), width)}
+    attention: Shapes = {"self_attn.q_proj": (queries * (1 + is_qwen35), width)}
     attention |= {"self_attn.k_proj": (keys, width), "self_attn.v_proj": (keys, width)}
     if name == "lfm2":
         attention |= {f"self_attn.{part}_layernorm": (size,) for part in "qk"}
@@ -115,25 +184,27 @@ def layer_shapes(name: str, config: Config, index: int) -> Shapes:
             return shapes | attention
         shapes |= {"conv.in_proj": (3 * width, width), "conv.out_proj": (width, width)}
         return shapes | {"conv.conv": (width, 3)}
-    attention |= {f"self_attn.{part}_norm": (size,) for part in "qk"}
     attention |= {"self_attn.o_proj": (width, queries)}
     norms = [
         "input",
         "post_attention",
         *["pre_feedforward", "post_feedforward"] * name.startswith("gemma"),
     ]
-    shapes = {f"{norm}_layernorm": (width,) for norm in norms} | {"mlp.down_proj": (width, inner)}
-    shapes |= {"mlp.gate_proj": (inner, width), "mlp.up_proj": (inner, width)}
+    shapes = {f"{norm}_layernorm": (width,) for norm in norms}
+    if name == "gpt-oss-20b":
+        return shapes | gpt_oss_shapes(config, attention)
+    attention |= {f"self_attn.{part}_norm": (size,) for part in "qk"}
+    shapes |= mlp_shapes("mlp", inner, width) if inner else qwen_expert_shapes(config)
     if name == "gemma4":
         own = config["hidden_size_per_layer_input"]
         shapes |= {"per_layer_input_gate": (own, width), "per_layer_projection": (width, own)}
         shapes |= {"post_per_layer_input_norm": (width,), "layer_scalar": (1,)}
         for part in ("k_proj", "v_proj", "k_norm") if shares_kv else ():
             del attention[f"self_attn.{part}"]
-    if name != "qwen35" or index % 4 == 3:
+    if not is_qwen35 or index % 4 == 3:
         return shapes | attention
-    count = config["linear_num_value_heads"]  # and as many key heads, all of 128
-    rows = {"qkv": 3 * count * 128, "z": count * 128, "a": count, "b": count}
+    count = config["linear_num_value_heads"]  # and 16 key heads, all of 128
+    rows = {"qkv": (2 * 16 + count) * 128, "z": count * 128, "a": count, "b": count}
     delta: Shapes = {f"in_proj_{part}": (outputs, width) for part, outputs in rows.items()}
     delta |= {"conv1d": (rows["qkv"], 4), "out_proj": (width, rows["z"]), "norm": (128,)}
     delta |= {"A_log": (count,), "dt_bias": (count,)}
@@ -154,27 +225,66 @@ def tensors(name: str, config: Config) -> Iterator[Tensor]:
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{k}": v for k, v in layer_shapes(name, config, index).items()}
     noise = (0.02 * np.random.default_rng(0).standard_normal(1 << 22)).astype(np.float16)
+    if not config.get("tie_word_embeddings", True):
+        yield random_matrix("lm_head.weight", shapes["embed_tokens"], noise)
     for stem, shape in shapes.items():
-        key = f"model.{stem}" + ("" if stem.endswith(("A_log", "dt_bias", "scalar")) else ".weight")
+        is_whole = re.search(r"(A_log|bias|scalar|sinks)$|experts\.", stem)
+        key = f"model.{stem}" + ("" if is_whole else ".weight")
         if len(shape) > 1:
             yield random_matrix(key, shape, noise)
         else:  # Gemma and Qwen3.5 store most norms less one
-            is_one = name not in ("gemma3", "qwen35") or stem.endswith("linear_attn.norm")
-            yield Tensor.of(key, np.full(shape, is_one, np.float32))
+            is_one = not name.startswith(("gemma3", "qwen35")) or stem.endswith("linear_attn.norm")
+            yield Tensor.of(key, np.full(shape, is_one and not stem.endswith(".bias"), np.float32))
 
 
-def random_matrix(name: str, shape: tuple[int, ...], noise: np.ndarray) -> Tensor:
-    """Each row is a stretch of `noise`, which is far quicker than drawing every value."""
-    stretches = np.lib.stride_tricks.sliding_window_view(noise, shape[1])
-    starts = np.random.default_rng(zlib.crc32(name.encode())).integers(
-        len(stretches), size=shape[0]
-    )
+def random_matrix(
+    name: str, shape: tuple[int, ...], noise: np.ndarray, kind: str = "F16"
+) -> Tensor:
+    """Each row is a stretch of `noise`, which is far quicker than drawing every value or block."""
+    values, size = quants.block_size(kind)
+    row_bytes = shape[-1] // values * size
+    stretches = np.lib.stride_tricks.sliding_window_view(noise.view(np.uint8), row_bytes)[::size]
+    random = np.random.default_rng(zlib.crc32(name.encode()))
+    starts = random.integers(len(stretches), size=np.prod(shape[:-1]), dtype=np.int32)
 
     def read(start: int, stop: int) -> Bytes:
-        rows: Bytes = stretches[starts[start:stop]].view(np.uint8)
+        rows: Bytes = stretches[starts[start:stop]]
         return rows
 
-    return Tensor(name, "F16", shape, read)
+    return Tensor(name, kind, shape, read)
+
+
+@cache
+def random_blocks(kind: str, deviation: float) -> Bytes:
+    """Random codes under one scale, which gives their values about this standard deviation."""
+    fields = np.dtype([(field.name, np.uint8, field.size) for field in LAYOUTS[kind].fields])
+    stored = np.random.default_rng(0).integers(
+        256, size=(1 << 16) * fields.itemsize, dtype=np.uint8
+    )
+    blocks = stored.view(fields)
+
+    def set_scale(scale: float) -> None:
+        if kind == "MXFP4":
+            blocks["e"] = 127 + round(np.log2(scale))
+        else:
+            blocks["d"] = np.array([scale], np.float16).view(np.uint8)
+        if kind == "Q4_K":  # this centres the values
+            blocks["dmin"] = np.array([7.5 * scale], np.float16).view(np.uint8)
+
+    set_scale(1)
+    set_scale(deviation / quants.decode(stored[None, : 256 * fields.itemsize], kind).std())
+    return stored
+
+
+def write_blocks(checkpoint: FolderCheckpoint, out: Path, mix: dict[str, str]) -> None:
+    """Embeddings are much larger than what layers add, so random tokens choose experts evenly."""
+    writer, tensors = as_gguf(checkpoint)
+    kinds = choose_kinds(tensors, "F16")
+    for name in [name for name, kind in kinds.items() if kind == "F16"]:
+        kinds[name] = next(kind for pattern, kind in mix.items() if re.search(pattern, name))
+        blocks = random_blocks(kinds[name], 4.0 if name == "token_embd.weight" else 0.01)
+        tensors[name] = random_matrix(name, tensors[name].shape, blocks, kinds[name])
+    write_tensors(writer, tensors, kinds, out, "Writing blocks")
 
 
 def write_shape(name: str, config: Config, out: Path, kind: str = "F16") -> None:
@@ -186,9 +296,13 @@ def write_shape(name: str, config: Config, out: Path, kind: str = "F16") -> None
         folder = Path(temporary)
         shutil.copy(source / "tokenizer_config.json", folder)
         (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-        (folder / "config.json").write_text(json.dumps(config | {"tie_word_embeddings": True}))
+        (folder / "config.json").write_text(json.dumps({"tie_word_embeddings": True} | config))
         weights = {tensor.name: tensor for tensor in tensors(name, config)}
-        write_checkpoint(FolderCheckpoint(name, weights, folder), out, kind)
+        checkpoint = FolderCheckpoint(name, weights, folder)
+        if kind in MIXES:
+            write_blocks(checkpoint, out, MIXES[kind])
+        else:
+            write_checkpoint(checkpoint, out, kind)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,6 @@ from dunnock.export.metadata import copy_metadata, translate_folder
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
-from dunnock.models.ops import Experts
 from dunnock.models.registry import read_model
 from dunnock.progress import track
 from dunnock.writing import replacing
@@ -35,6 +34,7 @@ FILE_TYPES = {
     "Q1_0": 40,
     "MXFP4_MOE": 38,  # MXFP4 for experts, and Q8_0 for other matrices
 }
+_EXPERTS = "_exps.weight"
 # These are too small or too delicate to quantize, so they stay float32, as all vectors do.
 _UNQUANTIZED = re.compile(
     r"(position_embd|token_types|cls|dense_[23]|blk\.\d+\.(ssm_conv1d|shortconv\.conv))\."
@@ -57,19 +57,32 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
 def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
     """Like `write_gguf`, for a `kind` in `FILE_TYPES`."""
     _check_replaceable(out, checkpoint)
-    network, reader = read_model(checkpoint)
-    if kind == "MXFP4_MOE" and not network.parts(Experts):
+    writer, tensors = as_gguf(checkpoint)
+    if kind == "MXFP4_MOE" and not any(name.endswith(_EXPERTS) for name in tensors):
         logging.getLogger(__name__).warning("The model has no experts, so MXFP4_MOE means Q8_0")
+    writer.add_file_type(FILE_TYPES[kind])
+    kinds = choose_kinds(tensors, kind)
+    write_tensors(writer, tensors, kinds, out, f"Writing {kind}")
+
+
+def as_gguf(checkpoint: Checkpoint) -> tuple[gguf.GGUFWriter, dict[str, Tensor]]:
+    """A writer that holds the model's metadata, and the tensors under GGUF's names."""
+    network, reader = read_model(checkpoint)
     writer = gguf.GGUFWriter(None, network.family)
     if isinstance(checkpoint, GgufCheckpoint):
         copy_metadata(writer, checkpoint)
-        tensors = reader.weights.taken
-    else:
-        tensors = translate_folder(writer, checkpoint, network, reader)
-    writer.add_file_type(FILE_TYPES[kind])
-    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        return writer, reader.weights.taken
+    return writer, translate_folder(writer, checkpoint, network, reader)
 
-    kinds = _choose_kinds(tensors, kind)
+
+def write_tensors(
+    writer: gguf.GGUFWriter,
+    tensors: Mapping[str, Tensor],
+    kinds: Mapping[str, str],
+    out: Path,
+    progress: str,
+) -> None:
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for name, tensor in tensors.items():
         size = tensor.converted(kinds[name]).nbytes
         type_id = cast(gguf.GGMLQuantizationType, quants.type_id(kinds[name]))  # which lacks Q2_0
@@ -81,7 +94,7 @@ def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:
         writer.write_ti_data_to_file()
         assert writer.fout is not None
         file = writer.fout[0]
-        for name, (start, stop) in track(pieces, f"Writing {kind}"):
+        for name, (start, stop) in track(pieces, progress):
             if start == 0:
                 writer.write_padding(file, file.tell())
             file.write(_convert(tensors[name], start, stop, kinds[name]).tobytes())
@@ -103,7 +116,7 @@ def _check_replaceable(out: Path, checkpoint: Checkpoint) -> None:
         raise InvalidRequest(f"{out} is part of the model being read; choose another", param="out")
 
 
-def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
+def choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
     """Each tensor's type. One whose rows are not whole blocks gets the next best."""
     kinds, odd = {}, []
     for name, tensor in tensors.items():
@@ -128,7 +141,7 @@ def _choose_kinds(tensors: Mapping[str, Tensor], wanted: str) -> dict[str, str]:
 def _kind_of(name: str, wanted: str) -> str:
     if wanted != "MXFP4_MOE":
         return wanted
-    return "MXFP4" if name.endswith("_exps.weight") else "Q8_0"
+    return "MXFP4" if name.endswith(_EXPERTS) else "Q8_0"
 
 
 def _convert(tensor: Tensor, start: int, stop: int, kind: str) -> Bytes:
