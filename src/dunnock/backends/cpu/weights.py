@@ -160,8 +160,8 @@ def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMat
             return PackedMatrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
         if tensor.kind == "F32" and isa.fast_words and not exact:
             layout = Int16
-        panel_rows = Matmul(microkernel_for(isa, layout, exact), layout).panel_rows
-        return PackedMatrix(tensor, layout, panel_rows, isa.streams)
+        planes = Matmul(microkernel_for(isa, layout, exact), layout).planes
+        return PackedMatrix(tensor, layout, planes.rows, len(planes.sizes))
 
     return {tensor: matrix(tensor, tensor in multiplied) for tensor in network.tensors}
 

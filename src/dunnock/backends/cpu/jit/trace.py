@@ -292,19 +292,29 @@ def joined(first: Value, second: Value) -> Value:
     return instruction(first.type * lanes.type.lanes, f"shufflevector {first}, {second}, {lanes}")
 
 
-def gather(table: bytes, indexes: Value) -> Value:
-    """For each lane, an int32 of a table that becomes part of the kernel."""
-    name, lanes = f"@table{hashlib.sha256(table).hexdigest()[:16]}", indexes.type.lanes
+def vector_of(scalars: Sequence[Value]) -> Value:
+    vector = Value(scalars[0].type * len(scalars), "poison")
+    for lane, scalar in enumerate(scalars):
+        vector = instruction(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
+    return vector if len(scalars) > 1 else scalars[0]
+
+
+def embedded(table: bytes) -> "Address":
+    """Where these bytes are, which become part of the kernel."""
+    name = f"@table{hashlib.sha256(table).hexdigest()[:16]}"
     text = "".join(f"\\{byte:02x}" for byte in table)
     definition = f'{name} = private unnamed_addr constant [{len(table)} x i8] c"{text}", align 64'
     _current.get().declarations.add(definition)
-    places = instruction(ADDRESS * lanes, f"getelementptr i32, ptr {name}, {indexes}")
-    if lanes == 1:
-        return Address.of(places).load(I32)
-    others = constant(I32, 4), constant(BOOL * lanes, 1), constant(indexes.type, 0)
-    return intrinsic(
-        f"masked.gather.{indexes.type.suffix}.v{lanes}p0", indexes.type, places, *others
-    )
+    return Address.of(Value(ADDRESS, name), writable=False)
+
+
+def on_stack(value: Value) -> "Address":
+    """Where a copy of `value` is. Pinned loads read its lanes faster than `lane` extracts them."""
+    function = _current.get()
+    slot = Value(ADDRESS, f"%{function.name()}", next(reversed(function.scopes), None))
+    function.variables.append(f"{slot.name} = alloca {value.type}")
+    statement(f"store volatile {value}, {slot}")
+    return Address.of(slot, writable=False)
 
 
 def call(function: Value, result: Type | None, *arguments: Value) -> Value:

@@ -15,7 +15,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate, cycle, islice
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import Isa
 from dunnock.backends.cpu.jit.trace import (
@@ -23,6 +23,7 @@ from dunnock.backends.cpu.jit.trace import (
     I8,
     I16,
     I32,
+    I64,
     Address,
     Value,
     constants,
@@ -61,6 +62,14 @@ class PanelPlanes:
                 self.places[field].append((plane, self.sizes[plane]))
                 self.sizes[plane] += field.unit * rows
 
+    def place(self, block: list[Address], field: Field, index: Value | int) -> Address:
+        """Where a unit is, for the panel's first row. A traced `index` needs a single plane."""
+        if isinstance(index, int):
+            plane, offset = self.places[field][index]
+            return block[plane] + offset
+        [only], (_, first) = block, self.places[field][0]
+        return only + first + index.to(I64, unsigned=True) * (field.unit * self.rows)
+
     def starts(self, matrix: Address, blocks: Value) -> list[Address]:
         """Where each plane starts, in a matrix of this many blocks."""
         return [matrix + blocks * before for before in accumulate([0, *self.sizes[:-1]])]
@@ -76,9 +85,9 @@ class BlockLayout(ABC):
     columns: ClassVar[int] = SLICE  # in a block
 
     def __init__(
-        self, isa: Isa, planes: PanelPlanes, block: list[Address], row: Value | int, slice: int
+        self, isa: Isa, planes: PanelPlanes, block: list[Address], row: Value | int, slice: Any
     ) -> None:
-        """The vector starts at `row` of its panel."""
+        """The vector starts at `row` of its panel. `slice` is an int, unless `is_slow`."""
         self.isa, self.slice = isa, slice
         self._planes, self._block, self._row = planes, block, row
         self._once = cache(lambda decode, *index: decode(*index))  # for what columns share
@@ -88,13 +97,17 @@ class BlockLayout(ABC):
         """Bytes in one row's block."""
         return sum(field.size for field in cls.fields)
 
-    def unit(self, name: str, index: int = 0, pinned: bool = False) -> Value:
+    @classmethod
+    def is_slow(cls, isa: Isa) -> bool:
+        """Whether decoding costs more than multiplying. Then `slice` may be a traced int32."""
+        return False
+
+    def unit(self, name: str, index: Value | int = 0, pinned: bool = False) -> Value:
         [field] = (field for field in self.fields if field.name == name)
-        plane, offset = self._planes.places[field][index]
-        place = self._block[plane] + (self._row * field.unit + offset)
+        place = self._planes.place(self._block, field, index) + self._row * field.unit
         return place.load({1: I8, 2: I16, 4: I32}[field.unit] * self.isa.lanes, pinned=pinned)
 
-    def word(self, name: str, index: int = 0) -> Value:
+    def word(self, name: str, index: Value | int = 0) -> Value:
         return self.unit(name, index, pinned=True)
 
     def half(self, name: str) -> Value:
@@ -161,8 +174,8 @@ class Quantized(BlockLayout):
 
     A group's scale is the block's `d`, times a small whole `factor` if the type has one.
 
-    Codes are below 64 and within 512 / group of `zero`, so that `Isa.dot` can sum half a group
-    in 16 bits; `signed` layouts have codes that are whole signed bytes instead.
+    Codes run from 0 to at most twice `zero`, or to 15 if that is 0. `signed` layouts have codes
+    that are whole signed bytes instead.
     """
 
     zero: ClassVar[int] = 0
@@ -363,8 +376,8 @@ class IQ4_XS(IQ4_NL):
     columns = 256
 
     def factor(self, group: int) -> Value:
-        low = self.unit("scales_l") >> 4 * self.slice & 15
-        high = self.unit("scales_h").to(I32) >> 2 * self.slice & 3
+        low: Value = self.unit("scales_l") >> 4 * self.slice & 15
+        high: Value = self.unit("scales_h").to(I32) >> 2 * self.slice & 3
         return (low | high << 4) - 32
 
 

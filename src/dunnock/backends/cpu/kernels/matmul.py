@@ -46,7 +46,10 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
         return microkernels.DotWidenedInt8(isa, SLICE // layout.group)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = DotInt8Factors if isa.narrow_sums and layout.columns >= 8 * SLICE else DotInt8
-    return kind(isa, zero, layout.group, layout.has_minimum)
+    group = layout.group
+    while isa.narrow_sums and zero * group > 512:  # half a group's products must fit in 16 bits
+        group //= 2
+    return kind(isa, zero, group, layout.has_minimum)
 
 
 @dataclass(frozen=True)

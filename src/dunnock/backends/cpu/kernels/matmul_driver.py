@@ -7,7 +7,7 @@ A few tokens decode the weights in registers as they stream past. More tokens sh
 that is staged: decoded once into scratch memory. Weights that need no decoding are read in place.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Protocol
@@ -16,6 +16,7 @@ from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
 from dunnock.backends.cpu.jit.structs import Operands
 from dunnock.backends.cpu.jit.trace import (
     F32,
+    I32,
     I64,
     Address,
     Value,
@@ -65,7 +66,8 @@ class MatmulDriver:
 
     @cached_property
     def planes(self) -> PanelPlanes:
-        return PanelPlanes(self.layout.fields, self.panel_rows, self.isa.streams)
+        count = 1 if self._is_slow else self.isa.streams
+        return PanelPlanes(self.layout.fields, self.panel_rows, count)
 
     @cached_property
     def scratch_size(self) -> int:
@@ -81,13 +83,12 @@ class MatmulDriver:
         scratch: Address,
         epilogue: Epilogue,
     ) -> None:
-        most = self._streaming_tokens  # staging pays from the third such tile
-        with when(count <= 2 * most):
-            for token, size in tiles(count, range(most, 0, -1)):
+        with when(count <= self._most_streamed):
+            for token, size in tiles(count, range(self._streaming_tokens, 0, -1)):
                 rows = [inputs(token + t) for t in range(size)]
                 self._stream(panel, blocks, rows, scratch + token * (4 * self.panel_rows))
             epilogue.store(0, count, scratch)
-        with when(count > 2 * most):
+        with when(count > self._most_streamed):
             self._multiply_runs(panel, blocks, inputs, count, scratch, epilogue)
 
     def _stream(
@@ -101,16 +102,22 @@ class MatmulDriver:
         )
         share = ceil_div(len(lines), self._block_slices)
 
+        def due(block: list[Address], slice: Value | int) -> list[Address]:
+            """The lines that a slice prefetches."""
+            ahead = [
+                x + (size + self.isa.ahead) for x, size in zip(block, planes.sizes, strict=True)
+            ]
+            if isinstance(slice, Value):
+                return [ahead[0] + (slice * share + line) * CACHE_LINE for line in range(share)]
+            return [ahead[plane] + at for at, plane in lines[slice * share : (slice + 1) * share]]
+
         def slices(index: Value, prefetch: bool) -> Slices:
             block = planes.step(panel, index)
-            for slice in range(self._block_slices):
+            for slice in self._slices():
                 weights = self._decode(block, slice)
                 if prefetch:
-                    due = [
-                        block[plane] + (planes.sizes[plane] + self.isa.ahead + line)
-                        for line, plane in lines[slice * share : (slice + 1) * share]
-                    ]
-                    weights[0].values = partial(self._while_prefetching, due, weights[0].values)
+                    values = weights[0].values
+                    weights[0].values = partial(self._while_prefetching, due(block, slice), values)
                 offset = (index * self._block_slices + slice) * micro.inputs.size
                 yield weights, [micro.inputs.operands(x + offset) for x in rows]
 
@@ -145,7 +152,7 @@ class MatmulDriver:
         # takes one plane. Each plane's cursor, and then its step, is in memory to save registers.
         cursors, streams = staged + -CACHE_LINE, len(planes.sizes)
         paces = [size * streams * micro.tokens // self._block_slices for size in planes.sizes]
-        lines = range(0, max(paces) // (2 * self._streaming_tokens + 1) // 2 + 1, CACHE_LINE)
+        lines = range(0, max(paces) // (self._most_streamed + 1) // 2 + 1, CACHE_LINE)
         for plane, pace in enumerate(paces):
             cursors.store(constant(I64, pace) // count + 1, streams + plane)
 
@@ -195,7 +202,7 @@ class MatmulDriver:
     def _stage(self, first: list[Address], blocks: Value, staged: Address) -> _Run:
         structs = self.micro.weights.repeated(self.micro.vectors)
         for index in loop(0, blocks):
-            for slice in range(self._block_slices):
+            for slice in self._slices():
                 to = staged + (index * self._block_slices + slice) * self._slice_size
                 for vector, struct in enumerate(structs):
                     stored = self._stored(self.planes.step(first, index), vector, slice)
@@ -220,12 +227,21 @@ class MatmulDriver:
         inputs = [struct.operands(x + index * (self._block_slices * struct.size)) for x in rows]
         self.micro.add_block(tile, BlockOperands(*passes, scale, inputs))
 
-    def _decode(self, block: list[Address], slice: int) -> list[Operands]:
+    def _decode(self, block: list[Address], slice: Value | int) -> list[Operands]:
         return [self.micro.decode(self._stored(block, v, slice)) for v in range(self.micro.vectors)]
 
-    def _stored(self, block: list[Address], vector: int, slice: int) -> BlockLayout:
+    def _stored(self, block: list[Address], vector: int, slice: Value | int) -> BlockLayout:
+        slice = slice.to(I32) if isinstance(slice, Value) else slice
         isa = replace(self.isa, lanes=self.micro.lanes)
         return self.layout(isa, self.planes, block, vector * isa.lanes, slice)
+
+    def _slices(self) -> Iterable[Value | int]:
+        """Unrolled, a slow layout's block would not fit the CPU's cache of decoded instructions."""
+        return loop(0, self._block_slices) if self._is_slow else range(self._block_slices)
+
+    @property
+    def _is_slow(self) -> bool:
+        return self.layout.is_slow(self.isa)
 
     @property
     def _block_slices(self) -> int:
@@ -234,7 +250,13 @@ class MatmulDriver:
     @property
     def _streaming_tokens(self) -> int:
         """The most tokens in a tile that decodes for itself, which takes registers."""
-        return min(self.micro.tokens, 4 if self._block_slices == 1 or self.micro.in_place else 3)
+        is_short = self._block_slices == 1 or self.micro.in_place or self._is_slow
+        return min(self.micro.tokens, 4 if is_short else 3)
+
+    @property
+    def _most_streamed(self) -> int:
+        """Staging pays from the third streaming tile, or the second if decoding is slow."""
+        return self._streaming_tokens * (1 if self._is_slow else 2)
 
     @property
     def _slice_size(self) -> int:

@@ -1,7 +1,7 @@
 """Micro-kernels that multiply quantized weights' codes by inputs that are rounded to bytes."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 
 from dunnock.backends.cpu.jit.structs import Operands, Struct
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constant
@@ -66,7 +66,12 @@ class DotInt8(MicroKernel):
         def codes(quad: int) -> Value:
             return stored.codes(quad) ^ 128 * ONES if self.zero == 128 else stored.codes(quad)
 
-        return Operands(values=codes, scale=partial(self._scale, stored), minimum=stored.minimum)
+        scale = cache(partial(self._scale, stored))
+        return Operands(
+            values=codes,
+            scale=lambda group: scale(group * self.group // stored.group),
+            minimum=stored.minimum,
+        )
 
     def add_block(self, tile: Tile, block: BlockOperands) -> None:
         self._add_codes(tile, block)
