@@ -142,7 +142,7 @@ class _Grid(Quantized):
 class _SignedGrid(_Grid):
     """The grid holds magnitudes, and each column has a sign bit of its own."""
 
-    signed = True
+    zero = 43
 
     @abstractmethod
     def signs(self) -> Value:
@@ -179,7 +179,7 @@ class IQ2_XXS(_SignedGrid):
 
 class IQ3_XXS(IQ2_XXS):
     fields = (*IQ2_XXS.fields, Field("scales", 32))
-    zero, signed, level_step, unit_scale = 31, False, 1 / 2, 1 / 2
+    zero, level_step, unit_scale = 31, 1 / 2, 1 / 2
 
     def indexes(self, word: int) -> tuple[Value, None]:
         return self.word("qs", 2 * self.slice + word), None
