@@ -255,8 +255,9 @@ class MatmulDriver:
 
     @property
     def _most_streamed(self) -> int:
-        """Staging pays from the third streaming tile, or the second if decoding is slow."""
-        return self._streaming_tokens * (1 if self._is_slow else 2)
+        """With more tokens than this, staging pays. It pays sooner where decoding is long."""
+        is_long = self._is_slow or (self._block_slices == 8 and self.isa.narrow_sums)
+        return self._streaming_tokens * (1 if is_long else self.micro.streamed_tiles)
 
     @property
     def _slice_size(self) -> int:

@@ -63,6 +63,7 @@ class MicroKernel(ABC):
     columns: ClassVar[int] = SLICE  # in one `accumulate`
     input_columns: ClassVar[int] = SLICE  # in one `store_input`
     in_place: ClassVar[bool] = False  # whether `decode` only loads, so that staging gains nothing
+    streamed_tiles: ClassVar[int] = 2  # with more tiles of tokens than this, staging pays
     vectors: ClassVar[int] = 2  # of rows, in a tile and so in a panel
     token_group: ClassVar[int] = 144  # whose inputs stay in the L2 cache while all panels pass
 
@@ -227,6 +228,7 @@ class DotWidenedInt8(MicroKernel):
 
     groups: int  # in a slice
 
+    streamed_tiles = 12  # widening is cheap, and staged codes take twice the cache
     inputs = Struct(values=(I32, _PAIRS), scale=(F32, 1))
 
     @property
