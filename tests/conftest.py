@@ -85,3 +85,9 @@ def template(request):
 def smollm():
     """The Hub id of the real model that tests run."""
     return "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def granite():
+    """The Hub id of the real mixture of experts, which was trained to call tools."""
+    return "ibm-granite/granite-3.1-1b-a400m-instruct"

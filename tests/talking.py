@@ -12,7 +12,7 @@ MARKERS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>"),
     *("[THINK]", "[/THINK]", "[TOOL_CALLS]", "[ARGS]"),
     *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>', "<|tool_response>"),
-    *("<|tool_call_start|>", "<|tool_call_end|>"),
+    *("<|tool_call_start|>", "<|tool_call_end|>", "<|tool_call|>"),
 ]
 HARMONY = [
     *("<|return|>", "<|constrain|>", "<|channel|>", "<|start|>"),

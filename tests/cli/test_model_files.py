@@ -31,6 +31,7 @@ def test_quantize_then_info(tmp_path):
         "kv_heads": 2,
         "head_size": 32,
         "sliding_window": None,
+        **dict.fromkeys(("experts", "active_experts", "active_parameters")),
         "vocabulary": 320,
         "max_model_len": 512,
         "tied_embeddings": True,

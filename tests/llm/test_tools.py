@@ -133,6 +133,21 @@ def test_a_strict_call_is_put_right(llm, monkeypatch):
     assert (answer.text, cities(answer)) == ("Wait.", ["Bern"])
 
 
+@pytest.mark.parametrize("markers", ["special", "added", "spelled"])
+@pytest.mark.parametrize("opener", ["<|tool_call|>", "<tool_call>"])
+def test_a_strict_call_is_put_right_after_either_of_granites_openers(
+    template, tmp_path, monkeypatch, opener, markers
+):
+    tools = [tool(parameters=record(city={"enum": ["Bern"]}), strict=True)]
+    call = opener + '[{"name": "weather", "arguments": {"city": "Atlantis"}}]'
+    with opened(tmp_path, template("granite"), markers) as llm:
+        for text, choice in (("", "auto"), ("Wait.", "auto"), ("", "required")):
+            script(monkeypatch, llm.tokenizer, text + call)
+            answer = llm.chat(HI, hot(), tools=tools, tool_choice=choice, parallel_tool_calls=False)
+            assert (answer.text, cities(answer)) == (text, ["Bern"])
+            assert opener in llm.tokenizer.decode(answer.token_ids, special=True)
+
+
 def test_with_no_tools_on_offer_a_call_is_text(llm, monkeypatch):
     script(monkeypatch, llm.tokenizer, hermes("A"))
     answer = llm.chat(HI, tools=[tool()], tool_choice="none")

@@ -109,14 +109,14 @@ def _calls(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
     if reply.one_call or form.between is None:
         more = ""
     rest = rules.rule(f"{rules.text(before)} {one} {more} {rules.text(after + form.closer)}")
-    calls = f"{rules.text(form.opener)} {rest}"
+    calls = f"({' | '.join(map(rules.text, form.openers or ['']))}) {rest}"
     if reply.must_call:
         return calls
     if constraint:
         return f"{constraint} | {calls}"
     if not form.opener:
         return rf"/\s*[^{{\s](?s:.*)/ | {calls}"
-    return f"{rules.without(form.opener)} | {rules.through(form.opener)} {rest}"
+    return f"{rules.without(*form.openers)} | {rules.through(*form.openers)} {rest}"
 
 
 def _constraint(params: SamplingParams, rules: JsonRules, tokenizer: Tokenizer) -> str:

@@ -69,5 +69,5 @@ def test_only_keys_and_values_are_computed_for_rows_that_are_not_wanted():
         forward(cpu(sharing_network(heads(4, 2, 16)), supported()[0]), CHOICES["last of each"])
     finally:
         observer.reset(token)
-    counts = {x.matrix.tensor.name: int(x.count[0]) for x in launches if x.matrix}
+    counts = {x.matmul[0].tensor.name: int(x.count[0]) for x in launches if x.matmul}
     assert counts == {"queries": 3, "keys": ROWS, "values": ROWS, "mixed": 3}

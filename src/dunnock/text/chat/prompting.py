@@ -72,7 +72,7 @@ def next_turn(
     calls = dialect.calls if offered and not harmony else None
     markers = [*(thinking or ())]
     if calls is not None:
-        markers += [calls.opener, calls.closer, *calls.markers, *calls.stop]
+        markers += [*calls.openers, calls.closer, *calls.markers, *calls.stop]
     special = [name for marker in markers for name in tokenizer._marker_pattern.findall(marker)]
     allowed, must_call, is_named = choice
     if must_call:

@@ -78,8 +78,7 @@ class ReplyReader:
         self._in_thought: ReplyReader | None = None  # looks for calls within the reasoning
         self._thoughts: list[str] = []  # the reasoning as it was written
         if (form := reply.calls) and not reply.verbatim:
-            starts = (form.opener, FUNCTION, *form.body_starts)
-            self._markers = [each for each in starts if each]
+            self._markers = [*form.openers, FUNCTION, *form.body_starts]
             if reply.thinking and not reply.must_call:
                 self._in_thought = ReplyReader(replace(reply, thinking=None))
                 self._in_thought._state = self._in_thought._prose
@@ -161,11 +160,11 @@ class ReplyReader:
     def _answer(self, last: bool) -> bool:
         reply, text = self._reply, self._rest.lstrip()
         start = len(self._rest) - len(text)
-        if reply.calls is None:
+        if (form := reply.calls) is None:
             self._state = self._prose if self._markers else self._plain
-        elif text.startswith(reply.calls.opener or "{"):
-            self._open(start, reply.calls.opener, read_block, reply.tools)
-        elif not last and any(each.startswith(text) for each in (reply.calls.opener, FUNCTION)):
+        elif text.startswith(form.openers or "{"):
+            self._open(start, _first(text, form.openers)[1], read_block, reply.tools)
+        elif not last and any(each.startswith(text) for each in (*form.openers, FUNCTION)):
             return False
         elif reply.verbatim:
             self._state = self._plain
@@ -186,7 +185,7 @@ class ReplyReader:
             self._emit(safe if last and not self.calls else len(self._rest[:safe].rstrip()))
         elif reply.thinking and marker == reply.thinking.answer_closer:
             self._rest = self._rest[:start].rstrip() + self._rest[start + len(marker) :]
-        elif reply.calls and marker == reply.calls.opener:
+        elif reply.calls and marker in reply.calls.openers:
             self._open(start, marker, read_block, reply.tools)
         else:
             self._open(start, "", read_block if marker == FUNCTION else read_block_in_prose)

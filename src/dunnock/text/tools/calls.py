@@ -127,12 +127,17 @@ class CallFormat:
     parse: Parser  # reads a body
     grammar: Callable[[Rules, str, Json], str]  # for one call, given its name and schema
     write: Callable[[str, Json], str]  # one call, for a template that cannot write past ones
+    other_opener: str = ""  # which some models of the family write instead
     body_starts: tuple[str, ...] = ()  # by which a body is found in prose, if it has no opener
     between: str | None = ""  # separates two calls; None if a turn holds only one
     brackets: tuple[str, str] | None = None  # around a turn's calls, where one block holds all
     markers: tuple[str, ...] = ()  # within a body; they may be special tokens
     stop: tuple[str, ...] = ()  # what the model writes to hand over to the tools
     short_ids: bool = False  # its templates refuse any id but nine letters or digits
+
+    @property
+    def openers(self) -> tuple[str, ...]:
+        return tuple(each for each in (self.opener, self.other_opener) if each)
 
     def new_id(self) -> str:
         return secrets.token_hex(5)[:9] if self.short_ids else f"call_{secrets.token_hex(12)}"

@@ -127,4 +127,5 @@ MISTRAL = _format(
     short_ids=True,
 )
 OLDER_MISTRAL = _list_format("[TOOL_CALLS]", short_ids=True)
-GRANITE = _list_format("<|tool_call|>")
+# Granite 3.1 is told to write its token, like the other versions, but spells out the other opener.
+GRANITE = _list_format("<|tool_call|>", other_opener="<tool_call>")

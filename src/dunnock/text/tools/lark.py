@@ -43,17 +43,20 @@ class Rules(ABC):
     def members(self, members: Sequence[Member], separator: str) -> str:
         """Each required member and any of the others, once each."""
 
-    def without(self, text: str) -> str:
-        """Any text that does not hold `text`."""
-        name = f"TEXT{len(self.lines)}"
-        self.lines.append(f"{name}: {_ANYTHING} & ~({_ANYTHING} {quoted(text)} {_ANYTHING})")
+    def without(self, *texts: str) -> str:
+        """Any text that holds none of `texts`."""
+        name, barred = f"TEXT{len(self.lines)}", " | ".join(map(quoted, texts))
+        self.lines.append(f"{name}: {_ANYTHING} & ~({_ANYTHING} ({barred}) {_ANYTHING})")
         return name
 
-    def through(self, end: str) -> str:
-        """Any text, up to and including the first `end`."""
-        if end in self._tokenizer._markers:
-            return f"{self.without(end)} {self.text(end)}"
-        return self.rule(f"{_ANYTHING} {quoted(end)}", "[lazy]")
+    def through(self, *ends: str) -> str:
+        """Any text, up to and including the first of `ends` to come."""
+        tokens = [end for end in ends if end in self._tokenizer._markers]
+        options = [f"{self.without(*ends)} {self.text(end)}" for end in tokens]
+        if spelled := " | ".join(quoted(end) for end in ends if end not in tokens):
+            before = self.without(*tokens) if tokens else _ANYTHING
+            options.append(self.rule(f"{before} ({spelled})", "[lazy]"))
+        return f"({' | '.join(options)})"
 
 
 def quoted(text: str) -> str:

@@ -26,7 +26,7 @@ def read_block(scanner: CallScanner, form: CallFormat) -> Reading[None]:
     scanner.settled = scanner.at
     while (yield from scanner.takes(form.closer)):
         scanner.settled = scanner.at
-    if (yield from scanner.takes(form.opener)) and not (yield from scanner.peek()):
+    if (yield from scanner.takes(*form.openers)) and not (yield from scanner.peek()):
         scanner.settled = scanner.at  # the model wrote the opener in place of the closer
     scanner.at = scanner.settled
 
@@ -45,7 +45,7 @@ def read_whole_answer(scanner: CallScanner, form: CallFormat) -> Reading[None]:
     while True:
         yield from _wrapped_body(scanner, form)
         yield from scanner.takes(form.closer)
-        if not (yield from scanner.peek()) or (yield from scanner.sees(form.opener)):
+        if not (yield from scanner.peek()) or (yield from scanner.sees(*form.openers)):
             return
 
 
