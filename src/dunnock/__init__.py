@@ -1,4 +1,4 @@
-"""Fast inference for small language models, in pure Python."""
+"""Fast inference for open language models, in pure Python."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -42,10 +42,14 @@ def assert_same_weights(path, backend="reference"):
     np.testing.assert_allclose(actual, logits.from_llama_cpp(decoded), atol=2e-3, equal_nan=False)
 
 
-@pytest.mark.parametrize("name", logits.PORTABLE)
-def test_each_family_and_rope(tmp_path, monkeypatch, name):
+def round_gelu_like_llama_cpp(monkeypatch):
     gelu = ops._ACTIVATIONS["gelu_tanh"]  # llama.cpp looks it up in a table of float16
     monkeypatch.setitem(ops._ACTIVATIONS, "gelu_tanh", lambda x: halved(gelu(halved(x))))
+
+
+@pytest.mark.parametrize("name", logits.PORTABLE)
+def test_each_family_and_rope(tmp_path, monkeypatch, name):
+    round_gelu_like_llama_cpp(monkeypatch)
     folder = tiny_model(tmp_path, **logits.PORTABLE[name])
     write_gguf(folder, path := tmp_path / "model.gguf", "F32")
     errors = abs(logits.from_llama_cpp(path) - logits.from_dunnock(folder))

@@ -241,6 +241,7 @@ HELPERS = "mtp-m-Q8_0 dflash-m-Q8_0 eagle3-m-Q8_0 dspark-m-Q8_0 imatrix m.imatri
         ("MTP-7B-Q4_K_M", "", "MTP-7B-Q4_K_M"),
         ("m-Q6_K m-DFlash-Q8_0 m-Q8_0-mtp m-Q8_0-MTP", "", "m-Q6_K"),
         ("m-F16 m-Q8_0", "", "m-Q8_0"),
+        ("m-F16 m-PTQ1_0 m-PQ2_0 m-mmproj-Q8_0", "", "m-PQ2_0"),  # as Bonsai 2's
         ("m-F32 m-F16", "", "m-F16"),
         ("m-IQ2_S m-IQ3_S", "", None),
     ],

@@ -90,6 +90,14 @@ def test_beside_a_strict_tool_text_is_free_and_a_call_is_put_right(llm, says):
     assert cities(llm.chat(HI, hot(), tools=tools)) == ["Oslo"]
 
 
+@pytest.mark.parametrize("options", [{}, OFF])
+@pytest.mark.parametrize(("strict", "choices"), [(True, None), (False, ["a"])])
+def test_a_grammar_never_turns_reasoning_into_a_call(llm, says, options, strict, choices):
+    says(f"{THOUGHT * 2}{FINAL}a<|return|>")
+    answer = llm.chat(HI, hot(choices=choices), tools=[tool(strict=strict)], **options)
+    assert (answer.text, answer.tool_calls) == ("a", [])
+
+
 @pytest.mark.parametrize("options", [{}, OFF, {"add_generation_prompt": False}])
 def test_a_random_models_answers_fit_their_schemas(served, options):
     # Without this, a random model would hardly ever end its reasoning or a string.

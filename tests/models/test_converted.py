@@ -16,6 +16,7 @@ import pytest
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from tests import gguf_files, logits
+from tests.export.test_against_llama_cpp import round_gelu_like_llama_cpp
 from tests.models.test_mixtures import mxfp4_folders
 from tests.models.test_published_quirks import assert_same_logits, parts
 from tests.tiny import tiny_model
@@ -83,15 +84,13 @@ def test_a_converted_file_is_the_same_model(converted, name):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("name", [*NAMES, "fused"])
-def test_against_llama_cpp(converted, name):
-    path = converted[name] / "theirs.gguf"
+def test_against_llama_cpp(converted, monkeypatch, name):
+    round_gelu_like_llama_cpp(monkeypatch)  # which only `reference` can do
+    path, has_gelu = converted[name] / "theirs.gguf", name == "gemma4moe"
     expected = logits.from_llama_cpp(path)
-    for backend in logits.BACKENDS:
+    for backend in ["reference"] if has_gelu else logits.BACKENDS:
         actual = logits.from_dunnock(path, backend=backend)
-        if name == "gemma4moe":  # llama.cpp looks its GELU up in a table of float16
-            assert logits.mean_kl(expected, actual) < 1e-4
-        else:
-            np.testing.assert_allclose(actual, expected, atol=2e-3)
+        np.testing.assert_allclose(actual, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from dunnock import LLM, SamplingParams, Tokenizer
-from dunnock.errors import InvalidRequest, UnsupportedModel
+from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.text.tokenizer.from_gguf import DETAILS
@@ -99,6 +99,54 @@ def test_gemma_3_with_its_tower_inside_and_no_rope_keys(gemma):
     tower = dict.fromkeys(("v.blk.0.attn_q.weight", "mm.mm_input_projection.weight"), np.ones(8))
     keys["gemma3.mm.tokens_per_image"] = 256
     assert_same_logits(gguf_files.write(gemma / "ollama.gguf", keys, tensors | tower), gemma)
+
+
+@pytest.mark.parametrize("family", ["qwen35", "qwen35moe"])
+def test_qwen_3_5_as_ollama_writes_it(tmp_path, family):
+    keys, tensors = parts(tiny_model(tmp_path, family))
+    layers = range(keys[f"{family}.block_count"])
+    kv_heads = keys[f"{family}.attention.head_count_kv"]
+    own = dict.fromkeys(("image_token_id", "vision_start_token_id", "vision_end_token_id"), 7)
+    own |= {"mrope_sections": [1, 1, 2], "rope.mrope_section": [1, 1, 2]}
+    own |= dict.fromkeys(("rope.mrope_interleaved", "ssm.v_head_reordered"), True)
+    own["attention.head_count_kv"] = [kv_heads * (f"blk.{i}.ssm_a" not in tensors) for i in layers]
+    keys |= {f"{family}.{key}": value for key, value in own.items()}
+    tensors = {name.replace("ssm_dt.bias", "ssm_dt"): each for name, each in tensors.items()}
+    tensors["mtp.norm.weight"] = np.ones(8)
+    assert_same_logits(path := gguf_files.write(tmp_path / "ollama.gguf", keys, tensors), tmp_path)
+    write_gguf(path, tmp_path / "again.gguf", "F32")
+    assert_same_logits(tmp_path / "again.gguf", tmp_path)
+    keys[f"{family}.ssm.v_head_reordered"] = False
+    with pytest.raises(UnsupportedModel, match="v_head_reordered"):
+        logits.from_dunnock(gguf_files.write(tmp_path / "grouped.gguf", keys, tensors))
+
+
+def test_gemma_4s_experts_as_ollama_writes_them(tmp_path):
+    keys, tensors = parts(tiny_model(tmp_path, "gemma4moe"))
+    names = "ffn_down_exps.scale", "ffn_gate_inp.per_expert_scale"
+    tensors = {name.replace(*names): each for name, each in tensors.items()}
+    tensors["model.vision_tower.std_bias"] = np.ones(8)
+    assert_same_logits(gguf_files.write(tmp_path / "ollama.gguf", keys, tensors), tmp_path)
+
+
+def test_gemma_4s_vocabulary_as_ollama_writes_it(tmp_path):
+    """It is called SentencePiece, whose scores would join "he" first. The merges decide."""
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "t", "h", "e", "th", "he"]
+    own = {"model": "llama", "pre": "gemma4", "tokens": tokens, "merges": ["t h", "h e"]}
+    own |= {"scores": [*map(float, range(9))], "token_type": [3, 3, 3, 2, 1, 1, 1, 1, 1]}
+    own |= {"bos_token_id": 2, "eos_token_id": 1, "add_bos_token": False}
+    keys = {"general.architecture": "gemma4"} | {f"tokenizer.ggml.{k}": v for k, v in own.items()}
+    assert Tokenizer.load(gguf_files.write(tmp_path / "m.gguf", keys)).encode("the") == [2, 7, 6]
+
+
+@pytest.mark.parametrize(
+    ("family", "name"), [("lfm2moe", "exp_probs_b.bias"), ("gemma4moe", "ffn_down_exps.scale")]
+)
+def test_a_tensor_that_only_other_families_may_lack(tmp_path, family, name):
+    keys, tensors = parts(tiny_model(tmp_path, family))
+    del tensors[f"blk.1.{name}"]
+    with pytest.raises(BadModel, match=f"lacks tensor 'blk.1.{name}'"):
+        logits.from_dunnock(gguf_files.write(tmp_path / "m.gguf", keys, tensors))
 
 
 def test_gemma_2_from_before_its_caps_and_window_had_keys(tmp_path):

@@ -24,7 +24,9 @@ def ask(client, messages, **options):
         return stream.get_final_completion().choices[0]
 
 
-@pytest.mark.parametrize(("strict", "choice"), [(False, "auto"), (True, "auto"), (False, "required")])
+@pytest.mark.parametrize(
+    ("strict", "choice"), [(False, "auto"), (True, "auto"), (False, "required")]
+)
 def test_the_tool_loop_ends_with_the_tools_answers(client, strict, choice):
     city = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
     tools = [tool("weather", city, description="Today's weather.", strict=strict)]

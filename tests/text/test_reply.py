@@ -84,6 +84,7 @@ SLIPS = [
     (HERMES, f"<tools>\n{BARE}\n</tools>\n```\n{BARE}\n```", "", [BERN] * 2),
     (HERMES, 'So.\n{\n "name": "now", "arguments": {}}</tool_call>', "So.", [NOW]),
     (GRANITE, f"<tool_call>[{BARE}]", "", [BERN]),
+    (GRANITE, f"<tool_call>{BARE}</tool_call>\n<tool_call>{BARE}</tool_call>", "", [BERN] * 2),
     (GRANITE, f"Wait. <tool_call>[{BARE}]", "Wait.", [BERN]),
     (LLAMA, "I will look.\n\n[weather(city='Bern')]", "I will look.", [BERN]),
     (LLAMA, f"I will look.\n{BARE}", "I will look.", [BERN]),

@@ -30,7 +30,7 @@ def _root(
         typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
-    """Fast inference for small language models, in pure Python."""
+    """Fast inference for open language models, in pure Python."""
 
 
 app.command()(run.run)

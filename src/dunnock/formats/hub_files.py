@@ -9,7 +9,8 @@ from dunnock.formats.gguf_file import shard_names
 from dunnock.formats.safetensors_file import HOW_TO_CONVERT, INDEX, SINGLE, read_index
 
 # If no type is named, the first of these that a repository has is taken. llama.cpp tries two.
-_DEFAULT_TYPES = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K", "BF16", "F16", "F32")
+_DEFAULT_TYPES: tuple[str, ...] = ("Q4_K_M", "Q8_0", "Q4_K_S", "Q4_0", "Q5_K_M", "Q6_K")
+_DEFAULT_TYPES += ("PQ2_0", "PTQ1_0", "BF16", "F16", "F32")
 # Beside its models, a repository may hold projectors for images, draft heads and importance
 # matrices. A whole model may have such a word in its name too, to say what it was made with.
 _NO_MODEL = re.compile(r"(?i:mmproj)|(^|/)(mtp|dflash|eagle3|dspark)[-_.][^/]*$")

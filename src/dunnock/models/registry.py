@@ -38,7 +38,7 @@ _MULTIMODAL = {
     "mistral3": "mistral",
 }
 # A GGUF's keys for its vision and audio towers, which text does not pass through.
-_OTHER_MODALITIES = ("vision.", "mm.", "audio.")
+_OTHER_MODALITIES = ("vision.", "mm.", "audio.", "vision_start_", "vision_end_", "image_token_id")
 
 
 def build_network(

@@ -23,19 +23,21 @@ def harmony_rule(rules: Rules, reply: ReplyFormat, constraint: str) -> str:
             recipient = text(f" to=functions.{name}")
             header = f"({tools_channel} {recipient} | {recipient} {tools_channel}) {kind} {message}"
             endings.append(f"{header} {rules.json(tool.enforced)}")
-    asides = [f'{channel} "analysis" {message} {_TEXT}'] * reply.harmony.may_think
+    # A call may start on the analysis channel. If reasoning could not, it would turn into a call.
+    may_call = bool(reply.tools) and not reply.must_call
+    asides = [f'{channel} "analysis" {message} {_TEXT}'] * (reply.harmony.may_think or may_call)
     if is_free:
         asides.append(preamble := f'{channel} "commentary" {message} {_TEXT}')
         endings.append(preamble)
     ending = rules.rule(" | ".join(endings))
     # A model that may not answer as it wants would otherwise start to reason again and again.
-    repeats = "*" if is_free else "?"
+    repeats = "*" if is_free or may_call else "?"
     rest = f"(({' | '.join(asides)}) {to_next}){repeats} {ending}" if asides else ending
     match reply.harmony.place:
         case "between":
             return f"{text('<|start|>assistant')} {rest}"
         case "analysis":
-            return f"{_TEXT} {to_next} {rest if is_free else ending}"
+            return f"{_TEXT} {to_next} {rest if is_free or may_call else ending}"
         case "final" if is_free:
             return f"{_TEXT} ({to_next} {rest})?"
         case "final":

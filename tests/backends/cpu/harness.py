@@ -8,7 +8,7 @@ import pytest
 
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import ISAS, Isa, supported
-from dunnock.backends.cpu.jit.trace import I32
+from dunnock.backends.cpu.jit.trace import I8, I32, I64, Address, embedded, loop, on_stack
 from dunnock.backends.cpu.weights import LAYOUTS, PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.core.sequences import MOST_DRAFTS
@@ -32,6 +32,16 @@ class StandIn(Isa):
     fast_words = property(lambda self: self.real.fast_words)
     fast_look_up = property(lambda self: self.real.fast_look_up)
     fast_bfloat = property(lambda self: self.real.fast_bfloat)
+    permutes_bytes = property(lambda self: self.real.permutes_bytes and self.lanes == 16)
+
+    def permute(self, table, indexes):
+        place, start = Address.of(on_stack(indexes)), embedded(bytes(table))
+        for byte in loop(0, indexes.type.size):
+            place.store(start.load(I8, place.load(I8, byte).to(I64) & len(table) - 1), byte)
+        return place.load(I32 * self.lanes)
+
+    def pick_bits(self, words, starts):
+        return ISAS["generic"].pick_bits(words, starts)
 
     def dot(self, sums, codes, inputs):
         if self.narrow_sums:

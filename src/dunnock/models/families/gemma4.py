@@ -35,6 +35,7 @@ def _shape(reader: Reader, index: int, suffix: str) -> Heads:
 
 def _with_experts(reader: Reader, index: int, layer: Layer, mlp: Mlp) -> Layer:
     name, mixture, width = f"blk.{index}.", reader.mixture(index), reader.width
+    reader.weights.stored(f"{name}ffn_down_exps.scale")  # other families may go without it
     scale = reader.weights.array(f"{name}ffn_gate_inp.scale", width) * np.float32(width**-0.5)
     block = ParallelMixture(
         mlp,

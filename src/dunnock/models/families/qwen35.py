@@ -85,11 +85,19 @@ def _grouped(net: DeltaNet) -> DeltaNet:
 
 def _build(reader: Reader) -> Network:
     settings, layers = reader.settings, []
-    settings.expect({"attention_bias": False, "attn_output_gate": True})
+    settings.expect(
+        {"attention_bias": False, "attn_output_gate": True, "ssm.v_head_reordered": True}
+    )
     settings.expect_layers("linear_attention", "full_attention")
     # The tensors show which layers are recurrent, and M-RoPE's sections matter only for images.
     settings.ignore(
-        "attention.recurrent_layers", "full_attention_interval", "rope.dimension_sections"
+        *("attention.recurrent_layers", "full_attention_interval", "ssm.v_head_reordered"),
+        *(
+            "rope.dimension_sections",
+            "mrope_sections",
+            "rope.mrope_section",
+            "rope.mrope_interleaved",
+        ),
     )
     for index, heads in enumerate(reader.heads()):
         if f"blk.{index}.ssm_a" in reader.weights:

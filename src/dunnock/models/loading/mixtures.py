@@ -66,7 +66,7 @@ def _routing(
     settings.ignore("expert_gating_func", "expert_group_used_count")
     if settings.count("expert_group_count", 1, least=0) > 1:
         raise settings.unsupported("expert_group_count")
-    has_bias = variant.selection_bias and settings.switch("use_expert_bias")
+    has_bias = variant.selection_bias and (settings.from_gguf or settings.flag("use_expert_bias"))
     return Routing(
         active,
         variant.scores,
@@ -90,6 +90,6 @@ def _split(weights: ModelWeights, stem: str, shape: tuple[int, ...], interleaved
 
 
 def _exact(weights: ModelWeights, stem: str, rows: int, width: int, bias: bool = False) -> Linear:
-    """A linear layer in float32 at any precision, since rounding it would choose other experts."""
+    """A linear layer that `precision` leaves alone, since it decides which experts run."""
     weight = weights.take(f"{stem}.weight", rows, width).converted("F32")
     return Linear(weight, weights.bias(stem, rows, bias))

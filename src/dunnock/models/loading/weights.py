@@ -20,6 +20,7 @@ from dunnock.models.ops import Linear
 
 _LAYER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _OLDER_ENDINGS = {"gamma": "weight", "beta": "bias"}
+_OLLAMA_NAMES = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
 _WRAPPER = "language_model."  # in a multimodal checkpoint
 _OTHER_MODALITIES = r"vision_tower|visual|multi_modal_projector|audio_tower|embed_(vision|audio)"
 
@@ -70,7 +71,9 @@ class ModelWeights:
         self._unread = set(self._tensors)
         self.bare = False  # the folder holds a backbone that was saved without its head
         if self._from_gguf:
-            self.skip("v.", "mm.", "a.")  # some files hold the towers for images and sound too
+            self._tensors = {_usual_name(name): tensor for name, tensor in self._tensors.items()}
+            # Ollama's files also hold the towers for images and sound, and the draft head.
+            self.skip("v.", "mm.", "a.", "model.vision_tower.", "mtp.")
         else:
             own = (name.removeprefix(_WRAPPER) for name in self._tensors)
             self.bare = not any(name.startswith(names.prefixes) for name in own)
@@ -214,6 +217,12 @@ class ModelWeights:
                 choices = (choice.format(*_LAYER.findall(stem)) for choice in template.split("|"))
                 return [f"{choice}.{ending}".rstrip(".") for choice in choices]
         return [name]
+
+
+def _usual_name(name: str) -> str:
+    """llama.cpp's name for a tensor of a GGUF."""
+    part = name.split(".", 2)[-1]  # after the layer's number
+    return name.removesuffix(part) + _OLLAMA_NAMES.get(part, part)
 
 
 def picked(linear: Linear, order: np.ndarray) -> Linear:

@@ -46,7 +46,7 @@ def read_gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary:
     if kind not in _DEFAULT_ROLES:
         known = ", ".join(_DEFAULT_ROLES)
         raise UnsupportedModel(f"the tokenizer model {kind!r} is not supported; these are: {known}")
-    if kind == "gpt2" and keys.get("pre", str, "") in _GEMMA_SPLITTERS:
+    if kind in ("gpt2", "llama") and keys.get("pre", str, "") in _GEMMA_SPLITTERS:
         kind = "gemma4"
     tokens = keys.strings("tokens")
     types = keys.numbers("token_type", len(tokens), TokenType.NORMAL)

@@ -24,7 +24,7 @@ def read_block(scanner: CallScanner, form: CallFormat) -> Reading[None]:
     """A body that is plainly meant as calls, and its closer if that is there."""
     yield from _wrapped_body(scanner, form)
     scanner.settled = scanner.at
-    while (yield from scanner.takes(form.closer)):
+    while (yield from scanner.takes(form.closer or _WRAPPERS.get(form.other_opener, ""))):
         scanner.settled = scanner.at
     if (yield from scanner.takes(*form.openers)) and not (yield from scanner.peek()):
         scanner.settled = scanner.at  # the model wrote the opener in place of the closer
