@@ -80,16 +80,18 @@ def model_file(folder: Path, tools: Path, name: str, kind: str) -> Path:
 
 
 def best_peers(peers: list[Peer], model: Path, work: Work) -> dict[str, Peer]:
-    """For each phase, the peer and setting that is fastest on a shorter run of the same kind."""
-    short = replace(work, prompt=min(work.prompt, 128), generate=16, depth=min(work.depth, 1024))
-    trials = {}
-    for peer in peers:
+    """For each phase, the peer and setting that is fastest on a shorter run of the same kind.
+
+    One run is too noisy to choose by, so each gets two, unless the model takes long to load.
+    """
+    short = replace(work, generate=16, depth=min(work.depth, 1024))
+    trials = []
+    for peer in peers * (1 if model.stat().st_size > 4e9 else 2):
         try:
-            trials[peer] = peer.bench(model, short)
+            trials.append((peer, peer.bench(model, short)))
         except CalledProcessError:  # ik_llama.cpp does not load every type
             print(f"{peer} does not run {model.name}", file=sys.stderr)
-    phases = next(iter(trials.values()))
-    return {phase: max(trials, key=lambda peer: trials[peer][phase]) for phase in phases}
+    return {phase: max(trials, key=lambda trial: trial[1][phase])[0] for phase in trials[0][1]}
 
 
 def alternate(ours: Callable[[], Figures], theirs: Callable[[], Figures]) -> dict[str, Figures]:

@@ -4,7 +4,7 @@ They share an array of int64, the board. For each stage of the plan, the caller 
 a contiguous range of items, so that each streams its own part of the weights. A thread that runs
 out steals items from the others. The caller waits for the items to be done, never for a thread, so
 a thread that is asleep only costs its share of the speed. A thread that is preempted in the middle
-of an item would stop them all, so workers often yield their core between two items.
+of an item would stop them all, so workers often yield their core between two claims.
 
 The stage on the board changes only once all its items are done. Whoever has claimed an item can
 therefore read it safely, and no other agreement is needed.
@@ -32,8 +32,12 @@ from dunnock.backends.cpu.jit.trace import (
     when,
     while_loop,
 )
+from dunnock.backends.cpu.kernels.math import maximum, minimum
 
 STAGE_CALLS = 4  # the most kernel calls in one stage
+# A claim costs up to a tenth of a short item. So it takes this many items, or near the end of a
+# range, one in this many of those that are left.
+_CLAIM = 8
 
 # One spin of a waiting loop takes 15 to 40 ns.
 _WORKER_SPINS = 30_000  # covers the Python between two steps
@@ -192,9 +196,13 @@ def _claim_items(board: Address, thread: Value, last_yield: Variable | None = No
     for offset in loop(0, threads):
         slot, finished = _slot(board, (thread + offset) % threads), Variable(0)
         with while_loop(lambda slot=slot: _has_items(slot.acquire())):  # type: ignore[misc]
-            claim = slot.atomic("add", 1)
-            with when(_has_items(claim)):
-                _run(board, claim & 0xFFFFFFFF, thread)
+            seen = slot.acquire()
+            left = (seen >> 32) - (seen & 0xFFFFFFFF)
+            size = maximum(minimum(left, _CLAIM * _CLAIM), _CLAIM) // _CLAIM
+            claim = slot.atomic("add", size)
+            first = claim & 0xFFFFFFFF
+            for item in loop(first, minimum(first + size, claim >> 32)):
+                _run(board, item, thread)
                 finished.value += 1
             if last_yield is not None:
                 # The division is unsigned, so a clock that went back counts as late too.
