@@ -8,6 +8,7 @@ from dunnock.checks import one_of
 from dunnock.core.builder import ContextBuilder
 from dunnock.core.loaded import LoadedModel, LoadOptions
 from dunnock.errors import InvalidPath, InvalidRequest
+from dunnock.machine import release_freed_memory
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -30,6 +31,7 @@ class ModelConfig(LoadOptions):
         if not isinstance(source, str | os.PathLike):
             raise InvalidPath(f"a model source is a path or a Hub id, not {type(source).__name__}")
         model: Model = find_backend(self.backend).load()(source, self)
+        release_freed_memory()  # building a large tokenizer leaves tens of megabytes
         return model
 
     def load_gguf(self, path: Source) -> "Model":
