@@ -127,12 +127,6 @@ def test_real_models(name, backend):
     assert logits.mean_kl(logits.from_transformers(name, tokens), actual) < 1e-6
 
 
-def test_the_real_mixture_of_experts(granite):
-    tokens = logits.prose(granite)
-    actual = logits.from_dunnock(granite, tokens, "cpu")
-    assert logits.mean_kl(logits.from_transformers(granite, tokens), actual) < 1e-6
-
-
 def test_longrope_is_short_within_the_original_length(tmp_path, backend):
     folder, tokens = tiny_model(tmp_path, **MODELS["phi4-long"]), logits.TOKENS[:64]
     expected = logits.from_transformers(folder, tokens)

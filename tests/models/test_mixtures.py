@@ -117,7 +117,8 @@ def scaled_ggufs(folder, family, kind):
         stored[name], stored[scale_name] = (quants.type_id(kind), shape, blocks.tobytes()), scales
         exact[name] = quants.decode(blocks, kind).reshape(shape) * scales[:, None, None]
         exact[name] = exact[name].reshape(shape)
-        exact.pop(scale_name, None)
+        if scale_name in exact:  # Gemma 4 has one of its own
+            exact[scale_name] = np.ones_like(scales)
     return (gguf_files.write(folder / f"{i}.gguf", keys, t) for i, t in enumerate((stored, exact)))
 
 

@@ -1,10 +1,11 @@
-"""The published Granite, served to OpenAI's client as a user would."""
+"""The published Granite, beside transformers, and served to OpenAI's client as a user would."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests import logits
 from tests.server.serving import serving
 from tests.talking import tool
 
@@ -17,6 +18,12 @@ WEATHER = {"Paris": "sunny", "Oslo": "snowing"}
 def client(granite):
     with serving({"granite": granite}, {"backend": "cpu"}) as served:
         yield served.client
+
+
+def test_its_logits_equal_transformers(granite):
+    tokens = logits.prose(granite)
+    actual = logits.from_dunnock(granite, tokens, "cpu")
+    assert logits.mean_kl(logits.from_transformers(granite, tokens), actual) < 1e-6
 
 
 def ask(client, messages, **options):
