@@ -102,7 +102,7 @@ def test_f32_rows_times_themselves_do_not_overflow(isa):
     assert (np.abs(result - x.astype(np.float64) @ values.T) < 3e-4 * lengths).all()
 
 
-@pytest.mark.parametrize("kind", kinds({"F32", "BF16", "Q8_0"}))
+@pytest.mark.parametrize("kind", kinds({"F32", "BF16", "Q8_0", "IQ3_S"}))
 def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind):
     random, (rows, columns) = np.random.default_rng(1), shape(kind)
     weight = random_tensor(random, kind, rows, columns)

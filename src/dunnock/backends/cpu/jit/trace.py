@@ -293,10 +293,12 @@ def joined(first: Value, second: Value) -> Value:
 
 
 def vector_of(scalars: Sequence[Value]) -> Value:
+    if len(scalars) == 1:
+        return scalars[0]
     vector = Value(scalars[0].type * len(scalars), "poison")
     for lane, scalar in enumerate(scalars):
         vector = instruction(vector.type, f"insertelement {vector}, {scalar}, i32 {lane}")
-    return vector if len(scalars) > 1 else scalars[0]
+    return vector
 
 
 def embedded(table: bytes) -> "Address":
