@@ -122,8 +122,8 @@ def guards(side, short=None, threads=2):
         def run(self, parts, weight=1):
             """A stage at a time, each with just the scratch memory that it asks for."""
             scratches[:] = [max(x.kernel.scratch_size for x in stage) for stage in self._stages]
-            seen.update(type(x.kernel) for stage in self._stages for x in stage if x.count[0])
             super().run(len(self._stages))
+            seen.update(type(x.kernel) for stage in self._stages for x in stage if x.count[0])
             for buffer, memory in self.own.items():
                 assert (memory[buffer.size :] == stale).all(), "the spare lines were written"
 

@@ -31,7 +31,7 @@ from dunnock.progress import track
 LAYOUTS: dict[str, type[BlockLayout]] = {"F32": Float32, "F16": Float16, "BF16": BFloat16}
 LAYOUTS |= {layout.__name__: layout for layout in (*BLOCKS, *GRIDS)}
 _LOSSLESS = {"TQ2_0_G128": "Q2_0"}
-_JOB_PIECES = 8  # a large model has tens of thousands of pieces, too many to queue one by one
+_JOBS = 4096  # at most: a large model has too many pieces to queue them one by one
 _READERS = 4  # threads, at most: each holds a few megabytes
 _log = logging.getLogger("dunnock")
 
@@ -130,14 +130,15 @@ class PackedWeights:
             for matrix, memory in self._packed.values()
             for piece in matrix.pieces()
         ]
+        step = ceil_div(len(pieces), _JOBS)
 
         def pack(first: int) -> None:
-            for matrix, memory, piece in pieces[first : first + _JOB_PIECES]:
+            for matrix, memory, piece in pieces[first : first + step]:
                 matrix.pack(memory, *piece)
 
         readers = ThreadPoolExecutor(min(machine.usable_cores(), _READERS))
         try:
-            jobs = [readers.submit(pack, first) for first in range(0, len(pieces), _JOB_PIECES)]
+            jobs = [readers.submit(pack, first) for first in range(0, len(pieces), step)]
             for job in track(jobs, "Loading weights"):
                 job.result()
         finally:
