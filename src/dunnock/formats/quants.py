@@ -5,6 +5,7 @@ common types do without it.
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -229,3 +230,14 @@ def _encode_q1_0(blocks: Floats) -> tuple[Floats, Bytes]:
 
 
 _ENCODERS = {"Q8_0": _encode_q8_0, "Q4_0": _encode_q4_0, "Q2_0": _encode_q2_0, "Q1_0": _encode_q1_0}
+
+
+@cache
+def grid(kind: str) -> tuple[np.ndarray, np.ndarray]:
+    """For IQ1, IQ2 or IQ3: the levels, and which of them each entry's 4 or 8 values have."""
+    import gguf  # which is slow, and needed only by kernels
+
+    form = getattr(gguf.quants, kind)
+    form.init_grid()
+    levels = np.array(form.grid_map)
+    return levels, levels.searchsorted(form.grid.reshape(form.grid_shape))

@@ -186,11 +186,7 @@ def _nvfp4(b: torch.Tensor) -> _Fields:
 
 @cache
 def _grid(kind: str, place: torch.device) -> torch.Tensor:
-    import gguf  # it is slow to import
-
-    quant = getattr(gguf.quants, kind)
-    quant.init_grid()
-    return torch.from_numpy(np.searchsorted(quant.grid_map, quant.grid[0, 0])).byte().to(place)
+    return torch.from_numpy(quants.grid(kind)[1]).byte().to(place)
 
 
 def _points(kind: str, low: torch.Tensor, high: torch.Tensor | None = None) -> torch.Tensor:

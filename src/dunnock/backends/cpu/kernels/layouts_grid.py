@@ -6,7 +6,6 @@ which is quicker than a gather instruction.
 """
 
 from abc import abstractmethod
-from functools import cache
 from typing import ClassVar
 
 import numpy as np
@@ -34,20 +33,10 @@ from dunnock.backends.cpu.kernels.layouts import (
     half_field,
     pick_bytes,
 )
+from dunnock.formats import quants
 
 _SEGMENT = 128  # entries in one permute
 _ODD_PARITY = [128 * (nibble.bit_count() % 2) for nibble in range(16)]
-
-
-@cache
-def _grid(kind: str) -> tuple[np.ndarray, np.ndarray]:
-    """The levels, and which of them each entry's values have: [entries, 4 or 8]."""
-    import gguf  # which is slow, and needed only to compile a kernel
-
-    form = getattr(gguf.quants, kind)
-    form.init_grid()
-    levels = np.array(form.grid_map)
-    return levels, levels.searchsorted(form.grid.reshape(form.grid_shape))
 
 
 class _Grid(Quantized):
@@ -68,7 +57,7 @@ class _Grid(Quantized):
 
     def levels(self, quad: int) -> Value:
         """The codes of four columns, as the grid has them."""
-        levels, entries = _grid(type(self).__name__)
+        levels, entries = quants.grid(type(self).__name__)
         codes = (levels * self.level_step + self.zero).astype(np.uint8)
         index, part = divmod(quad, entries.shape[1] // 4)
         if self.isa.permutes_bytes:
@@ -94,7 +83,7 @@ class _Grid(Quantized):
     def _load_two(self, table: bytes, pair: int) -> list[Value]:
         """Loads are what limits the speed, so one of them reads two indexes."""
         # Storing all of the slice's indexes first gives the stores time to finish.
-        words = range(8 // _grid(type(self).__name__)[1].shape[1])
+        words = range(8 // quants.grid(type(self).__name__)[1].shape[1])
         stored, order, bits = [self._once(self._stored_indexes, word) for word in words][pair // 2]
         start, firsts, seconds = embedded(table), [], []
         for lane in range(self.isa.lanes):
@@ -122,7 +111,7 @@ class _Grid(Quantized):
 
     def _entry_bytes(self, word: int) -> list[Value]:
         """The low bytes of four entries, and their high bytes."""
-        _, entries = _grid(type(self).__name__)
+        _, entries = quants.grid(type(self).__name__)
         packed = entries @ (1 << np.arange(0, 16, 16 // entries.shape[1]))
         low, high = self.indexes(word)
         segments = (

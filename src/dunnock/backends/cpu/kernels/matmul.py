@@ -43,7 +43,7 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
     if layout is Q1_0 and isa.fast_look_up:
         return DotLookupTable(isa)
     if layout.signed and isa.narrow_sums:
-        return microkernels.DotWidenedInt8(isa, SLICE // layout.group)
+        return microkernels.DotWidenedInt8(isa)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = DotInt8Factors if isa.narrow_sums and layout.columns >= 8 * SLICE else DotInt8
     group = layout.group

@@ -226,14 +226,12 @@ class DotWidenedInt8(MicroKernel):
     Each value is a pair of columns. Four adjacent columns come in the order 0, 2, 1, 3.
     """
 
-    groups: int  # in a slice
-
     streamed_tiles = 12  # widening is cheap, and staged codes take twice the cache
     inputs = Struct(values=(I32, _PAIRS), scale=(F32, 1))
 
     @property
     def weights(self) -> Struct:
-        return Struct(values=(I32 * self.lanes, _PAIRS), scale=(F32 * self.lanes, self.groups))
+        return Struct(values=(I32 * self.lanes, _PAIRS), scale=(F32 * self.lanes, 1))
 
     def store_input(self, to: Address, slices: list[Value]) -> None:
         codes, scale = quantize(slices[0], 32767)
@@ -242,7 +240,7 @@ class DotWidenedInt8(MicroKernel):
         self.inputs.store(to, "scale", scale)
 
     def decode(self, stored: BlockLayout) -> Operands:
-        assert isinstance(stored, Quantized)
+        assert isinstance(stored, Quantized) and stored.group == SLICE
         quads = cache(lambda quad: stored.codes(quad).view(I16))
 
         def pair(index: int) -> Value:
@@ -253,11 +251,9 @@ class DotWidenedInt8(MicroKernel):
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
         isa, zeros = self.isa, [constant(I32 * self.lanes, 0)] * len(weights)
-        for group in range(self.groups):
-            pairs = range(group * _PAIRS // self.groups, (group + 1) * _PAIRS // self.groups)
-            sums = self.dots(isa.dot_words, [zeros] * len(inputs), weights, inputs, pairs)
-            for v, w in enumerate(weights):
-                scale = w.scale(group)
-                for t, x in enumerate(inputs):
-                    part = sums[t][v].to(F32) * scale
-                    tile[t][v].value = isa.pin(isa.fma(part, x.scale(), tile[t][v].value))
+        sums = self.dots(isa.dot_words, [zeros] * len(inputs), weights, inputs, range(_PAIRS))
+        for v, w in enumerate(weights):
+            scale = w.scale(0)
+            for t, x in enumerate(inputs):
+                part = sums[t][v].to(F32) * scale
+                tile[t][v].value = isa.pin(isa.fma(part, x.scale(), tile[t][v].value))
