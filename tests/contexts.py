@@ -110,7 +110,7 @@ def assert_same(model, got, expected):
 
 def before_each_pass(context, hook):
     """Call `hook(step)` where the backend is about to compute a step."""
-    executor = context.sequences._executor
+    executor = context.sequences.executor
     forward = executor.forward
 
     def hooked(step):

@@ -38,7 +38,7 @@ from dunnock import ModelConfig
 from tests.contexts import feed, new_context
 
 context = new_context(ModelConfig().load(sys.argv[1]), n_ctx=1 << 21, n_batch=512)
-start = context.sequences._executor._memory.paged.memory.ctypes.data
+start = context.sequences.executor._memory.paged.memory.ctypes.data
 for count in (1, 9000):
     feed(context, [5] * count)
     region = (ctypes.c_uint64 * 6)()  # MEMORY_BASIC_INFORMATION

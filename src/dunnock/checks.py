@@ -30,6 +30,13 @@ def whole(name: str, value: object, low: int, high: int | None, refusal: Refusal
     raise refusal(f"{name} must be a whole number {bounds}, not {shown(value)}")
 
 
+def gigabytes(name: str, value: object) -> int:
+    """A size that was given in units of 10⁹ bytes, in bytes."""
+    if isinstance(value, int | float) and not isinstance(value, bool) and 0 < value <= 1e9:
+        return round(value * 1e9)
+    raise must_be(name, "a number of gigabytes above 0", value)
+
+
 def one_of(name: str, value: object, choices: Collection[str], refusal: Refusal) -> None:
     if not isinstance(value, str) or value not in choices:
         raise refusal(f"{name} must be one of {', '.join(choices)}, not {shown(value)}")

@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 
+import platformdirs
+
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
@@ -61,6 +63,11 @@ def replacing(path: Path, *, keep_draft: bool = False) -> Iterator[Path]:
                 f"cannot replace {path}, perhaps because another program has it open. "
                 f"The new file is complete: close that program, and rename {draft}"
             ) from None
+
+
+def cache_folder() -> Path:
+    """Where dunnock keeps what it can make again."""
+    return Path(os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock"))
 
 
 def keep_in_cache(path: Path, data: bytes) -> None:

@@ -183,7 +183,7 @@ def test_an_interrupted_decode_changes_nothing(model, context, fault):
     tokens = random_tokens(80)
     feed(context, tokens[:40])
     context.fork(0, 1)
-    faults, forward = [fault], context.sequences._executor.forward
+    faults, forward = [fault], context.sequences.executor.forward
 
     def interrupt(step):
         if faults:
@@ -202,7 +202,7 @@ def test_an_interrupted_replay_changes_nothing(model):
     feed(context, tokens)
     context.fork(0, 1)
     context.truncate(0, 50)
-    forward, steps = context.sequences._executor.forward, []
+    forward, steps = context.sequences.executor.forward, []
 
     def interrupt(step):
         steps.append(step)

@@ -56,7 +56,7 @@ def test_version_1_keeps_its_layout():
     context.restore(0, data)
     assert context.tokens(0) == [5, 300, 7]
     np.testing.assert_array_equal(
-        np.array(context.sequences._executor.read_page(0))[:, :, :3], layers
+        np.array(context.sequences.executor.read_page(0))[:, :, :3], layers
     )
     assert context.dump(0) == data
 
@@ -64,7 +64,7 @@ def test_version_1_keeps_its_layout():
 def test_states_follow_the_caches_in_version_1():
     context = new_context(load(kind="hybrid"))
     feed(context, [5, 6, 7])
-    executor = context.sequences._executor
+    executor = context.sequences.executor
     caches = [page[:, :3] for page in executor.read_page(0)]
     layers = [*caches, *executor.read_state(0, 3)]
     assert context.dump(0)[56 + 12 : -32] == b"".join(layer.tobytes() for layer in layers)

@@ -23,7 +23,7 @@ CRASHES, SPOILS = 0, 1  # tokens that make a pass raise, and make their own logi
 
 
 def with_faults(context):
-    executor = context.sequences._executor
+    executor = context.sequences.executor
     forward = executor.forward
 
     def faulty(step):

@@ -290,7 +290,7 @@ def test_stepping_goes_on_after_ctrl_c(model, monkeypatch, target):
     requests = [scheduler.submit(random_tokens(40, seed), params) for seed in range(2)]
     scheduler.step()
 
-    owner = {"forward": scheduler.context.sequences._executor, "record": Policy, "sample": Sampler}
+    owner = {"forward": scheduler.context.sequences.executor, "record": Policy, "sample": Sampler}
     original = getattr(owner[target], target)
 
     def interrupted(*arguments):

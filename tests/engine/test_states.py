@@ -97,12 +97,12 @@ def test_a_preempted_answer_resumes_from_a_snapshot(watched):
 @pytest.mark.parametrize("room", [0, 1, 3])
 def test_snapshots_stay_under_their_cap(watched, monkeypatch, room):
     watched.run(random_tokens(100))
-    cap = int(watched.scheduler.context.sequences._memories[1].snapshots.nbytes * (room + 0.5))
-    monkeypatch.setattr("dunnock.core.snapshots._MOST_BYTES", cap)
+    cap = int(watched.scheduler.context.sequences.slots.snapshots.nbytes * (room + 0.5))
+    monkeypatch.setattr("dunnock.core.snapshots.MOST_BYTES", cap)
     watched = Watched(watched.model)
     prompts = [random_tokens(100, seed) for seed in range(5)]
     watched.run(*prompts)
-    assert watched.scheduler.context.sequences._memories[1].snapshots.nbytes <= cap
+    assert watched.scheduler.context.sequences.slots.snapshots.nbytes <= cap
     hits = [watched.run(prompt)[0][0].cached_tokens for prompt in reversed(prompts)]
     assert hits == [96] * room + [0] * (5 - room)
 

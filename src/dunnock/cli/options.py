@@ -62,6 +62,10 @@ class EngineFlags(ModelFlags):
 class LlmFlags(EngineFlags):
     speculate: str | None = flag("Draft tokens ahead: auto (the default), ngram or off.")
     draft_model: str | None = flag("A smaller model to draft tokens with.", metavar="MODEL")
+    prefix_cache_dir: str | None = flag(
+        "Keep computed prompts in this folder, for later runs.", metavar="FOLDER"
+    )
+    prefix_cache_gb: float | None = flag("The most that this folder holds; 10 by default.")
 
 
 @dataclass(frozen=True)

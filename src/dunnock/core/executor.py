@@ -6,7 +6,7 @@ the arithmetic. The context checks every id, position and page before it builds 
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -96,6 +96,17 @@ class Executor(Protocol):
 
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         """The inverse of `read_state`."""
+
+
+@runtime_checkable
+class InPlace(Protocol):
+    """An executor whose pages lie in the host's memory. Only these can be cached on disk."""
+
+    def page_memory(self, page: int) -> list[np.ndarray]:
+        """Contiguous views of a page, in any layout. Another thread may read a full page's."""
+
+    def fingerprint(self) -> str:
+        """What its bits depend on, beside the model, NumPy and dunnock's own source."""
 
 
 class Program(Protocol):

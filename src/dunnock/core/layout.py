@@ -62,6 +62,9 @@ class Layout:
     def snapshot_bytes(self, length: int) -> int:
         return sum(self._state(layer, length).nbytes for layer in self.network.states)
 
+    def empty_snapshot(self, length: int) -> list[np.ndarray]:
+        return [np.empty(*self._state(layer, length)) for layer in self.network.states]
+
     def dump_bytes(self, length: int) -> int:
         return sum(array.nbytes for array in self._dumped(length))
 

@@ -1,7 +1,7 @@
 """Who holds each page of the KV cache, and which prefix a full page completes."""
 
 import heapq
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Sequence
 
 
@@ -17,6 +17,7 @@ class PagePool:
         self.holders: dict[int, int] = {}  # page -> how many sequences hold it
         self.cached: OrderedDict[int, None] = OrderedDict()
         self.by_key: dict[bytes, int] = {}
+        self.uses: Counter[int] = Counter()  # page -> how often it has been taken to be written
         self._keys: dict[int, bytes] = {}
         self._touched = 0  # pages from here on have never been used
         self._free: list[int] = []  # a heap: reusing low pages keeps the others out of memory
@@ -31,6 +32,7 @@ class PagePool:
                 self.trim(len(self.cached) - 1)
         page = heapq.heappop(self._free)
         self.holders[page] = 1
+        self.uses[page] += 1
         return page
 
     def hold(self, page: int) -> None:

@@ -1,14 +1,15 @@
 """The model of every backend that implements `Ops`."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.core.encoder_sequences import EncoderSequences
-from dunnock.core.executor import Capacity, Program
+from dunnock.core.executor import Capacity, InPlace, Program
+from dunnock.core.fingerprint import files_digest, source_digest
 from dunnock.core.layout import Layout
 from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged_sequences import PagedSequences
@@ -16,6 +17,7 @@ from dunnock.core.sequences import Limits, Sequences
 from dunnock.core.steps import Bounds, build_step, split_result
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
+from dunnock.formats.files import File
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
 from dunnock.models.registry import build_network
@@ -30,6 +32,14 @@ from dunnock.text.tokenizer.tokenizer import Tokenizer, finish_tokenizer, read_t
 class PagedModel(Model):
     network: Network
     program: Program
+    files: Sequence[File] = ()  # that hold the weights
+
+    def fingerprint(self, executor: InPlace) -> bytes:
+        """Unlike `identity`, it covers every weight, and differs wherever a last bit could."""
+        ropes = b"".join(rope.frequencies.tobytes() for rope in self.network.parts(Rope))
+        versions = f"{executor.fingerprint()} {np.__version__}".encode()
+        digests = self.identity + files_digest(self.files) + source_digest()
+        return hashlib.sha256(digests + ropes + versions).digest()
 
     def kv_bytes_per_token(self, kv_type: str) -> int:
         return Layout(self.network, kv_type).token_bytes
@@ -117,6 +127,7 @@ def load_paged(
         has_states=recipe.causal and bool(network.states),
         network=network,
         program=compile(network),
+        files=checkpoint.files,
     )
     finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
     for file in checkpoint.files:  # or Windows would let nobody replace or delete them

@@ -1,7 +1,9 @@
 """A decoder's sequences, over any backend's executor."""
 
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+
+import numpy as np
 
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Program
 from dunnock.core.layout import Layout
@@ -25,23 +27,23 @@ class PagedSequences:
     def __init__(
         self, network: Network, program: Program, limits: Limits, identity: bytes = b""
     ) -> None:
-        self._limits, self._layout = limits, Layout(network, limits.kv_type)
+        self._limits, self.layout = limits, Layout(network, limits.kv_type)
         self._bounds = Bounds.of(network, limits)
         self._root = root_key(identity, limits.kv_type)
         self._histories: dict[int, History] = {}  # only of sequences that hold something
-        self._most_cached = PREFIX_CACHE_BYTES // max(PAGE_TOKENS * self._layout.token_bytes, 1)
+        self._most_cached = PREFIX_CACHE_BYTES // max(PAGE_TOKENS * self.layout.token_bytes, 1)
         # Each sequence may end in a part-filled page, and one more serves while it is copied.
         pages = limits.n_ctx // PAGE_TOKENS + limits.n_seq_max + 1
         capacity = Capacity(
             min(limits.n_batch, limits.n_ctx), limits.n_seq_max, pages, limits.kv_type
         )
-        self._executor = program.executor(capacity)
-        self._pages = Pages(self._executor, capacity, self._bounds.longest)
-        self._memories: list[Memory] = [self._pages]
-        self.needs_snapshots = bool(network.states)
+        self.executor = program.executor(capacity)
+        self.pages = Pages(self.executor, capacity, self._bounds.longest)
+        self.needs_snapshots, self.slots = bool(network.states), None
         if network.states:
-            slots = Slots(self._executor, self._layout, self._pages.table, capacity.tokens)
-            self._memories.append(slots)
+            self.slots = Slots(self.executor, self.layout, self.pages.table, capacity.tokens)
+        self._memories: list[Memory] = [self.pages, self.slots] if self.slots else [self.pages]
+        self.on_progress: Callable[[Chunk, History], None] | None = None  # for `DiskPrefixes`
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         check_chunks(chunks, self._bounds, self.tokens, self.used())
@@ -50,12 +52,14 @@ class PagedSequences:
             for memory in self._memories:
                 for chunk, history in zip(chunks, histories, strict=True):
                     memory.prepare(chunk, history)
-            result = self._executor.forward(build_step(chunks, self._pages.table))
+            self._report(chunks, histories)
+            result = self.executor.forward(build_step(chunks, self.pages.table))
             for chunk, history in zip(chunks, histories, strict=True):
                 history.extend(chunk.tokens)
                 self._histories[chunk.seq_id] = history
                 for memory in self._memories:
                     memory.commit(chunk, history)
+            self._report(chunks, histories)
         except BaseException:
             for chunk in chunks:
                 self._roll_back(chunk.seq_id, chunk.start)
@@ -68,10 +72,10 @@ class PagedSequences:
         return self._histories[seq_id].tokens if seq_id in self._histories else ()
 
     def used(self) -> int:
-        return self._pages.used(self._histories)
+        return self.pages.used(self._histories)
 
     def cached(self) -> int:
-        return PAGE_TOKENS * len(self._pages.pool.cached)
+        return PAGE_TOKENS * len(self.pages.pool.cached)
 
     def truncate(self, seq_id: int, length: int) -> None:
         if length < len(self.tokens(seq_id)):
@@ -96,18 +100,37 @@ class PagedSequences:
                 memory.resume(seq_id, history)
         return length
 
+    def last_key(self, seq_id: int) -> bytes:
+        return self._histories[seq_id].keys[-1] if seq_id in self._histories else self._root
+
+    def append_page(
+        self, seq_id: int, ids: Sequence[int], key: bytes, fill: Callable[[list[np.ndarray]], bool]
+    ) -> bool:
+        """Extend a sequence of full pages by one that was computed earlier, as `Pages.append` does.
+
+        The caller has made sure of room for it, and ends with `set_states` if there are any.
+        """
+        if is_added := self.pages.append(seq_id, key, fill):
+            self._histories.setdefault(seq_id, History([self._root])).extend(ids)
+            self._trim_cache()
+        return is_added
+
+    def set_states(self, seq_id: int, layers: list[np.ndarray]) -> None:
+        assert self.slots is not None
+        self.slots.write(seq_id, self._histories[seq_id], layers)
+
     def dump(self, seq_id: int) -> bytes:
         if (history := self._histories.get(seq_id)) is None:
             return b""
-        state = memoryview(bytearray(self._layout.dump_bytes(len(history.tokens))))
-        views = self._layout.dump_views(len(history.tokens), state)
+        state = memoryview(bytearray(self.layout.dump_bytes(len(history.tokens))))
+        views = self.layout.dump_views(len(history.tokens), state)
         for memory, layers in zip(self._memories, views, strict=False):
             memory.read(seq_id, history, layers)
         return bytes(state)
 
     def restore(self, seq_id: int, tokens: list[int], state: memoryview) -> None:
-        views = self._layout.checked_dump_views(len(tokens), state)
-        check_room(len(tokens), self._pages.used_without(seq_id, self._histories), self._limits)
+        views = self.layout.checked_dump_views(len(tokens), state)
+        check_room(len(tokens), self.pages.used_without(seq_id, self._histories), self._limits)
         self.truncate(seq_id, 0)
         if not tokens:
             return
@@ -129,6 +152,11 @@ class PagedSequences:
             memory.audit(self._histories)
         assert self.used() + self.cached() <= self._limits.n_ctx or not self.cached()
 
+    def _report(self, chunks: Sequence[Chunk], histories: list[History]) -> None:
+        if self.on_progress is not None:
+            for chunk, history in zip(chunks, histories, strict=True):
+                self.on_progress(chunk, history)
+
     def _roll_back(self, seq_id: int, length: int) -> None:
         for memory in self._memories:
             memory.roll_back(seq_id, length)
@@ -139,6 +167,6 @@ class PagedSequences:
 
     def _trim_cache(self) -> None:
         """The prefix cache has only the part of `n_ctx` that sequences leave."""
-        if self._pages.pool.cached:
+        if self.pages.pool.cached:
             room = max(0, self._limits.n_ctx - self.used()) // PAGE_TOKENS
-            self._pages.pool.trim(min(room, self._most_cached))
+            self.pages.pool.trim(min(room, self._most_cached))

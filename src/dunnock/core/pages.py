@@ -1,13 +1,14 @@
 """The memory of layers that keep every token's keys and values, in pages that sequences share."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import takewhile
+from typing import cast
 
 import numpy as np
 
 from dunnock.checks import ceil_div
-from dunnock.core.executor import PAGE_TOKENS, Capacity, Executor
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Executor, InPlace
 from dunnock.core.page_pool import PagePool
 from dunnock.core.prefixes import History
 from dunnock.core.sequences import Chunk
@@ -50,6 +51,23 @@ class Pages:
     def resume(self, seq_id: int, history: History) -> None:
         pages = [self.pool.by_key[key] for key in history.keys[1:]]
         self._share(seq_id, pages, len(pages))
+
+    def memory(self, page: int) -> list[np.ndarray]:
+        return cast(InPlace, self._executor).page_memory(page)
+
+    def append(self, seq_id: int, key: bytes, fill: Callable[[list[np.ndarray]], bool]) -> bool:
+        """Add a full page to a sequence of such: the cache's, or else one that `fill` can write."""
+        if (page := self.pool.by_key.get(key)) is not None:
+            self.pool.hold(page)
+        elif fill(self.memory(page := self.pool.take())):
+            self.pool.index(page, key)
+        else:
+            self.pool.release(page)
+            return False
+        self.table[seq_id, len(self._pages[seq_id])] = page
+        self._pages[seq_id].append(page)
+        self._indexed[seq_id] += 1
+        return True
 
     def prepare(self, chunk: Chunk, history: History) -> None:
         """Give the chunk's positions pages that only its sequence sees."""

@@ -26,7 +26,7 @@ def prefix_keys(key: bytes, tokens: Sequence[int], start: int = 0) -> Iterator[b
         yield key
 
 
-@dataclass(slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class History:
     """What a sequence holds."""
 

@@ -44,6 +44,10 @@ class Slots:
     def resume(self, seq_id: int, history: History) -> None:
         self.snapshots.find(history)  # this marks it as used, and `prepare` will load it
 
+    def saved(self, seq_id: int) -> int:
+        """The length at the latest snapshot that the sequence has taken or started from."""
+        return self._slots[seq_id].saved
+
     def prepare(self, chunk: Chunk, history: History) -> None:
         slot = self._catch_up(chunk.seq_id, history)
         # The prefix cache can use only a snapshot that ends with a page.

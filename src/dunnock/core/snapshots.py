@@ -13,7 +13,7 @@ from dunnock import machine
 from dunnock.core.executor import PAGE_TOKENS
 from dunnock.core.prefixes import History
 
-_MOST_BYTES = 1 << 30
+MOST_BYTES = 1 << 30
 _MOST_SNAPSHOTS = 1024
 _SHORTEST_INTERVAL = 512
 
@@ -43,11 +43,16 @@ class Snapshots:
 
     def __init__(self) -> None:
         self.nbytes = 0
-        self._most_bytes = min(_MOST_BYTES, machine.available_memory() // 8)
+        self.most_bytes = min(MOST_BYTES, machine.available_memory() // 8)
         self._kept: OrderedDict[tuple[bytes, bool], Snapshot] = OrderedDict()
 
     def has(self, key: bytes) -> bool:
         return (key, False) in self._kept
+
+    def layers_at(self, key: bytes) -> list[np.ndarray]:
+        """Those of the snapshot at the end of a page, or none. Any thread may call this."""
+        found = self._kept.get((key, False))
+        return found.layers if found else []
 
     def find(self, history: History) -> Snapshot | None:
         """The snapshot after the longest prefix of the sequence."""
@@ -61,7 +66,7 @@ class Snapshots:
 
     def wants(self, history: History, length: int, nbytes: int) -> bool:
         found = self._kept.get(_place(history, length))
-        return nbytes <= self._most_bytes and not (found and found.tail == _tail(history, length))
+        return nbytes <= self.most_bytes and not (found and found.tail == _tail(history, length))
 
     def keep(self, history: History, length: int, layers: list[np.ndarray]) -> None:
         place, snapshot = _place(history, length), Snapshot(length, layers, _tail(history, length))
@@ -69,7 +74,7 @@ class Snapshots:
             self.nbytes -= replaced.nbytes
         self._kept[place] = snapshot
         self.nbytes += snapshot.nbytes
-        while self.nbytes > self._most_bytes or len(self._kept) > _MOST_SNAPSHOTS:
+        while self.nbytes > self.most_bytes or len(self._kept) > _MOST_SNAPSHOTS:
             self.nbytes -= self._kept.popitem(last=False)[1].nbytes
 
 

@@ -100,6 +100,8 @@ class Batcher:
                 self._record_end(job, ending, why)
             self._kv_tokens = (0, 0)
             self._publish()
+        if self.policy.disk is not None:
+            self.policy.disk.close()
 
     @property
     def is_idle(self) -> bool:

@@ -8,6 +8,10 @@ _SECONDS_ALONE = 1.0
 _FEWEST_TOKENS = 32
 
 
+def step_seconds(*, streams: bool) -> float:
+    return _SECONDS_BESIDE_STREAMS if streams else _SECONDS_ALONE
+
+
 class Budget:
     def __init__(self) -> None:
         self._seconds_per_token: float | None = None
@@ -15,7 +19,7 @@ class Budget:
     def prompt_tokens(self, most: int, *, streams: bool) -> int:
         if self._seconds_per_token is None:
             return min(most, _FEWEST_TOKENS) if streams else most
-        seconds = _SECONDS_BESIDE_STREAMS if streams else _SECONDS_ALONE
+        seconds = step_seconds(streams=streams)
         fitting = int(seconds / self._seconds_per_token) // _FEWEST_TOKENS * _FEWEST_TOKENS
         return min(most, max(fitting, _FEWEST_TOKENS))
 

@@ -1,7 +1,7 @@
 """One answer or pooled text while it runs: its tokens, and how many of them are computed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.request import Request
@@ -26,6 +26,7 @@ class Job(ABC):
         self.seq_id: int | None = None  # while it runs
         self.rank = (0, 0)  # lower is more urgent
         self.has_started = False
+        self.recall: Iterator[None] | None = None  # while its prefix is being read from disk
         self.unread: tuple[Chunk, Rows] | None = None  # a pass's rows, until it has read them
 
     @property

@@ -2,13 +2,15 @@
 
 import bisect
 import threading
+import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
 from dunnock.core.context import Context
+from dunnock.core.disk_prefixes import DiskPrefixes
 from dunnock.core.sequences import Chunk
-from dunnock.engine.budget import Budget
+from dunnock.engine.budget import Budget, step_seconds
 from dunnock.engine.job import Job, Plan
 from dunnock.engine.snapshot_planner import SnapshotPlanner
 from dunnock.engine.speculation import MOST_STREAMS, Speculation
@@ -31,6 +33,7 @@ class Policy:
         self.waiting: list[Job] = []
         self.running: list[Job] = []
         self.speculation: Speculation | None = None
+        self.disk: DiskPrefixes | None = None
         self._budget = Budget()
         self._may_draft = False  # in the latest plan
         self._context = context
@@ -75,12 +78,15 @@ class Policy:
             return plan
 
         tokens, rows = self._budget.prompt_tokens(most, streams=bool(plan)), _MOST_ROWS
+        deadline = time.perf_counter() + step_seconds(streams=bool(plan))
         for job in (*prefilling, *self.waiting[: self.max_running - len(self.running)]):
             if tokens <= 0 or rows <= 0 or job is self._blocked:
                 break
             if job.seq_id is None and not self._admit(job):
                 if job is self._blocked:
                     break  # letting smaller ones pass could starve it
+                continue
+            if not self._recall(job, deadline):
                 continue
             chunk = self._prompt_chunk(job, tokens, rows)
             plan.append((job, chunk))
@@ -171,14 +177,32 @@ class Policy:
         enter(job.status, RequestState.PREFILLING)
         bisect.insort(self.running, job, key=_rank)
         self._stop_waiting(job)
+        if self.disk is None:
+            self._begin_computing(job)
+        else:
+            job.recall = self.disk.recall(seq_id, job.tokens[: job.reusable()])
+
+    def _recall(self, job: Job, deadline: float) -> bool:
+        """Read more of a job's prefix from disk. False if there is more to read after that."""
+        if job.recall is not None:
+            assert job.seq_id is not None
+            is_done = all(time.perf_counter() < deadline for _ in job.recall)
+            job.computed = len(self._sequences.tokens(job.seq_id))
+            if is_done:
+                job.recall = None
+                self._begin_computing(job)
+        return job.recall is None
+
+    def _begin_computing(self, job: Job) -> None:
+        """The job has all that the prefix cache can give it."""
         if self._snapshots:
             self._snapshots.start(job)
         if not job.has_started:
             job.has_started = True
-            job.status.cached_tokens = found
+            job.status.cached_tokens = job.computed
             self._totals["total_prompt_tokens"] += len(job.tokens)
-            self._totals["cache_hits"] += bool(found)
-            self._totals["cache_hit_tokens"] += found
+            self._totals["cache_hits"] += bool(job.computed)
+            self._totals["cache_hit_tokens"] += job.computed
 
     def _wait(self, jobs: Sequence[Job]) -> None:
         with self._waiting_lock:
@@ -193,7 +217,7 @@ class Policy:
         assert job.seq_id is not None
         self._sequences.truncate(job.seq_id, 0)
         self.running.remove(job)
-        job.seq_id, job.computed, job.unread = None, 0, None
+        job.seq_id, job.computed, job.unread, job.recall = None, 0, None, None
         self._blocked = None
 
 

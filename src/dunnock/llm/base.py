@@ -23,6 +23,7 @@ from dunnock.engine.request import (
 from dunnock.engine.stats import SchedulerStats
 from dunnock.errors import InvalidRequest
 from dunnock.llm.drafting import build_speculation, checked_speculate
+from dunnock.llm.persisting import build_disk_prefixes, open_cache_folder
 from dunnock.llm.sizing import build_context
 from dunnock.pooling.config import PoolerConfig, read_config
 from dunnock.pooling.pooler import Pooler
@@ -57,6 +58,8 @@ class BaseLLM:
         speculate: str | None = "auto",
         draft_model: Source | None = None,
         pooler_config: PoolerConfig | Mapping[str, Any] | str | None = None,
+        prefix_cache_dir: Source | None = None,
+        prefix_cache_gb: float | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
         config = ModelConfig(
@@ -77,12 +80,14 @@ class BaseLLM:
         one_of("kv_type", kv_type, KV_TYPES, InvalidRequest)
         speculate = checked_speculate(speculate, draft_model)
         pooler_config = read_config(pooler_config)
+        cache_folder = open_cache_folder(prefix_cache_dir, prefix_cache_gb)
 
         context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
         batcher = Batcher(context, max_concurrent, queue)
         batcher.policy.speculation = build_speculation(context, speculate, draft_model)
         self._max_model_len = longest_sequence(context)
         self.pooler = new_pooler(context, pooler_config)
+        batcher.policy.disk = build_disk_prefixes(context, cache_folder)
         self.engine = Engine(batcher)
         weakref.finalize(self, self.engine.stop)
 

@@ -51,7 +51,7 @@ def test_a_window_that_has_moved_on_is_computed_again(tmp_path):
     context.drop(1)
     feed(context, random_tokens(50), 1)  # these take cells that sequence 0 no longer sees
     context.truncate(0, 30)
-    assert context.sequences._executor.length(0) == 0
+    assert context.sequences.executor.length(0) == 0
     expected = feed(new_context(model, kv_type="f32"), [*tokens[:30], 9])
     assert_same(model, feed(context, [9]), expected)
 

@@ -6,6 +6,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
+from dunnock.backends.cpu.jit.compiler import toolchain
 from dunnock.backends.cpu.memory import CpuMemory
 from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import LateAddress, Plan
@@ -39,7 +40,8 @@ class CpuExecutor:
 
     def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
         network = self._network = program.network
-        self._memory = CpuMemory(network, capacity, program.weights.isa)
+        self._isa = program.weights.isa
+        self._memory = CpuMemory(network, capacity, self._isa)
         self._inputs = StepInputs(network, capacity, self._memory)
         self._token_work = network.active_parameters
         self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
@@ -52,7 +54,7 @@ class CpuExecutor:
         self._shortlist = None
         if network.head:
             self._shortlist = Shortlist(
-                program.weights.isa, capacity.tokens, network.vocabulary, program.threads
+                self._isa, capacity.tokens, network.vocabulary, program.threads
             )
             rows = LazyRows(
                 self._inputs.logit_count, network.width, hidden, stride_of(network.width)
@@ -84,6 +86,13 @@ class CpuExecutor:
 
     def copy_page(self, source: int, target: int) -> None:
         self._memory.paged.copy(source, target)
+
+    def page_memory(self, page: int) -> list[np.ndarray]:
+        self._memory.paged.prepare([page])
+        return [self._memory.paged.memory[page]]
+
+    def fingerprint(self) -> str:
+        return f"cpu {self._isa} {toolchain()}"
 
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
         return self._memory.read_state(slot, length)

@@ -51,7 +51,7 @@ class DecoderSequences:
             kv_type=limits.kv_type,
             threads=threads,
         )
-        self._executor = NativeContext(weights, settings)
+        self.executor = NativeContext(weights, settings)
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         added = check_chunks(chunks, self._bounds, self.tokens, self.used())
@@ -61,7 +61,7 @@ class DecoderSequences:
         for chunk, sequence in zip(chunks, sequences, strict=True):
             self._catch_up(chunk.seq_id, sequence)
         try:
-            rows = self._executor.forward(chunks)
+            rows = self.executor.forward(chunks)
         except BaseException:
             for chunk, sequence in zip(chunks, sequences, strict=True):
                 self._cut(chunk.seq_id, sequence, chunk.start)
@@ -92,7 +92,7 @@ class DecoderSequences:
         del self._live[seq_id]
         if sequence.remembered and sequence.is_held and 0 < self.reuse_unit <= len(sequence.tokens):
             self._remember(seq_id, sequence)
-        self._executor.clear(seq_id)
+        self.executor.clear(seq_id)
 
     def fork(self, source: int, target: int) -> None:
         self.truncate(target, 0)
@@ -130,35 +130,35 @@ class DecoderSequences:
         for seq_id in range(self._spare_ids.stop if self.reuse_unit else self._spare_ids.start):
             sequence = known.get(seq_id, _Sequence())
             assert len(sequence.cells) == len(sequence.tokens)
-            assert self._executor.length(seq_id) == len(sequence.tokens) * sequence.is_held
+            assert self.executor.length(seq_id) == len(sequence.tokens) * sequence.is_held
         assert self.used() == len({cell for each in self._live.values() for cell in each.cells})
 
     def _cut(self, seq_id: int, sequence: _Sequence, length: int) -> None:
         del sequence.tokens[length:], sequence.cells[length:]
         can_cut = sequence.is_held and length > 0 and not self._is_recurrent
-        sequence.is_held = can_cut and self._executor.cut(seq_id, length)
+        sequence.is_held = can_cut and self.executor.cut(seq_id, length)
         if not sequence.is_held:
-            self._executor.clear(seq_id)
+            self.executor.clear(seq_id)
             sequence.cells = list(islice(self._new_cells, length))  # it will share none
 
     def _copy(self, source: int, original: _Sequence, target: int) -> _Sequence:
         cells = original.cells if original.is_held else islice(self._new_cells, len(original.cells))
         if original.is_held:
-            self._executor.copy(source, target)
+            self.executor.copy(source, target)
         self._live[target] = replace(original, tokens=list(original.tokens), cells=list(cells))
         return self._live[target]
 
     def _catch_up(self, seq_id: int, sequence: _Sequence) -> None:
         if sequence.is_held:
             return
-        self._executor.clear(seq_id)
+        self.executor.clear(seq_id)
         starts = range(0, len(sequence.tokens), self._limits.n_batch)
         try:
             for start in starts:
                 piece = sequence.tokens[start : start + starts.step]
-                self._executor.forward([Chunk(seq_id, start, piece, ())])
+                self.executor.forward([Chunk(seq_id, start, piece, ())])
         except BaseException:
-            self._executor.clear(seq_id)
+            self.executor.clear(seq_id)
             raise
         sequence.is_held = True
 
@@ -172,12 +172,12 @@ class DecoderSequences:
         if len(self._finished) == _REMEMBERED:
             self._forget(next(iter(self._finished)))
         spare = next(i for i in self._spare_ids if i not in self._finished)
-        self._executor.copy(seq_id, spare)
+        self.executor.copy(seq_id, spare)
         self._finished[spare] = sequence
 
     def _forget(self, spare: int) -> None:
         del self._finished[spare]
-        self._executor.clear(spare)
+        self.executor.clear(spare)
 
 
 def _common(first: list[int], second: list[int]) -> int:

@@ -44,6 +44,12 @@ class ReferenceExecutor:
     def copy_page(self, source: int, target: int) -> None:
         self.write_page(target, self.read_page(source))
 
+    def page_memory(self, page: int) -> list[np.ndarray]:
+        return [cache[page] for cache in self._memory.caches.values()]
+
+    def fingerprint(self) -> str:
+        return "reference"
+
     def read_state(self, slot: int, length: int) -> list[np.ndarray]:
         return [
             self._memory.rings[layer][slot][:, self._memory.seen(layer, length)]

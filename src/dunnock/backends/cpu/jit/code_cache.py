@@ -6,30 +6,18 @@ kernel is traced again, and only those whose IR changed are compiled.
 """
 
 import hashlib
-import os
 from contextlib import suppress
-from functools import cache
 from pathlib import Path
 
-import platformdirs
-
-from dunnock.writing import keep_in_cache
+from dunnock.writing import cache_folder, keep_in_cache
 
 
 def folder() -> Path:
-    root = os.environ.get("DUNNOCK_CACHE_DIR") or platformdirs.user_cache_dir("dunnock")
-    return Path(root) / "kernels"
+    return cache_folder() / "kernels"
 
 
 def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
-
-
-@cache
-def source_digest() -> bytes:
-    """A digest of every module, since a kernel may take a constant from any of them."""
-    paths = sorted(Path(__file__).parents[3].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
 
 
 def read(name: str) -> bytes:

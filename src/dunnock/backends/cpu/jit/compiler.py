@@ -27,6 +27,7 @@ from dunnock.backends.cpu.jit.trace import (
     Value,
     trace,
 )
+from dunnock.core.fingerprint import source_digest
 from dunnock.progress import track
 
 _PASSES = ("sroa", "instruction_combine", "simplify_cfg", "loop_rotate", "simplify_cfg")
@@ -105,7 +106,7 @@ def _link_cached(kernel: Kernel) -> bool:
 
 def _compile(kernel: Kernel) -> None:
     ir = traced(kernel)
-    settings = _toolchain(), _PASSES, _OPTIONS, kernel.isa.features, kernel.isa.tuning
+    settings = toolchain(), _PASSES, _OPTIONS, kernel.isa.features, kernel.isa.tuning
     name = f"{type(kernel).__name__}_{code_cache.digest(settings, ir)}"
     if not _link(kernel, name, code_cache.read(name)):
         machine = target_machine(kernel.isa)
@@ -130,10 +131,10 @@ def _link(kernel: Kernel, name: str, code: bytes) -> bool:
 
 def _shortcut(kernel: Kernel) -> str:
     """The file that names the kernel's machine code, for as long as no source file changes."""
-    return f"{code_cache.digest(_toolchain(), code_cache.source_digest(), kernel)}.name"
+    return f"{code_cache.digest(toolchain(), source_digest(), kernel)}.name"
 
 
-def _toolchain() -> tuple[str, str]:
+def toolchain() -> tuple[str, str]:
     return llvmlite.__version__, llvm.get_process_triple()
 
 
