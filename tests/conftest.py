@@ -9,7 +9,7 @@ import pytest
 from dunnock import warning
 from dunnock.engine.policy import Policy
 from dunnock.text.jinja import sandbox
-from tests import templates
+from tests import mock_hub, templates
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -46,6 +46,17 @@ def one_date():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sandbox, "datetime", clock)
         yield clock
+
+
+@pytest.fixture(scope="session", autouse=True)
+def none_of_the_users_models(tmp_path_factory):
+    """No test reads the config file or the Ollama store of whoever runs it."""
+    folder = tmp_path_factory.mktemp("user")
+    (folder / "models.toml").touch()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DUNNOCK_CONFIG", str(folder / "models.toml"))
+        patch.setenv("OLLAMA_MODELS", str(folder))
+        yield
 
 
 @pytest.fixture(autouse=True)
@@ -91,3 +102,17 @@ def smollm():
 def granite():
     """The Hub id of the real mixture of experts, which was trained to call tools."""
     return "ibm-granite/granite-3.1-1b-a400m-instruct"
+
+
+@pytest.fixture
+def store(tmp_path, monkeypatch):
+    """An empty store of Ollama's."""
+    monkeypatch.setenv("OLLAMA_MODELS", str(tmp_path / "ollama"))
+    return tmp_path / "ollama"
+
+
+@pytest.fixture
+def own_hub(tmp_path, monkeypatch):
+    """A Hub on loopback, with an empty cache."""
+    with mock_hub.serving(monkeypatch, tmp_path / "hub") as hub:
+        yield hub

@@ -102,13 +102,13 @@ def serving(monkeypatch, cache):
 
     resolve = socket.getaddrinfo
 
-    def only_this_hub(host, port, *arguments, **options):
-        assert (host, port) == hub.server_address, f"a request for {host} would leave the mock"
+    def only_loopback(host, port, *arguments, **options):
+        assert host == hub.server_address[0], f"a request for {host} would leave this machine"
         return resolve(host, port, *arguments, **options)
 
     with Hub() as hub:
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, hub.url)
-        monkeypatch.setattr(socket, "getaddrinfo", only_this_hub)
+        monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
         monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))

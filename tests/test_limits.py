@@ -18,9 +18,9 @@ from dunnock.cli import perplexity
 from dunnock.errors import DunnockError, InvalidRequest
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.jobs.texts import read_texts
+from dunnock.library.config import config_tables
 from dunnock.sampling.grammars import grammar_of
 from dunnock.server import connection, models
-from dunnock.server.config import model_entries
 from dunnock.server.settings import ServerSettings
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.jinja import budget
@@ -196,7 +196,7 @@ TRIALS = {
         task="token_embed",
         input=[[5] * 128] * (n // 64 // 128) + [[5]],  # the model is 64 wide
     ),
-    "Bytes in the `--config` file": lambda rig, n: model_entries([], {}, rig.file("a", b"#" * n)),
+    "Bytes in the `--config` file": lambda rig, n: config_tables(rig.file("a", b"#" * n)),
     "Characters in a text to pool": lambda rig, n: rig.llm.embed(
         "x" * n, truncate_prompt_tokens=-1
     ),

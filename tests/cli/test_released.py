@@ -9,18 +9,19 @@ from tests.server.serving import serving
 
 MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
 ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
-LLM = f"{ENGINE} --speculate --draft-model"
+LLM = f"{ENGINE} --speculate --draft-model --prefix-cache-dir --prefix-cache-gb"
 JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
-    --no-think --reasoning-effort"""
+    --no-think --reasoning-effort --config"""
 COMMANDS = {
     "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
     "chat MODEL": f"{LLM} {ANSWER}",
     "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
         --max-body-bytes --drain-seconds --max-queue-size --truncate --strict
-        --stream-tool-calls""",
+        --stream-tool-calls --on-demand --models-dir --keep-alive --max-memory-gb
+        --allow-pull""",
     "embed MODEL FILE": f"""{ENGINE} {JOB} --output -o --format --column --separator --encoding
         --truncate --truncate-prompt-tokens --prompt-name --prompt --dimensions --normalize
         --no-normalize""",
@@ -29,6 +30,9 @@ COMMANDS = {
     "perplexity MODEL FILE": f"{MODEL} --base --chunk-size --chunks --json",
     "info MODEL": "--json",
     "pull MODEL": "--backend",
+    "list": "--models-dir --config --json",
+    "rm MODEL...": "--yes -y",
+    "ps": "--host --port --api-key --json",
     "quantize MODEL OUT": "--type",
 }
 
@@ -48,6 +52,12 @@ POOLING = """model truncate_prompt_tokens prompt_name prompt use_activation norm
 SCORE = f"{POOLING} similarity dimensions text_1 text_2 queries documents items data_1 data_2"
 RERANK = f"""{POOLING} similarity dimensions query documents top_n return_documents rank_fields
     texts raw_scores max_tokens_per_doc top_k return_text"""
+MESSAGES = """model messages system max_tokens stream temperature top_k top_p stop_sequences tools
+    tool_choice thinking output_config output_format metadata service_tier speed inference_geo
+    cache_control diagnostics context_management betas anthropic_beta anthropic_version
+    user_profile_id workspace_id container mcp_servers thread"""
+OLLAMA = "model name options keep_alive truncate"
+OLLAMA_TURN = f"{OLLAMA} stream format think logprobs top_logprobs shift"
 POSTS = {
     "/v1/chat/completions": f"""{GENERATING} {TURN} messages max_completion_tokens top_logprobs
         reasoning_effort prediction add_generation_prompt continue_final_message function_call
@@ -66,10 +76,18 @@ POSTS = {
         chat_template_kwargs tools return_token_strs continue_final_message content add_special
         parse_special with_pieces""",
     "/detokenize": "model tokens",
+    **dict.fromkeys(("/v1/messages", "/v1/messages/count_tokens"), MESSAGES),
+    "/api/chat": f"{OLLAMA_TURN} messages tools",
+    "/api/generate": f"{OLLAMA_TURN} prompt system suffix raw context images template",
+    "/api/embed": f"{OLLAMA} input dimensions",
+    "/api/embeddings": f"{OLLAMA} prompt dimensions",
+    "/api/show": "model name verbose options",
+    "/api/pull": "model name stream insecure username password",
 }
 POSTS |= {path.removeprefix("/v1"): fields for path, fields in POSTS.items()}
 # `/engine` is provisional.
 GETS = "/ /docs /openapi.json /health /metrics /tokenizer_info /v1/models /v1/models/tiny /models"
+GETS += " /api/tags /api/ps /api/version"
 
 
 @pytest.mark.parametrize("usage", COMMANDS)

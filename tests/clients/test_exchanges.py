@@ -4,10 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 
+from tests.pooling.folders import embedder
 from tests.server.serving import PATIENCE, serving
 from tests.talking import hermes, script, talker
 
@@ -43,4 +45,16 @@ def test_two_turns_and_a_tool_need_no_warning(client, streams_calls, tmp_path, m
         output = subprocess.check_output(
             [*command, f"{served.server.url}/v1"], env=OFFLINE, timeout=PATIENCE
         )
+    assert json.loads(output.splitlines()[-1]) == ["Oban", "It is wet.", "You are welcome."]
+
+
+@pytest.mark.parametrize(
+    "client", ["ollama", "anthropic", "langchain_ollama", "langchain_anthropic"]
+)
+def test_so_do_the_other_dialects_clients(client, tmp_path, monkeypatch):
+    folders = {"tiny": talker(tmp_path / "model"), "vectors": embedder(tmp_path / "vectors")}
+    with serving(folders, strict=True, api_key="dummy") as served:
+        script(monkeypatch, served.llm.tokenizer, answer_to)
+        command = [sys.executable, HERE / "dialects.py", client, served.server.url]
+        output = subprocess.check_output(command, env={}, timeout=PATIENCE)
     assert json.loads(output.splitlines()[-1]) == ["Oban", "It is wet.", "You are welcome."]

@@ -51,7 +51,7 @@ def test_keys_do_not_depend_on_how_a_sequence_got_its_ids():
     for length, more in [(0, tokens[:31]), (31, [9] * 70), (31, tokens[31:64]), (64, tokens[64:])]:
         history.truncate(length)
         history.extend(more)
-    assert history == History([ROOT, *prefix_keys(ROOT, tokens)], tokens)
+    assert (history.keys, history.tokens) == ([ROOT, *prefix_keys(ROOT, tokens)], tokens)
 
 
 @pytest.mark.heavy

@@ -1,17 +1,23 @@
 """A real server on loopback, in a thread of the test's own process."""
 
 import json
+import os
 import socket
 import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
+from unittest.mock import patch
 
+import anthropic
 import httpx
+import ollama
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from dunnock.server.models import ModelEntry, Models, load_models
+from dunnock.library.entries import ModelEntry
+from dunnock.server.models import Models, load_models
 from dunnock.server.running import Server, bind
 from dunnock.server.settings import ServerSettings
 
@@ -32,6 +38,22 @@ class Served:
     @property
     def llm(self):
         return next(iter(self.models)).llm
+
+    @cached_property
+    def ollama(self):
+        with patch.dict(os.environ, clear=True):
+            return ollama.Client(self.server.url, timeout=PATIENCE, trust_env=False)
+
+    @cached_property
+    def anthropic(self):
+        with patch.dict(os.environ, clear=True):
+            return anthropic.Anthropic(
+                base_url=self.server.url,
+                api_key=self.client.api_key,
+                max_retries=0,
+                timeout=PATIENCE,
+                http_client=anthropic.DefaultHttpxClient(trust_env=False),
+            )
 
     def events(self, path, **body):
         """The chunks of a stream that ends properly."""
@@ -73,6 +95,12 @@ def serving(sources, options=None, **settings):
     sources = sources if isinstance(sources, dict) else {"tiny": sources}
     options = {"backend": "reference", **(options or {})}
     models = load_models([ModelEntry(name, str(at), options) for name, at in sources.items()])
+    with serving_models(models, **settings) as served:
+        yield served
+
+
+@contextmanager
+def serving_models(models, **settings):
     settings = ServerSettings(**{"port": 0, "drain_seconds": 0, **settings})
     with bind(settings) as listener:
         port = listener.getsockname()[1]

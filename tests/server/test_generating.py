@@ -1,7 +1,10 @@
+import asyncio
+
 import pytest
 
 from dunnock import SamplingParams
 from dunnock.errors import InvalidRequest
+from dunnock.library.entries import ModelEntry
 from dunnock.server.models import Models, ServedModel
 from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving, until
 from tests.tiny import tiny_model
@@ -264,13 +267,15 @@ def test_several_models_are_told_apart_by_name(folder, tmp_path):
 
 def test_a_model_is_chosen_by_its_task():
     tasks = {"vectors": ("embed",), "both": ("score", "generate"), "chat": ("generate", "embed")}
-    models = Models([ServedModel(name, None, its, 0) for name, its in tasks.items()])
-    chosen = [models.choose(None, task).name for task in ("generate", "embed", "score", None)]
+    models = Models([ServedModel(ModelEntry(name, ""), None, its) for name, its in tasks.items()])
+    chosen = [
+        asyncio.run(models.find(None, task)).name for task in ("generate", "embed", "score", None)
+    ]
     assert chosen == ["chat", "vectors", "both", "vectors"]
     with pytest.raises(
         InvalidRequest, match="vectors lacks the task generate; its tasks are embed"
     ):
-        models.choose("vectors", "generate")
+        asyncio.run(models.use(ModelEntry("vectors", ""), "generate", None))
 
 
 def test_a_busy_model_does_not_starve_its_neighbour(folder):

@@ -1,4 +1,4 @@
-"""The published Granite, beside transformers, and served to OpenAI's client as a user would."""
+"""The published Granite, beside transformers, and served to real clients as a user would."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -15,9 +15,14 @@ WEATHER = {"Paris": "sunny", "Oslo": "snowing"}
 
 
 @pytest.fixture(scope="module")
-def client(granite):
+def served(granite):
     with serving({"granite": granite}, {"backend": "cpu"}) as served:
-        yield served.client
+        yield served
+
+
+@pytest.fixture
+def client(served):
+    return served.client
 
 
 def test_its_logits_equal_transformers(granite):
@@ -76,3 +81,54 @@ def test_answers_together_equal_answers_alone(client):
     for (country, capital), choice in zip(capitals.items(), together, strict=True):
         assert capital in choice.message.content
         assert choice.logprobs == answer(country).logprobs
+
+
+def test_a_coding_agents_second_turn_is_served_from_the_prefix_cache(served):
+    """The shape is a real agent's, but its first prompt is about a tenth as long."""
+    path = {"type": "object", "properties": {"path": {"type": "string"}}, "required": ["path"]}
+    jobs = {
+        "read_file": "Read a file.",
+        "list_folder": "List a folder.",
+        "remove": "Delete a file.",
+    }
+    tools = [{"name": name, "description": job, "input_schema": path} for name, job in jobs.items()]
+    rules = "".join(f"Rule {n}: keep function number {n} short, and test it.\n" for n in range(70))
+    messages = [{"role": "user", "content": "Read the file notes.txt, and tell me the password."}]
+
+    def turn(number):
+        billing = f"x-anthropic-billing-header: cc_version=2.1.7; cch={number:05};"
+        system = [{"type": "text", "text": text} for text in (billing, rules)]
+        system[-1]["cache_control"] = {"type": "ephemeral"}
+        fields = {"model": "claude-any", "max_tokens": 32000, "thinking": {"type": "adaptive"}}
+        fields["extra_body"] = {"temperature": 0, "undocumented": {"turn": number}}
+        with served.anthropic.beta.messages.stream(
+            system=system, messages=messages, tools=tools, **fields
+        ) as stream:
+            return stream.get_final_message()
+
+    first = turn(1)
+    call = first.content[-1]
+    assert (first.stop_reason, call.name, call.input) == (
+        "tool_use",
+        "read_file",
+        {"path": "notes.txt"},
+    )
+    result = {"type": "tool_result", "tool_use_id": call.id, "content": "The password is heron."}
+    messages.append({"role": "assistant", "content": [block.to_dict() for block in first.content]})
+    messages += [{"role": "user", "content": [result]}, {"role": "system", "content": "Be brief."}]
+    second = turn(2)
+    assert second.stop_reason == "end_turn" and "heron" in second.content[0].text
+    prompt = first.usage.input_tokens + first.usage.cache_read_input_tokens
+    assert prompt > 1000 and second.usage.cache_read_input_tokens > prompt - 32
+
+
+def test_ollamas_client_calls_a_python_function(served):
+    def weather(city: str):
+        """Today's weather."""
+
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    options = {"tools": [weather], "options": {"temperature": 0, "num_predict": 80}}
+    messages.append(served.ollama.chat("granite", messages, **options).message)
+    assert messages[-1].tool_calls[0].function.arguments == {"city": "Oslo"}
+    messages.append({"role": "tool", "content": "It is snowing."})
+    assert "snow" in served.ollama.chat("granite", messages, **options).message.content

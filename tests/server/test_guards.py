@@ -34,6 +34,8 @@ def test_the_key_guards_everything_but_health(guarded):
             reply = guarded.http.request(method, path, headers={"authorization": header})
             if path == "/health":
                 assert reply.json() == {"status": "ok"}
+            elif path.startswith("/api/") or "/messages" in path:
+                assert reply.status_code == 401 and "API key" in reply.text
             else:
                 assert error_of(reply, 401)["code"] == "invalid_api_key"
     assert guarded.client.models.list().data[0].id == "tiny"

@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from dunnock import PoolerConfig
-from dunnock.server.config import model_entries
-from dunnock.server.models import ModelEntry, load_models
+from dunnock.library.config import config_tables, model_entries
+from dunnock.library.entries import ModelEntry
+from dunnock.server.models import load_models
 from dunnock.server.pooling import vectors as pooling
 from tests.pooling.folders import TEXTS, classifier, close, embedder, opened
 from tests.server.serving import HELLO, Steps, error_of, serving, until
@@ -139,7 +140,12 @@ def test_truncation_and_hanging_up(served, folders):
 
 def test_the_shared_config_is_for_pooling_models_without_their_own(folders, tmp_path):
     (config := tmp_path / "models.toml").write_text('[own.pooler_config]\npooling_type = "CLS"')
-    [own] = model_entries([f"own={folders['embedder']}"], {"backend": "reference"}, config)
+    [own] = model_entries(
+        [f"own={folders['embedder']}"],
+        {"backend": "reference"},
+        config_tables(config),
+        all_tables=True,
+    )
     shared = PoolerConfig(pooling_type="MAX")
 
     def types(**sources):

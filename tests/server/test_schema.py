@@ -59,16 +59,21 @@ def test_no_request_is_a_server_error_or_gets_an_undocumented_reply(served, sche
     from schemathesis import GenerationMode, checks
 
     operation = schema[route.path.replace(":path}", "}")][route.method]
-    modes = list(GenerationMode) if route.method == "POST" else [GenerationMode.POSITIVE]
+    modes = list(GenerationMode) if route.method != "GET" else [GenerationMode.POSITIVE]
     good = {name: value for name, value in GOOD.items() if name in route.schema.model_fields}
     if route.path == "/tokenize":
         del good["messages"]
+    if "keep_alive" in route.schema.model_fields or route.path.endswith("/messages"):
+        good |= {"model": "chat"}
 
     def send(case):
         reply = case.call(base_url=served.server.url, session=session, timeout=PATIENCE)
         assert reply.status_code < 500, reply.text
         if "text/event-stream" in reply.headers["content-type"][0]:
             assert 'data: {"error"' not in reply.text
+            assert "event: error" not in reply.text
+        elif "ndjson" in reply.headers["content-type"][0]:
+            assert '\n{"error"' not in "\n" + reply.text
         else:
             case.validate_response(reply, checks=[checks.response_schema_conformance])
 

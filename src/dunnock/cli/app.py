@@ -4,7 +4,21 @@ from typing import Annotated
 
 import typer
 
-from dunnock.cli import batch, bench, chat, embed, info, perplexity, pull, quantize, run, serve
+from dunnock.cli import (
+    batch,
+    bench,
+    chat,
+    embed,
+    info,
+    perplexity,
+    ps,
+    pull,
+    quantize,
+    rm,
+    run,
+    serve,
+)
+from dunnock.cli.list import list_models
 
 app = typer.Typer(
     add_completion=False,
@@ -41,5 +55,8 @@ app.command()(batch.batch)
 app.command()(bench.bench)
 app.command()(perplexity.perplexity)
 app.command()(info.info)
+app.command("list")(list_models)
 app.command()(pull.pull)
+app.command()(rm.rm)
+app.command()(ps.ps)
 app.command()(quantize.quantize)

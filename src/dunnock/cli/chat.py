@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, notice, piped_lines, show
-from dunnock.cli.options import LlmFlags, ModelSource, SamplingFlags, System, with_flags
+from dunnock.cli.options import ConfigFile, LlmFlags, ModelSource, SamplingFlags, System, with_flags
 from dunnock.errors import InvalidRequest, StringToTokenError
 
 if TYPE_CHECKING:
@@ -24,17 +24,19 @@ def chat(
     model: ModelSource,
     *,
     system: System = None,
+    config: ConfigFile = None,
     sampling: SamplingFlags,
     constraint: ConstraintFlags,
     turn: TurnFlags,
     flags: LlmFlags,
 ) -> None:
     """Hold a conversation in the terminal. Each piped line is one turn, or a tool's result."""
-    from dunnock.llm.blocking import LLM
+    from dunnock.sampling.params import with_default_ends
 
     params, interactive = sampling.params(**constraint.settings()), is_interactive()
     settings = turn.settings()
-    with LLM(model, **flags.given()) as llm:
+    with flags.load(model, config) as llm:
+        params = with_default_ends(params, llm.model.sampling_defaults)
         conversation = _Conversation(llm, params, system, settings)
         if interactive:
             notice(_HELP)

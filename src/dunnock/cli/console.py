@@ -37,6 +37,14 @@ def notice(message: str) -> None:
     print(f"dunnock: {message}", file=sys.stderr)
 
 
+def print_table(*rows: tuple[str, ...]) -> None:
+    """In aligned columns. The last may be of any length."""
+    cells = [[cell.replace("\n", " ").translate(_VISIBLE) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for row in cells:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def show(
     deltas: "Generator[Delta, None, None]", params: "SamplingParams", shown: list[str]
 ) -> "Completion | None":

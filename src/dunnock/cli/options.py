@@ -3,7 +3,8 @@
 import functools
 import inspect
 from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
@@ -11,6 +12,7 @@ from typer import Argument, Option
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
+    from dunnock.llm.blocking import LLM
     from dunnock.sampling.params import SamplingParams
 
 ModelSource = Annotated[
@@ -18,7 +20,7 @@ ModelSource = Annotated[
     Argument(
         metavar="MODEL",
         help="A GGUF file, a Hugging Face folder, a Hub id such as org/repo or org/repo:Q4_K_M, "
-        "or the address of a model's page.",
+        "the address of a model's page, or a model's name in Ollama.",
     ),
 ]
 PoolerJson = Annotated[
@@ -26,6 +28,14 @@ PoolerJson = Annotated[
     Option(metavar="JSON", help='Fields of PoolerConfig, such as {"pooling_type": "CLS"}.'),
 ]
 System = Annotated[str | None, Option(help="A system message to start with.")]
+ConfigFile = Annotated[
+    Path | None,
+    Option(metavar="FILE", help="TOML, with a table of options and defaults for each model."),
+]
+ModelFolders = Annotated[
+    list[Path] | None, Option(metavar="FOLDER", help="Offer the models in it too. Repeatable.")
+]
+KEY_VARIABLE = "DUNNOCK_API_KEY"
 
 
 def flag(description: str, *names: str, metavar: str | None = None) -> Any:
@@ -66,6 +76,16 @@ class LlmFlags(EngineFlags):
         "Keep computed prompts in this folder, for later runs.", metavar="FOLDER"
     )
     prefix_cache_gb: float | None = flag("The most that this folder holds; 10 by default.")
+
+    def load(self, model: str, config: Path | None) -> "LLM":
+        """A model, or the one of that name in the config file. These flags win over its table."""
+        from dunnock.library.config import config_tables, named_entry
+        from dunnock.llm.blocking import LLM
+
+        entry = named_entry(model, config_tables(config))
+        if entry.options:
+            entry.checked()
+        return replace(entry, options={**entry.options, **self.given()}).load(LLM)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, piped_lines, show, warn_if_cut
-from dunnock.cli.options import LlmFlags, ModelSource, SamplingFlags, System, with_flags
+from dunnock.cli.options import ConfigFile, LlmFlags, ModelSource, SamplingFlags, System, with_flags
 from dunnock.errors import InvalidRequest
 
 
@@ -21,6 +21,7 @@ def run(
     *,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
     system: System = None,
+    config: ConfigFile = None,
     as_json: Annotated[
         bool, Option("--json", help="Print each answer whole, as one line of JSON.")
     ] = False,
@@ -39,7 +40,7 @@ def run(
     """Answer one prompt, streaming to standard output."""
     from dunnock.engine.request import chat_request, prompt_requests
     from dunnock.engine.stream import ResultStream
-    from dunnock.llm.blocking import LLM
+    from dunnock.sampling.params import with_default_ends
 
     params = sampling.params(
         n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **constraint.settings()
@@ -51,7 +52,8 @@ def run(
     if (settings := turn.settings()) and raw:
         raise InvalidRequest("tools and reasoning need the chat template, which --raw skips")
     text = _read_prompt(prompt)
-    with LLM(model, **flags.given()) as llm:
+    with flags.load(model, config) as llm:
+        params = with_default_ends(params, llm.model.sampling_defaults)
         context, messages = llm.engine.context, [{"role": "user", "content": text}]
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})

@@ -25,7 +25,12 @@ from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat.template import read_chat_template
-from dunnock.text.tokenizer.tokenizer import Tokenizer, finish_tokenizer, read_tokenizer
+from dunnock.text.tokenizer.tokenizer import (
+    Tokenizer,
+    finish_tokenizer,
+    read_tokenizer,
+    start_tokenizer,
+)
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -64,7 +69,7 @@ class PagedModel(Model):
 
 
 def read_network(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Network, Tokenizer, Recipe]:
-    """Refuses what no backend on `Ops` can run. The tokenizer is still being built."""
+    """Refuses what no backend on `Ops` can run. The tokenizer's tables are not built."""
     try:
         network = build_network(
             checkpoint, precision=config.precision, max_model_len=config.max_model_len
@@ -110,6 +115,7 @@ def load_paged(
     )
     network, tokenizer, recipe = read_network(checkpoint, config)
     check(network)
+    start_tokenizer(checkpoint, tokenizer)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
     model = PagedModel(

@@ -119,6 +119,7 @@ class Generation(Job):
         is_cut = ending != "stop" or (self._text.stopped and self._text.stop_string not in own)
         self._reader.end(self._text, is_cut=is_cut)
         self.status.text = "".join(self._reader.text)
+        self.status.stop_string = self._text.stop_string or None
         if ending == "stop" and self._reader.calls:
             ending = "tool_calls"
         super().finish(ending, error)

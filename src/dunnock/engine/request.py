@@ -12,7 +12,7 @@ from dunnock.core.prompts import checked_prompt
 from dunnock.errors import InvalidRequest
 from dunnock.pooling.methods import Gatherer
 from dunnock.sampling.grammars import grammar_of
-from dunnock.sampling.params import MAX_CHOICES, SamplingParams, resolve
+from dunnock.sampling.params import MAX_CHOICES, SamplingParams, resolve, with_default_ends
 from dunnock.stopping import heed_stop
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.chat.reply import ReplyFormat
@@ -72,7 +72,7 @@ def prompt_requests(
     for index, (prompt, given) in enumerate(zip(prompts, each, strict=True)):
         heed_stop()
         try:
-            own = checked_params(given)
+            own = with_default_ends(checked_params(given), model.sampling_defaults)
             tokens, max_tokens = checked_prompt(model, longest_sequence(context), prompt, own)
             if id(given) not in prepared:
                 resolved = resolve(own, model.sampling_defaults, model.vocabulary)

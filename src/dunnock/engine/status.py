@@ -29,6 +29,7 @@ class BatchRequest:
     state: RequestState = RequestState.WAITING
     finish_reason: Ending | None = None
     error: str | None = None
+    stop_string: str | None = field(default=None, repr=False)  # the one that has ended it
     prompt_tokens: list[int] = field(repr=False)
     generated_tokens: list[int] = field(default_factory=list, repr=False)
     text: str = field(default="", repr=False)  # set when it finishes

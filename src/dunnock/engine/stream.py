@@ -13,6 +13,7 @@ from dunnock.engine.mailbox import Mailbox
 from dunnock.engine.pooling import Pooling
 from dunnock.engine.request import Request
 from dunnock.engine.results import Completion, Delta, End
+from dunnock.engine.status import BatchRequest
 from dunnock.errors import DunnockError, InferenceError, SchedulerError
 from dunnock.stopping import WAKE_SECONDS
 
@@ -30,6 +31,8 @@ class ResultStream:
     One reader at a time takes results, with `for`, `async for` or `take`. Any thread may cancel.
     Leaving `with` or dropping the stream cancels too.
     """
+
+    first: BatchRequest  # the progress of its first job, once it has one
 
     def __init__(self, engine: Engine, requests: Iterable[Request] = ()) -> None:
         self._engine = engine
@@ -61,6 +64,8 @@ class ResultStream:
                 self._pooled_tokens += len(request.tokens)
             self._running[self._sent] = jobs[-1].status.id, request, choice
             self._sent += 1
+        if is_first:
+            self.first = jobs[0].status
         first = (_BOUNDED_POOLING_JOBS if self._pooled_tokens else len(jobs)) if is_first else 0
         for part, bounded in ((jobs[:first], True), (jobs[first:], False)):
             if part:

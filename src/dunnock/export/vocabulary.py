@@ -8,9 +8,10 @@ import numpy as np
 
 from dunnock.errors import UnsupportedModel
 from dunnock.formats.checkpoint import FolderCheckpoint
+from dunnock.formats.gguf_header import TEMPLATE
 from dunnock.text.tokenizer.detokenizer import BYTE_PIECE
 from dunnock.text.tokenizer.framing import read_frame
-from dunnock.text.tokenizer.from_gguf import DETAILS, PREFIX, ROLE_KEYS, TEMPLATE
+from dunnock.text.tokenizer.from_gguf import DETAILS, PREFIX, ROLE_KEYS
 from dunnock.text.tokenizer.specs import SPACE
 from dunnock.text.tokenizer.splitters import GPT2, SPLITTERS
 from dunnock.text.tokenizer.token_types import TokenType

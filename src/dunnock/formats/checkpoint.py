@@ -11,10 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
-from dunnock.formats import gguf_file, hub, safetensors_file
+from dunnock.formats import gguf_file, hub, ollama_store, safetensors_file
 from dunnock.formats.files import File, Opener, parse_json, read_text
-from dunnock.formats.gguf_header import Header
+from dunnock.formats.gguf_header import TEMPLATE, Header
 from dunnock.formats.hub_source import HubSource
+from dunnock.formats.ollama_layouts import in_usual_layout
+from dunnock.formats.ollama_store import OllamaModel
+from dunnock.formats.ollama_templates import fitting_template
 from dunnock.formats.tensor import Tensor
 
 _SAMPLED_ROWS = 4
@@ -25,6 +28,7 @@ class GgufCheckpoint:
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     headers: tuple[Header, ...] = field(repr=False)  # one for each shard
+    ollama: OllamaModel | None = field(default=None, repr=False)  # if it is from Ollama's store
 
     @property
     def files(self) -> Sequence[File]:
@@ -90,7 +94,20 @@ def open_checkpoint(
         headers = tuple(gguf_file.read_headers(path, first_only=not weights))
     except OSError as error:  # without permission for a folder, even looking for a file fails
         raise ModelLoaderError(f"cannot read {name}: {error}") from error
-    return GgufCheckpoint(name, gguf_file.read_tensors(headers) if weights else {}, headers)
+    tensors = gguf_file.read_tensors(headers) if weights else {}
+    return gguf_checkpoint(name, in_usual_layout(headers[0].metadata, tensors), headers)
+
+
+def gguf_checkpoint(
+    name: str, tensors: Mapping[str, Tensor], headers: tuple[Header, ...]
+) -> GgufCheckpoint:
+    """The checkpoint, with what Ollama's store keeps beside the file if `name` is one of its."""
+    ollama, metadata = ollama_model(name), headers[0].metadata
+    if ollama and not metadata.get(TEMPLATE):
+        tokens = metadata.get("tokenizer.ggml.tokens")
+        if source := fitting_template(ollama.template, tokens if isinstance(tokens, list) else ()):
+            metadata[TEMPLATE] = source
+    return GgufCheckpoint(name, tensors, headers, ollama)
 
 
 def locate(
@@ -101,10 +118,36 @@ def locate(
     path = os.path.expanduser(source)  # noqa: PTH111
     if os.path.exists(path):  # noqa: PTH110
         return Path(path).absolute()
+    if ollama := ollama_model(source):
+        return ollama.weights
     if remote := HubSource.parse(source):
-        inspect = partial(_inspect, source, preflight) if preflight else None
-        return hub.fetch(remote, weights=weights, refresh=refresh, inspect=inspect)
+        return download(remote, source, weights=weights, refresh=refresh, preflight=preflight)
     raise InvalidPath(f"{source!r} is not a file, a folder or a Hub id such as org/repo")
+
+
+def download(
+    remote: HubSource,
+    name: str,
+    *,
+    weights: bool = True,
+    refresh: bool,
+    preflight: Preflight | None,
+) -> Path:
+    inspect = partial(_inspect, name, preflight) if preflight else None
+    return hub.fetch(remote, weights=weights, refresh=refresh, inspect=inspect)
+
+
+def ollama_model(source: str) -> OllamaModel | None:
+    """A plain name counts as Ollama's only if it is no path, and the Hub's cache lacks it."""
+    name = source.removeprefix(ollama_store.SCHEME)
+    manifest = ollama_store.find_manifest(name)
+    if name == source:
+        remote = HubSource.parse(source)
+        if not manifest or os.path.lexists(source) or (remote and hub.cached(remote)):
+            return None
+    if not manifest:
+        raise InvalidPath(f"Ollama's store has no model {name}; `dunnock list` shows what it has")
+    return ollama_store.read_manifest(manifest, name)
 
 
 def _inspect(name: str, preflight: Preflight, path: Path, opener: Opener | None) -> None:
@@ -113,7 +156,8 @@ def _inspect(name: str, preflight: Preflight, path: Path, opener: Opener | None)
             preflight(FolderCheckpoint(name, {}, path))
     elif not path.is_dir():
         headers = tuple(gguf_file.read_headers(path, opener))
-        preflight(GgufCheckpoint(name, gguf_file.read_tensors(headers), headers))
+        usual = in_usual_layout(headers[0].metadata, gguf_file.read_tensors(headers))
+        preflight(GgufCheckpoint(name, usual, headers))
     elif (path / safetensors_file.INDEX).exists():
         preflight(FolderCheckpoint(name, safetensors_file.read_shards(path, opener), path))
     else:

@@ -10,6 +10,7 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.files import MAX_HEADER_BYTES, File
 
+TEMPLATE = "tokenizer.chat_template"
 _STRING, _ARRAY = 8, 9
 _SCALARS = {
     code: struct.Struct("<" + letter)

@@ -10,9 +10,11 @@ import logging
 import re
 from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from pathlib import Path
 from shutil import rmtree
+from typing import Any
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
 from dunnock.formats.files import File, Opener
@@ -31,6 +33,9 @@ _CONVERTER = "SFconvertbot"  # the Hub's own account, which adds safetensors in 
 # May refuse a model before its weights are downloaded. It gets the model's path, and a way to open
 # the weights on the Hub. A folder is shown once before that, with no opener and only its config.
 Inspect = Callable[[Path, Opener | None], None]
+
+# A class like tqdm's, through which downloads report. By default, the Hub's library draws its own.
+progress_bars: ContextVar[Any] = ContextVar("progress_bars", default=None)
 
 
 @dataclass(frozen=True)
@@ -83,26 +88,26 @@ def fetch(
     """The model's folder or GGUF file. The Hub is asked if the cache lacks it, or to `refresh`."""
     if [path.name for path in source.cache.glob("*")] == [".dunnock"]:
         rmtree(source.cache, ignore_errors=True)  # 0.1.0 left this, and Hub tools call it corrupt
-    cached, listed = _cached(source, weights)
-    if cached and cached.complete():
+    local, listed = _cached(source, weights)
+    if local and local.complete():
         if listed and not refresh:
-            return cached.target()
+            return local.target()
         try:  # without the list, another program filled the cache, and may have left files out
-            snapshot = _list_remote(source, weights, None if refresh else cached.commit)
+            snapshot = _list_remote(source, weights, None if refresh else local.commit)
         except ModelLoaderError as error:
             if refresh:
                 _log.warning("keeping the cached copy: %s", error)
-            return cached.target()
-    elif cached and listed and not refresh and cached.has_model():
-        snapshot = cached  # a download resumes at the commit where it began
+            return local.target()
+    elif local and listed and not refresh and local.has_model():
+        snapshot = local  # a download resumes at the commit where it began
     else:
         snapshot = _list_remote(source, weights)
     ref = source.cache / "refs" / source.revision
     if weights and is_pickled(snapshot.files):
         snapshot = _converted(snapshot) or snapshot
-        if not snapshot.is_converted and cached and cached.complete():
+        if not snapshot.is_converted and local and local.complete():
             _log.warning("keeping the cached copy: the newest commit has no safetensors")
-            return cached.target()
+            return local.target()
     if snapshot.is_converted:
         ref = _conversion_ref(source)  # other programs must not take this commit for the branch's
     try:
@@ -118,6 +123,17 @@ def fetch(
         with suppress(OSError):
             _conversion_ref(source).unlink()
     return snapshot.target()
+
+
+def cached(source: HubSource) -> Path | None:
+    """The model's folder or GGUF file, if the cache has all of it. The Hub is never asked."""
+    snapshot, _ = _cached(source, weights=True)
+    return snapshot.target() if snapshot and snapshot.complete() else None
+
+
+def cached_commit(source: HubSource) -> str | None:
+    snapshot, _ = _cached(source, weights=True)
+    return snapshot.commit if snapshot else None
 
 
 def _download_missing(snapshot: _Snapshot, inspect: Inspect | None) -> None:
@@ -206,7 +222,7 @@ def _download(snapshot: _Snapshot, name: str) -> None:
     if name not in snapshot.files:
         raise BadModel(f"the shard {name} is missing from {repo}")
     try:
-        hf_hub_download(repo, name, revision=snapshot.commit)
+        hf_hub_download(repo, name, revision=snapshot.commit, tqdm_class=progress_bars.get())
     except Exception as error:
         raise ModelLoaderError(f"{repo} needs {name}, but {_cause(error)}") from error
 

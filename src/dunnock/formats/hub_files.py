@@ -39,7 +39,7 @@ _MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors)")
 def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str | None:
     """The GGUF file (or first shard) that is meant. None means the repository as a folder."""
     ggufs = sorted(name for name in files if name.lower().endswith(".gguf"))
-    models = _models(ggufs)
+    models = gguf_models(ggufs)
     if selector is None and (SINGLE in files or INDEX in files or not models):
         return None
     if selector is None:
@@ -60,8 +60,9 @@ def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str 
     raise InvalidPath(f"{repo} has {problem}{wanted}{advice}")
 
 
-def _models(ggufs: list[str]) -> list[str]:
+def gguf_models(files: Collection[str]) -> list[str]:
     """The files that hold a model, or its first shard."""
+    ggufs = sorted(name for name in files if name.lower().endswith(".gguf"))
     firsts = [name for name in ggufs if shard_names(name)[0] == name]
     models = [name for name in firsts if not (_NO_MODEL.search(name) or _is_imatrix(name))]
     return _unless(_LIKELY_DRAFT.search, models)

@@ -21,8 +21,9 @@ from dunnock.errors import InferenceError, SchedulerError
 from dunnock.jobs.affinity import prefix_key
 from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.ray_data import run_once
+from dunnock.library.entries import ModelEntry
 from dunnock.server.errors import SHUTTING_DOWN, ApiError, api_error
-from dunnock.server.models import DEFAULT_QUEUE_SIZE, ModelEntry, Models, load_models
+from dunnock.server.models import DEFAULT_QUEUE_SIZE, Models, load_models
 from dunnock.server.route import Route, RouteReply, Stream, respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.running import Server

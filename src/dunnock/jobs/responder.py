@@ -8,16 +8,19 @@ from typing import Any, NamedTuple
 
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest, SchedulerError
+from dunnock.library.entries import ModelEntry
 from dunnock.server.encoding import to_json
 from dunnock.server.errors import ApiError, api_error
-from dunnock.server.models import ModelEntry, load_models
+from dunnock.server.models import load_models
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Stream, new_request_id, respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import ServerSettings
 from dunnock.stopping import WAKE_SECONDS, deferring_signals
 
-_ROUTES = {route.path: route for route in ROUTES if route.method == "POST"}
+_ROUTES = {
+    route.path: route for route in ROUTES if (route.dialect, route.method) == (OPENAI, "POST")
+}
 _SETTINGS = ServerSettings()
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
 

@@ -1,16 +1,14 @@
 """What `LLM` and `AsyncLLM` share: all but the waiting."""
 
-import sys
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any, cast
 
 import numpy as np
 
-from dunnock.checks import one_of, shown, whole
-from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
+from dunnock.checks import shown
 from dunnock.core.context import Context
-from dunnock.core.model import Model, ModelConfig, Source
+from dunnock.core.model import Model, Source
 from dunnock.engine.batcher import Batcher
 from dunnock.engine.engine import Engine
 from dunnock.engine.request import (
@@ -22,10 +20,11 @@ from dunnock.engine.request import (
 )
 from dunnock.engine.stats import SchedulerStats
 from dunnock.errors import InvalidRequest
-from dunnock.llm.drafting import build_speculation, checked_speculate
-from dunnock.llm.persisting import build_disk_prefixes, open_cache_folder
+from dunnock.llm.drafting import build_speculation
+from dunnock.llm.options import checked_options
+from dunnock.llm.persisting import build_disk_prefixes
 from dunnock.llm.sizing import build_context
-from dunnock.pooling.config import PoolerConfig, read_config
+from dunnock.pooling.config import PoolerConfig
 from dunnock.pooling.pooler import Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
@@ -62,32 +61,14 @@ class BaseLLM:
         prefix_cache_gb: float | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
-        config = ModelConfig(
-            backend=backend,
-            device=device,
-            precision=precision,
-            threads=threads,
-            max_model_len=max_model_len,
-        )
-        # Checked before the slow part.
-        max_concurrent = whole("max_concurrent", max_concurrent, 1, MOST_SEQUENCES, InvalidRequest)
-        queue = sys.maxsize if max_queue_size is None else max_queue_size
-        queue = whole("max_queue_size", queue, 1, None, InvalidRequest)
-        if kv_cache_tokens is not None:
-            kv_cache_tokens = whole(
-                "kv_cache_tokens", kv_cache_tokens, 1, 2**31 - 1, InvalidRequest
-            )
-        one_of("kv_type", kv_type, KV_TYPES, InvalidRequest)
-        speculate = checked_speculate(speculate, draft_model)
-        pooler_config = read_config(pooler_config)
-        cache_folder = open_cache_folder(prefix_cache_dir, prefix_cache_gb)
-
-        context = build_context(config.load(model), max_concurrent, kv_cache_tokens, kv_type)
-        batcher = Batcher(context, max_concurrent, queue)
-        batcher.policy.speculation = build_speculation(context, speculate, draft_model)
+        options = checked_options(locals())
+        loaded, most = options.config.load(model), options.max_concurrent
+        context = build_context(loaded, most, options.kv_cache_tokens, kv_type)
+        batcher = Batcher(context, most, options.max_queue_size)
+        batcher.policy.speculation = build_speculation(context, options.speculate, draft_model)
         self._max_model_len = longest_sequence(context)
-        self.pooler = new_pooler(context, pooler_config)
-        batcher.policy.disk = build_disk_prefixes(context, cache_folder)
+        self.pooler = new_pooler(context, options.pooler_config)
+        batcher.policy.disk = build_disk_prefixes(context, options.cache_folder)
         self.engine = Engine(batcher)
         weakref.finalize(self, self.engine.stop)
 

@@ -8,8 +8,12 @@ from dunnock.core.model import Model
 from dunnock.errors import ContextBuilderError
 
 _log = logging.getLogger(__name__)
-_ENCODER_STEP_TOKENS = 2048
+ENCODER_STEP_TOKENS = 2048
 _ENCODER_STEP_TEXTS = 512
+
+
+def step_tokens(max_concurrent: int) -> int:
+    return max(512, 2 * max_concurrent)
 
 
 def build_context(
@@ -20,9 +24,9 @@ def build_context(
     length = model.max_model_len
     if not model.is_causal:  # it keeps nothing, so only the size of a step matters
         builder = model.context().with_n_seq_max(max(_ENCODER_STEP_TEXTS, max_concurrent))
-        n_batch = max(_ENCODER_STEP_TOKENS, default_n_batch(model))
+        n_batch = max(ENCODER_STEP_TOKENS, default_n_batch(model))
         return builder.with_n_batch(n_batch).with_kv_type(kv_type).build()
-    n_batch = max(512, 2 * max_concurrent)
+    n_batch = step_tokens(max_concurrent)
     slot = model.state_bytes(kv_type, n_batch, min(length, kv_cache_tokens or length))
     slots = fitting_slots(model, slot, max_concurrent)
     if kv_cache_tokens is None:

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 
 from dunnock.formats import quants
@@ -33,6 +34,20 @@ class Summary:
     experts: int | None  # in a layer; this and the next two are None for a dense model
     active_experts: int | None
     active_parameters: int | None  # in the matrices that one token uses
+
+
+def storage_type(checkpoint: Checkpoint) -> str:
+    """The mix that a GGUF names, such as Q4_K_M, or else the type that holds most weights."""
+    if isinstance(checkpoint, GgufCheckpoint):
+        from gguf import LlamaFileType
+
+        with suppress(ValueError):
+            name = LlamaFileType(checkpoint.metadata.get("general.file_type", -1)).name
+            return name.removeprefix("MOSTLY_").removeprefix("ALL_")
+    sizes: Counter[str] = Counter()
+    for tensor in checkpoint.tensors.values():
+        sizes[tensor.kind] += tensor.nbytes
+    return max(sizes, key=sizes.__getitem__, default="")
 
 
 def summarize(checkpoint: Checkpoint) -> Summary:

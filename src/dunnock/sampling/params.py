@@ -14,6 +14,7 @@ import numpy as np
 from dunnock.checks import bad_param, must_be, valid_unicode, whole
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.sampling.ollama_options import sampling_settings
 
 MAX_CHOICES = 128
 MAX_STOPS = 64
@@ -149,6 +150,9 @@ def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
         values = {name: source.get(f"general.sampling.{key}") for name, key in _GGUF_KEYS.items()}
         # GGUF holds float32, in which 0.6 reads back as 0.60000002.
         values |= {name: float(f"{v:.6g}") for name, v in values.items() if isinstance(v, float)}
+        if checkpoint.ollama:
+            own = sampling_settings(checkpoint.ollama.parameters)
+            values |= {name: value for name, value in own.items() if value is not None}
     else:
         source = checkpoint.json("generation_config.json") or {}
         values = {name: source.get(name) for name in _FALLBACKS}
@@ -165,6 +169,15 @@ def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
         return SamplingParams(**values)  # type: ignore[arg-type]
     except InvalidRequest as error:
         raise BadModel(f"{checkpoint.name} has a bad generation setting: {error}") from None
+
+
+def with_default_ends(params: SamplingParams, defaults: SamplingParams) -> SamplingParams:
+    """`params`, with the model's own `max_tokens` and `stop` if it has none."""
+    if params.max_tokens is None and defaults.max_tokens is not None:
+        params = replace(params, max_tokens=max(defaults.max_tokens, params.min_tokens))
+    if defaults.stop and not (params.stop or params.constraint):
+        params = replace(params, stop=defaults.stop)
+    return params
 
 
 def resolve(params: SamplingParams, defaults: SamplingParams, vocabulary: int) -> SamplingParams:

@@ -13,6 +13,7 @@ from dunnock.checks import shown
 from dunnock.server import guards, openapi
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import CONTENT_TYPE, Metrics
+from dunnock.server.ollama.dialect import OLLAMA
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import ApiDialect, Respond
 from dunnock.server.routes import ROUTES
@@ -45,7 +46,7 @@ def build_app(
         app = CORSMiddleware(
             app,
             allow_origins=settings.cors_origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
             expose_headers=("Retry-After", "X-Request-Id", WARNING_HEADER),
         )
@@ -54,8 +55,9 @@ def build_app(
     dialects = [(routing.compile_path(route.path)[0], route.dialect) for route in ROUTES]
 
     def dialect_of(path: str) -> ApiDialect:
-        """Even a guard refuses a request in its route's dialect. Other paths get OpenAI's."""
-        return next((dialect for pattern, dialect in dialects if pattern.match(path)), OPENAI)
+        """Even a guard refuses a request in its route's dialect."""
+        usual = OLLAMA if path.startswith("/api/") else OPENAI
+        return next((dialect for pattern, dialect in dialects if pattern.match(path)), usual)
 
     return guards.logged(app, metrics, dialect_of)
 

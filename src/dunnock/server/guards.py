@@ -21,7 +21,7 @@ from dunnock.server.transport import RECORD, Record, send_error
 
 _log = logging.getLogger(__name__)
 _PAGES = ("/", "/docs")
-_POLLED_PATHS = ("/engine", "/health", "/metrics")
+_POLLED_PATHS = ("/engine", "/health", "/metrics", "/api/ps", "/api/version")
 
 
 def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialect]) -> ASGIApp:
@@ -72,10 +72,13 @@ def checking_key(app: ASGIApp, key: str) -> ASGIApp:
     expected = hashlib.sha256(key.encode()).digest()  # a digest, so that timing shows no length
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        digest = hashlib.sha256(_presented_key(scope)).digest()
-        if scope["path"] == "/health" or hmac.compare_digest(digest, expected):
+        keys = _presented_key(scope), Headers(scope=scope).get("x-api-key", "").encode("latin-1")
+        is_right = any(hmac.compare_digest(hashlib.sha256(k).digest(), expected) for k in keys)
+        if scope["path"] == "/health" or is_right:
             return await app(scope, receive, send)
-        why = "the API key is missing or wrong; send it as Authorization: Bearer KEY"
+        why = (
+            "the API key is missing or wrong; send it as Authorization: Bearer KEY, or as x-api-key"
+        )
         # A browser answers Basic by asking for a password, which keeps the key out of URLs.
         challenge = 'Basic realm="dunnock"' if scope["path"] in _PAGES else "Bearer"
         error = ApiError(401, "invalid_api_key", why, headers={"WWW-Authenticate": challenge})
@@ -104,7 +107,7 @@ def limiting_posts(app: ASGIApp, limit: int) -> ASGIApp:
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         nonlocal count
-        if scope["method"] != "POST":
+        if scope["method"] not in ("POST", "DELETE"):
             return await app(scope, receive, send)
         if count >= limit:
             why, closing = f"{limit} requests are already open", {"Connection": "close"}

@@ -33,11 +33,14 @@ _ENDINGS = ("completed", "failed", "cancelled")
 
 
 class Metrics(Collector):
-    """Counts from the moment that it is made, so warming up is left out."""
+    """Counts from the moment that it is made, so warming up is left out.
+
+    A model's counters start again each time that it is loaded.
+    """
 
     def __init__(self, models: Models) -> None:
         self._models = models
-        self._before = {model.name: model.llm.stats() for model in models}
+        self._before: dict[str, SchedulerStats] = {}
         registry = self._registry = CollectorRegistry()
         registry.register(self)
         ProcessCollector(registry=registry)
@@ -56,6 +59,7 @@ class Metrics(Collector):
         ]
         for model in models:
             self._watch(model)
+        models.on_load = self._watch
 
     def count_reply(self, route: str, status: int) -> None:
         self._replies.labels(route, status).inc()
@@ -98,9 +102,10 @@ class Metrics(Collector):
 
     def _watch(self, model: ServedModel) -> None:
         first, gap, latency = (each.labels(model.name).observe for each in self._histograms)
+        self._before[model.name], activity = model.llm.stats(), model.activity
 
         def observe(report: StepReport) -> None:
-            model.activity.observe(report)  # an engine has only one hook, so this passes it on
+            activity.observe(report)  # an engine has only one hook, so this passes it on
             for seconds in report.first_token_waits:
                 first(seconds)
             for seconds in report.token_gaps:

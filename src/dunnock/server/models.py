@@ -1,82 +1,117 @@
 """The models of one process, and which of them a request means."""
 
 import logging
+import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
+from typing import NamedTuple
 
 from dunnock.checks import shown
-from dunnock.errors import ContextBuilderError, DunnockError, InvalidRequest
+from dunnock.errors import DunnockError, InvalidRequest
+from dunnock.library.descriptions import Description, describe
+from dunnock.library.entries import ModelEntry
+from dunnock.library.finding import matching
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.llm.base import new_pooler
-from dunnock.pooling.config import PoolerConfig, flag
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
 from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
 from dunnock.server.recent import Recent
 from dunnock.server.workers import Workers
+from dunnock.warning import warn
 
 DEFAULT_QUEUE_SIZE = 1024
-
-
-@dataclass(frozen=True)
-class ModelEntry:
-    """A model to load. `options` are those of `AsyncLLM`, and `truncate`."""
-
-    name: str
-    source: str
-    options: Mapping[str, Any] = field(default_factory=dict)
-    shared_pooler_config: PoolerConfig | None = None  # from --pooler-config, for the pooling models
-    shared: frozenset[str] = frozenset()  # the options that were given for several models at once
+_MOST_NAMED = 30  # in a message
 
 
 @dataclass(frozen=True)
 class ServedModel:
-    name: str
+    entry: ModelEntry
     llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
-    created: int
-    activity: Activity = field(default_factory=Activity, kw_only=True)
-    truncates: bool = False  # over-long inputs of the pooling routes
+    created: int = field(default_factory=lambda: int(time.time()))
+    activity: Activity = field(default_factory=Activity)
+
+    @property
+    def name(self) -> str:
+        return self.entry.name
+
+    @property
+    def truncates(self) -> bool:
+        """Whether the pooling routes cut over-long inputs."""
+        return bool(self.entry.options.get("truncate"))
+
+
+class Residence(NamedTuple):
+    size: int | None  # the bytes that are set aside for it, under a budget
+    seconds: float  # until it is unloaded, if no request comes
 
 
 class Models:
+    """Models that are loaded from the start to the end. Iterating gives those that are loaded."""
+
     def __init__(self, served: Sequence[ServedModel]) -> None:
         self._by_name = {model.name: model for model in served}
         self.workers = Workers()
         self.recent = Recent()
+        self.on_load: Callable[[ServedModel], None] = lambda model: None  # for later ones
 
     def __iter__(self) -> Iterator[ServedModel]:
         return iter(self._by_name.values())
 
-    def choose(
+    def __str__(self) -> str:
+        return ", ".join(self._by_name)
+
+    def loaded(self, entry: ModelEntry) -> ServedModel | None:
+        return self._by_name.get(entry.name)
+
+    def residence(self, model: ServedModel) -> Residence:
+        return Residence(None, math.inf)
+
+    async def offered(self) -> list[ModelEntry]:
+        """Every model that a request may name."""
+        return [model.entry for model in self]
+
+    async def find(
         self, name: str | None, task: str | None = None, *, pooling: bool = False
-    ) -> ServedModel:
+    ) -> ModelEntry:
         """The model that a request names, or else the first whose main task is `task`.
 
         With `pooling`, a language model is the last resort.
         """
-
-        def unfitness(model: ServedModel) -> tuple[bool, ...]:
-            main = model.tasks[0]
-            return task != main, task not in model.tasks, pooling and main == GENERATE
-
         if name and len(self._by_name) > 1:
-            if name not in self._by_name:
-                message = f"there is no model {shown(name)}; there are {', '.join(self._by_name)}"
-                raise ApiError(404, "model_not_found", message, "model")
-            model = self._by_name[name]
-        else:
-            model = min(self, key=unfitness)
-        if task is not None and task not in model.tasks:
-            raise InvalidRequest(
-                f"{model.name} lacks the task {task}; its tasks are {', '.join(model.tasks)}",
-                param="model",
-            )
+            return self._by_name[known_name(name, self._by_name)].entry
+        return min(self, key=lambda model: unfitness(model.tasks, task, pooling)).entry
+
+    async def use(
+        self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None = None
+    ) -> ServedModel:
+        """The model, which stays loaded until `held` is closed, and then for `keep_alive`."""
+        model = self._by_name[entry.name]
+        require_task(entry.name, model.tasks, task)
         return model
+
+    async def unload(self, entry: ModelEntry) -> None:
+        warn(f"{entry.name} stays loaded, as the server was started with it", "keep_alive")
+
+    async def describe(self, entry: ModelEntry) -> Description:
+        description = await self.workers.run_apart(partial(describe, entry), "describing")
+        if model := self.loaded(entry):
+            length, tasks = model.llm.max_model_len, list(model.tasks)
+            return replace(description, problem="", max_model_len=length, tasks=tasks)
+        return description
+
+    def start(self) -> None:
+        """The server's event loop has begun."""
+
+    @property
+    def is_healthy(self) -> bool:
+        return not any(model.llm.failure for model in self)
 
     async def warm_up(self) -> None:
         """Use each model once, so that no request has to wait for kernels to compile."""
@@ -96,46 +131,60 @@ class Models:
     async def close(self) -> None:
         """Requests that are under way fail with status 503."""
         self.workers.close()
-        for model in self:
+        for model in list(self):
             await model.llm.close()
 
 
+def known_name(name: str, names: Collection[str], advice: str = "") -> str:
+    if found := matching(name, names):
+        return found
+    listed = ", ".join(islice(names, _MOST_NAMED)) + ", and more" * (len(names) > _MOST_NAMED)
+    message = f"there is no model {shown(name)}; there are {listed or 'none'}{advice}"
+    raise ApiError(404, "model_not_found", message, "model")
+
+
+def unfitness(tasks: Sequence[str], task: str | None, pooling: bool) -> tuple[bool, ...]:
+    return task != tasks[0], task not in tasks, pooling and tasks[0] == GENERATE
+
+
+def require_task(name: str, tasks: Sequence[str], task: str | None) -> None:
+    if task is not None and task not in tasks:
+        why = f"{name} lacks the task {task}; its tasks are {', '.join(tasks)}"
+        raise InvalidRequest(why, param="model")
+
+
 def load_models(entries: Sequence[ModelEntry]) -> Models:
-    served = []
     for entry in entries:
-        options = {"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options}
-        with _naming(entry):
-            truncates = flag("truncate", options.pop("truncate", False))
-            llm = _load(entry, options)
-        created = int(time.time())
-        served.append(ServedModel(entry.name, llm, llm.tasks, created, truncates=truncates))
-    # Language models count as pooling models only where there are no others.
-    pooling = [model for model in served if model.tasks[0] != GENERATE] or served
-    for entry, model in zip(entries, served, strict=True):
-        config, llm = entry.shared_pooler_config, model.llm
-        if config is not None and model in pooling and "pooler_config" not in entry.options:
-            with _naming(entry):
-                llm.pooler = new_pooler(llm.engine.context, config)
+        entry.checked()
+    served = list(map(load_model, entries))
+    share_pooler_config(served)
     return Models(served)
 
 
-def _load(entry: ModelEntry, options: dict[str, Any]) -> AsyncLLM:
+def share_pooler_config(served: Sequence[ServedModel], *, has_others: bool = False) -> None:
+    """Language models count as pooling models only where there are no others."""
+    pooling = [model for model in served if model.tasks[0] != GENERATE]
+    for model in pooling if pooling or has_others else served:
+        config, llm = model.entry.shared_pooler_config, model.llm
+        if config is not None and "pooler_config" not in model.entry.options:
+            with model.entry.naming():
+                llm.pooler = new_pooler(llm.engine.context, config)
+
+
+def load_model(entry: ModelEntry) -> ServedModel:
+    with entry.naming():
+        llm = _load(replace(entry, options={"max_queue_size": DEFAULT_QUEUE_SIZE, **entry.options}))
+    return ServedModel(entry, llm, llm.tasks)
+
+
+def _load(entry: ModelEntry) -> AsyncLLM:
     """A length that was given for all models is only a ceiling for one that takes less."""
     try:
-        return AsyncLLM(entry.source, **options)
+        return entry.load(AsyncLLM)
     except InvalidRequest as error:
         if error.param != "max_model_len" or "max_model_len" not in entry.shared:
             raise
-    del options["max_model_len"]
-    llm = AsyncLLM(entry.source, **options)
+    llm = replace(entry, options={**entry.options, "max_model_len": None}).load(AsyncLLM)
     why = "%s keeps its own limit of %d tokens, which is below --max-model-len"
     logging.getLogger(__name__).warning(why, entry.name, llm.max_model_len)
     return llm
-
-
-@contextmanager
-def _naming(entry: ModelEntry) -> Iterator[None]:
-    try:
-        yield
-    except (InvalidRequest, ContextBuilderError) as error:
-        raise type(error)(f"{entry.name}: {error}") from None

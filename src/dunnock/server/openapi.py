@@ -24,7 +24,7 @@ _STYLE = (
 
 
 def document(routes: Sequence[Route], *, needs_key: bool) -> Json:
-    bodies = list(dict.fromkeys(route.schema for route in routes if route.method == "POST"))
+    bodies = list(dict.fromkeys(route.schema for route in routes if route.method != "GET"))
     _, found = models_json_schema(
         [(body, "validation") for body in bodies], ref_template=_SCHEMAS + "{model}"
     )
@@ -63,7 +63,7 @@ def _operation(route: Route) -> Json:
             "default": {"description": "An error", "content": error},
         },
     }
-    if route.method == "POST":
+    if route.method != "GET":
         body = {"application/json": {"schema": {"$ref": _SCHEMAS + route.schema.__name__}}}
         operation["requestBody"] = {"required": True, "content": body}
     return operation

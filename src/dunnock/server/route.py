@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from dunnock.server.body import Fields, read_body
 from dunnock.server.encoding import Json, JsonReply, encode
 from dunnock.server.errors import ApiError
-from dunnock.server.models import Models
+from dunnock.server.models import Models, ServedModel
 from dunnock.server.settings import ServerSettings
 from dunnock.server.workers import SMALL_BODY_BYTES
 from dunnock.warning import collecting_warnings
@@ -25,6 +26,7 @@ class ApiDialect:
     error_schema: Json  # for the OpenAPI document
     stream_type: str  # the media type of a streamed reply
     stream_error: Callable[[ApiError], str]  # what ends a stream that fails after it has begun
+    needs_json_type: bool = True  # if not, a body may have any type, and its Origin is checked
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,19 @@ class Exchange:
     id: str
     body_size: int
     has_grammar: bool
+    held: ExitStack  # is closed once the reply has ended, however that comes
+
+    async def model(
+        self,
+        name: str | None,
+        task: str | None = None,
+        *,
+        pooling: bool = False,
+        keep_alive: float | None = None,
+    ) -> ServedModel:
+        """The model that the request means, loaded if need be."""
+        entry = await self.models.find(name, task, pooling=pooling)
+        return await self.models.use(entry, task, self.held, keep_alive)
 
     async def compute(self, work: Callable[..., T], *arguments: object) -> T:
         """Run work that grows with the request off the event loop, which all streams share."""
@@ -78,12 +93,16 @@ async def respond(
     Whatever refuses a request, or warns of it, does so before any stream starts.
     """
     read, size = partial(read_body, route.schema, data), len(data)
-    with collecting_warnings(is_strict=settings.strict) as warnings:
-        body = read() if size <= SMALL_BODY_BYTES else await models.workers.run(read, size)
-        has_grammar = any(getattr(body, name) for name in body.grammar_fields)
-        reply = await route.handle(body, Exchange(models, settings, request_id, size, has_grammar))
-    content = reply if isinstance(reply, Stream) else await encode(reply)
-    return RouteReply(content, list(warnings.values()))
+    with ExitStack() as held:
+        with collecting_warnings(is_strict=settings.strict) as warnings:
+            body = read() if size <= SMALL_BODY_BYTES else await models.workers.run(read, size)
+            has_grammar = any(getattr(body, name) for name in body.grammar_fields)
+            exchange = Exchange(models, settings, request_id, size, has_grammar, held)
+            reply = await route.handle(body, exchange)
+        if not isinstance(reply, Stream):
+            return RouteReply(await encode(reply), list(warnings.values()))
+        held.callback(reply.cancel)
+        return RouteReply(Stream(reply.events, held.pop_all().close), list(warnings.values()))
 
 
 def new_request_id() -> str:

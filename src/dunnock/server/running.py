@@ -7,7 +7,7 @@ import os
 import socket
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -25,7 +25,7 @@ from dunnock.server.connection import (
     raise_descriptor_limit,
 )
 from dunnock.server.metrics import Metrics
-from dunnock.server.models import ModelEntry, Models, load_models
+from dunnock.server.models import Models
 from dunnock.server.route import Respond, respond
 from dunnock.server.settings import ServerSettings, is_loopback
 from dunnock.server.workers import is_any_worker_running
@@ -35,14 +35,14 @@ _log = logging.getLogger(__name__)
 _LAST_REPLY_SECONDS = 2  # for the error to reach the requests that outlast the drain
 
 
-def serve(entries: Sequence[ModelEntry], settings: ServerSettings) -> None:
+def serve(load: Callable[[], Models], settings: ServerSettings, backends: Collection[str]) -> None:
     """Be the process's server until SIGTERM or Ctrl-C."""
     with bind(settings) as listener:  # first, so that a port in use is reported before a slow load
-        if any(entry.options.get("backend", "cpu") == "cpu" for entry in entries):
+        if "cpu" in backends:
             from dunnock.backends.cpu.jit.isa import choose
 
             _log.info("using the %s instruction set", choose().name)
-        models = load_models(entries)
+        models = load()
         asyncio.run(_warm_up(models))
         # The engine gives up the GIL many times a step, and waits this long each time to get it
         # back from a thread that is reading a large body.
@@ -89,7 +89,7 @@ class Server(uvicorn.Server):
         names: Sequence[str] = (),
     ) -> None:
         """`forward` and `names` are for models that run in other processes."""
-        self._names = ", ".join(names or [model.name for model in models])
+        self._names = ", ".join(names) or str(models)
         address, port = listener.getsockname()[:2]
         self.url = f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
         self._models, self._listener = models, listener
@@ -125,6 +125,7 @@ class Server(uvicorn.Server):
         protocol_class: Any = self.config.http_protocol_class
         protocol = partial(protocol_class, self.config, self.server_state, app_state={})
         self._accepting = asyncio.create_task(self._connections.accept(self._listener, protocol))
+        self._models.start()
         await super().startup(sockets=[])
         _log.info("serving %s at %s", self._names, self.url)
 

@@ -23,6 +23,7 @@ class ServerSettings:
     drain_seconds: int = 30
     strict: bool = False  # refuse a request in place of warning of it
     stream_tool_calls: bool = False  # in chat, as they are written and not whole
+    allow_pull: bool = False  # clients may download models, and delete them
 
     def __post_init__(self) -> None:
         whole("port", self.port, 0, 65535, InvalidRequest)

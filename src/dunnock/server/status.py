@@ -3,44 +3,55 @@
 import time
 
 from dunnock.errors import SchedulerError
+from dunnock.library.entries import ModelEntry
+from dunnock.pooling.recipe import GENERATE
 from dunnock.server.body import Body, Fields
 from dunnock.server.encoding import Json
-from dunnock.server.models import ServedModel
+from dunnock.server.models import Models, ServedModel
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Exchange, Route
 
 
 async def list_models(body: Fields, exchange: Exchange) -> Json:
     """List the models, each with its `tasks` and `max_model_len`."""
-    return {"object": "list", "data": [_model(model) for model in exchange.models]}
+    models = exchange.models
+    return {
+        "object": "list",
+        "data": [await _model(each, models) for each in await models.offered()],
+    }
 
 
 async def show_model(body: Body, exchange: Exchange) -> Json:
     """Describe one model."""
-    return _model(exchange.models.choose(body.model))
+    return await _model(await exchange.models.find(body.model), exchange.models)
 
 
 async def health(body: Fields, exchange: Exchange) -> Json:
     """Answer 200 while every model's engine runs, and 503 once one has died. Needs no key."""
-    if any(model.llm.failure for model in exchange.models):
+    if not exchange.models.is_healthy:
         raise SchedulerError("an engine has stopped; the server's log says why")
     return {"status": "ok"}
 
 
 async def show_engines(body: Fields, exchange: Exchange) -> Json:
-    """Give each model's last minute, with no text, as the web page draws it. Provisional."""
+    """Give each loaded model's last minute, with no text, as the web page draws it. Provisional."""
     now = time.perf_counter()
     return {"models": [_engine(model, now) for model in exchange.models]}
 
 
-def _model(model: ServedModel) -> Json:
+async def _model(entry: ModelEntry, models: Models) -> Json:
+    if model := models.loaded(entry):
+        created, length, tasks = model.created, model.llm.max_model_len, list(model.tasks)
+    else:
+        about = await models.describe(entry)
+        created, length, tasks = int(about.modified), about.max_model_len, about.tasks
     return {
-        "id": model.name,
+        "id": entry.name,
         "object": "model",
-        "created": model.created,
+        "created": created,
         "owned_by": "dunnock",
-        "max_model_len": model.llm.max_model_len,
-        "tasks": list(model.tasks),
+        "max_model_len": length or None,
+        "tasks": tasks or [GENERATE],
     }
 
 

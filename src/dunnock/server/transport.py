@@ -8,6 +8,7 @@ from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.server.encoding import CHUNK_BYTES, to_json
 from dunnock.server.errors import ApiError, api_error
@@ -16,6 +17,7 @@ from dunnock.server.settings import ServerSettings
 
 RECORD = "dunnock.record"  # the key of a request's `Record` in its ASGI scope
 WARNING_HEADER = "Dunnock-Warning"
+_JSON = "application/json"
 _MAX_WARNING = 3000  # characters: by default, nginx takes 4 KiB for all of a reply's headers
 
 
@@ -36,7 +38,7 @@ async def send_error(error: Exception, scope: Scope, receive: Receive, send: Sen
     record.fault = told.code
     headers = {"Retry-After": "1", **told.headers} if told.status == 429 else told.headers
     body = to_json(record.dialect.error_body(told))
-    await Response(body, told.status, headers, "application/json")(scope, receive, send)
+    await Response(body, told.status, headers, _JSON)(scope, receive, send)
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,10 @@ class RouteApp:
         if int(headers.get("content-length", 0)) > limit:
             raise ApiError(*too_large)
         # A browser lets a page on another site post any other type without a CORS preflight.
-        if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        is_json = headers.get("content-type", "").partition(";")[0].strip().lower() == _JSON
+        if not self.route.dialect.needs_json_type:
+            _check_origin(headers, self.settings, is_json)
+        elif not is_json:
             raise InvalidRequest("send the body with the header Content-Type: application/json")
         body, seconds = bytearray(), self.settings.stall_seconds
         while True:
@@ -96,12 +101,23 @@ class RouteApp:
         headers = {WARNING_HEADER: "; ".join(warnings)[:_MAX_WARNING].strip()} if warnings else {}
         if isinstance(reply, Stream):
             return await _send_stream(reply, headers, scope[RECORD], send)
-        headers |= {"content-length": str(sum(map(len, reply))), "content-type": "application/json"}
+        headers |= {"content-length": str(sum(map(len, reply))), "content-type": _JSON}
         await _start(send, headers)
         for chunk in reply[:-1]:
             await _send_text(send, chunk)
             await asyncio.sleep(0)
         await _send_text(send, reply[-1], is_last=True)
+
+
+def _check_origin(headers: Headers, settings: ServerSettings, is_json: bool) -> None:
+    """A browser names the site behind every post. Programs name none, or an app's own scheme."""
+    origin = headers.get("origin", "").lower()
+    scheme, _, authority = origin.partition("://")
+    is_app = is_json and bool(authority) and scheme not in ("http", "https")
+    is_own = bool(authority) and authority == headers.get("host", "").lower()
+    if origin and not (is_app or is_own or {origin, "*"} & {*settings.cors_origins}):
+        why = f"pages of {shown(origin)} may not call this server; --cors-origin lets them"
+        raise ApiError(403, "invalid_origin", why)
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -28,22 +28,29 @@ class Workers:
     """
 
     def __init__(self) -> None:
-        self._pools: dict[tuple[int, bool], ThreadPoolExecutor] = {}
+        self._pools: dict[object, ThreadPoolExecutor] = {}
         self._awaited: set[asyncio.Future[Any]] = set()
         self._is_closed = False
 
     async def run(self, work: Callable[[], T], body_size: int, has_grammar: bool = False) -> T:
         """Cancelling this drops `work` if it is queued, or stops it at its next `heed_stop`."""
+        size_class = (((body_size - 1) // SMALL_BODY_BYTES).bit_length() + 1) // 2
+        threads = 1 if size_class else _SMALL_BODY_THREADS
+        return await self._run(work, (size_class, has_grammar), threads, size_class > 1)
+
+    async def run_apart(self, work: Callable[[], T], kind: str) -> T:
+        """Like `run`, for work on models' files. Each kind of it has one thread."""
+        return await self._run(work, kind, 1, False)
+
+    async def _run(self, work: Callable[[], T], key: object, threads: int, is_large: bool) -> T:
         if self._is_closed:
             raise SchedulerError(SHUTTING_DOWN)
-        size_class = (((body_size - 1) // SMALL_BODY_BYTES).bit_length() + 1) // 2
-        if (key := (size_class, has_grammar)) not in self._pools:
-            threads = 1 if size_class else _SMALL_BODY_THREADS
+        if key not in self._pools:
             self._pools[key] = ThreadPoolExecutor(threads, _THREAD_NAME)
         # A pool keeps a cancelled call until its turn. Emptying this list frees the body at once.
         wanted = [work]
         future = asyncio.get_running_loop().run_in_executor(
-            self._pools[key], copy_context().run, _run_wanted, wanted, size_class > 1
+            self._pools[key], copy_context().run, _run_wanted, wanted, is_large
         )
         self._awaited.add(future)
         try:

@@ -27,6 +27,12 @@ class Infilling(NamedTuple):
         return [*tokenizer._before * add_special, first, *before, second, *after, third]
 
 
+def can_fill_in(tokenizer: Tokenizer) -> bool:
+    """Unlike `infilling_of`, this does not wait for the tokenizer's tables."""
+    pieces = set(tokenizer._pieces[: tokenizer._rows])
+    return any(map(pieces.issuperset, _MARKERS))
+
+
 def infilling_of(tokenizer: Tokenizer) -> Infilling:
     def known(names: tuple[str, ...]) -> list[int]:
         tokens = map(tokenizer._encoder.token_of, names)

@@ -19,7 +19,7 @@ from dunnock.core.sequences import Limits, Sequences
 from dunnock.core.steps import Bounds
 from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
 from dunnock.formats import gguf_file, quants
-from dunnock.formats.checkpoint import GgufCheckpoint, locate
+from dunnock.formats.checkpoint import GgufCheckpoint, gguf_checkpoint, locate
 from dunnock.models.classifier import Classifier
 from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
@@ -126,7 +126,7 @@ def _open(source: str) -> GgufCheckpoint:
     # Tensors count in the identity that stored files carry only if release 0.1.0 knew their types.
     types = quants.GGUF_KINDS.keys() - {quants.type_id("F8_E4M3")}
     known = all(entry.type_id in types for header in headers for entry in header.entries)
-    return GgufCheckpoint(source, gguf_file.read_tensors(headers) if known else {}, headers)
+    return gguf_checkpoint(source, gguf_file.read_tensors(headers) if known else {}, headers)
 
 
 def _length(checkpoint: GgufCheckpoint, weights: Weights, wanted: int | None) -> int:

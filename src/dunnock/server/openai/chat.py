@@ -11,6 +11,7 @@ from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
+from dunnock.server.answers import Effort
 from dunnock.server.body import optional, put
 from dunnock.server.encoding import Json, to_json
 from dunnock.server.openai import generating, shaping
@@ -38,7 +39,7 @@ class ChatRequest(shaping.TurnFields, GenerationRequest):
     max_completion_tokens: int | None = optional("Wins over `max_tokens`.", ge=0)
     logprobs: bool | None = optional("Score each token of the answer.")
     top_logprobs: TopCount | None = optional("Rivals a token. Needs `logprobs`.")
-    reasoning_effort: shaping.Effort | None = optional(
+    reasoning_effort: Effort | None = optional(
         "`none` turns reasoning off, and any other turns it on. gpt-oss also takes the level."
     )
     add_generation_prompt: bool | None = optional("Open the assistant's turn. True by default.")
@@ -87,7 +88,7 @@ class ChatRequest(shaping.TurnFields, GenerationRequest):
 
 async def chat(body: ChatRequest, exchange: Exchange) -> Json | Stream:
     """Write the next turn of a conversation, as OpenAI's route does."""
-    model = exchange.models.choose(body.model, GENERATE)
+    model = await exchange.model(body.model, GENERATE)
     tokenizer = model.llm.tokenizer
     names = body.own_names | {"prompt": "messages"}
     if body.max_completion_tokens is not None:

@@ -56,7 +56,7 @@ class _Prompt:
 
 async def completions(body: CompletionRequest, exchange: Exchange) -> Json | Stream:
     """Continue one prompt or several, as OpenAI's route does."""
-    model = exchange.models.choose(body.model, GENERATE)
+    model = await exchange.model(body.model, GENERATE)
     with generating.naming(body.own_names):
         prompts, prepared = await exchange.compute(_prepare, body, model.llm)
     choices, params = _TextChoices(body, model.llm.tokenizer, prompts), prepared[0].params

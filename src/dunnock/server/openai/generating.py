@@ -10,7 +10,7 @@ from pydantic import Field, SkipValidation
 from dunnock.engine.request import Request
 from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
-from dunnock.errors import ContextLengthExceeded, InvalidRequest, SchedulerError
+from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.sampling.params import (
     CONSTRAINTS,
@@ -19,15 +19,14 @@ from dunnock.sampling.params import (
     MAX_STOPS,
     SamplingParams,
 )
+from dunnock.server.answers import MAX_TOP_LOGPROBS, finished
 from dunnock.server.body import Body, Fields, optional, put
 from dunnock.server.encoding import Json, encode, to_json
-from dunnock.server.errors import SHUTTING_DOWN
 from dunnock.server.openai.dialect import DONE, event
 from dunnock.server.openai.shaping import schema_of
 from dunnock.text.chat.reply import ReplyFormat
 from dunnock.text.tokenizer.tokenizer import Tokenizer, special_tokens
 
-MAX_TOP_LOGPROBS = 20
 MAX_ECHOED = 1_000_000
 
 TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
@@ -222,10 +221,3 @@ async def chunks(
         totals = usage([ended[index] for index in sorted(ended)], body.n or 1)
         yield event(head | {"choices": [], "usage": totals})
     yield DONE
-
-
-def finished(completion: Completion) -> Completion:
-    # A client that cancels no longer reads, so only a shutdown can have cancelled this.
-    if completion.finish_reason == "cancelled":
-        raise SchedulerError(SHUTTING_DOWN)
-    return completion

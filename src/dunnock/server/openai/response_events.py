@@ -8,8 +8,8 @@ from itertools import count
 
 from dunnock.engine.results import Completion, Delta
 from dunnock.errors import DunnockError
+from dunnock.server.answers import finished
 from dunnock.server.encoding import Json, to_json
-from dunnock.server.openai.generating import finished
 from dunnock.server.openai.response_tools import Origin
 from dunnock.text.tools.calls import CallPart
 

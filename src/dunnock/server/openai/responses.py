@@ -11,6 +11,7 @@ from dunnock.engine.stream import ResultStream
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
+from dunnock.server.answers import Effort
 from dunnock.server.body import Fields, optional
 from dunnock.server.encoding import Json, to_json
 from dunnock.server.openai import shaping
@@ -43,7 +44,7 @@ class TextOptions(Fields):
 
 
 class ReasoningOptions(Fields):
-    effort: shaping.Effort | None = None
+    effort: Effort | None = None
 
     neutral: ClassVar = {"summary": ("auto", "none"), "context": ("auto",)}
 
@@ -94,7 +95,7 @@ class _Turn(NamedTuple):
 
 async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
     """Answer as OpenAI's Responses API does. Recent responses are kept in memory."""
-    model, recent = exchange.models.choose(body.model, GENERATE), exchange.models.recent
+    model, recent = await exchange.model(body.model, GENERATE), exchange.models.recent
     with naming(_NAMES, truncating="truncation to auto"):
         turn = await exchange.compute(_prepare, body, model.llm, recent)
     head: Json = {"id": f"resp_{exchange.id}", "object": "response", "created_at": int(time.time())}

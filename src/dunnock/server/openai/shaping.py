@@ -1,15 +1,15 @@
 """The fields for tools, reasoning and structured output, which several routes share."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import SkipValidation, WithJsonSchema
 
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
+from dunnock.server.answers import Effort, with_effort
 from dunnock.server.body import Fields, optional
 from dunnock.server.encoding import Json
-from dunnock.text.chat.dialect import dialect_of
 from dunnock.warning import warn
 
 _TOOL = {
@@ -18,7 +18,6 @@ _TOOL = {
 }
 # `read_tools` and `read_choice` check them.
 Tools = SkipValidation[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]] | None]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 _FORMAT_KEYS = {"type", "name", "description", "schema", "strict"}
 _SCHEMA_KEYS = {"type", "properties", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"}
@@ -62,20 +61,7 @@ class TurnFields(Fields):
     chat_template_kwargs: Json | None = optional("Variables for the model's own chat template.")
 
     def turn_options(self, llm: AsyncLLM, effort: Effort | None, param: str) -> Json:
-        """For `chat_request`. Any effort but `none` turns reasoning on. Only harmony has levels."""
+        """For `chat_request`."""
         options = {name: getattr(self, name) for name in TurnFields.model_fields}
-        if effort is None:
-            return options
-        thinks, source = effort != "none", llm.model.chat_template.source(has_tools=False)
-        dialect = dialect_of(source)
-        if thinks and not (dialect.thinking or dialect.is_harmony):
-            warn(f"this model does not reason, so {param} has no effect", param)
-            return options
-        variables = self.chat_template_kwargs or {}
-        if variables.get("enable_thinking", thinks) != thinks:
-            raise InvalidRequest(f"{param} and enable_thinking disagree", param=param)
-        if dialect.is_harmony:
-            variables = {"reasoning_effort": effort} | variables
-            if variables["reasoning_effort"] != effort:
-                warn(f"reasoning_effort in chat_template_kwargs wins over {param}", param)
-        return options | {"chat_template_kwargs": variables | {"enable_thinking": thinks}}
+        variables = with_effort(self.chat_template_kwargs, llm, effort, param)
+        return options | {"chat_template_kwargs": variables}

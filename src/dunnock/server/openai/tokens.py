@@ -54,17 +54,17 @@ class DetokenizeRequest(Body):
 
 async def tokenize(body: TokenizeRequest, exchange: Exchange) -> Json:
     """Give the `tokens` of a prompt or conversation, their `count`, and `max_model_len`."""
-    return await exchange.compute(_tokenize, body, exchange.models.choose(body.model).llm)
+    return await exchange.compute(_tokenize, body, (await exchange.model(body.model)).llm)
 
 
 async def detokenize(body: DetokenizeRequest, exchange: Exchange) -> Json:
     """Give the text of token ids as `prompt` and as `content`, special tokens included."""
-    return await exchange.compute(_detokenize, body, exchange.models.choose(body.model).llm)
+    return await exchange.compute(_detokenize, body, (await exchange.model(body.model)).llm)
 
 
 async def tokenizer_info(body: Fields, exchange: Exchange) -> Json:
     """Give the first language model's `chat_template`, and its special tokens by role."""
-    template = exchange.models.choose(None, GENERATE).llm.model.chat_template
+    template = (await exchange.model(None, GENERATE)).llm.model.chat_template
     return {"eos_token": None, **template.roles, "chat_template": template.source(has_tools=False)}
 
 

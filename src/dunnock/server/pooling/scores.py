@@ -72,7 +72,7 @@ class RerankRequest(ComparingFields):
 
 async def score(body: ScoreRequest, exchange: Exchange) -> Json:
     """Give a `score` for each pair: a cross-encoder's own, or the cosine of two embeddings."""
-    model = exchange.models.choose(body.model, "score", pooling=True)
+    model = await exchange.model(body.model, "score", pooling=True)
     queries = listed(body.text_1, "text_1")
     texts = listed(body.text_2, "text_2")
     options = body.comparing(model)
@@ -93,7 +93,7 @@ async def rerank_as_cohere(body: RerankRequest, exchange: Exchange) -> JsonReply
 
 
 async def _rerank(body: RerankRequest, exchange: Exchange, *, is_usually_raw: bool) -> JsonReply:
-    model = exchange.models.choose(body.model, "score", pooling=True)
+    model = await exchange.model(body.model, "score", pooling=True)
     documents: Any = body.documents
     if isinstance(documents, list):
         listed(documents, "documents")  # first, as it bounds their number

@@ -98,7 +98,7 @@ class EmbedRequest(PoolingFields):
 
 async def embeddings(body: EmbeddingRequest, exchange: Exchange) -> Json:
     """Give an `embedding` for each input."""
-    model, planned = _embedding(body, body.input, "input", exchange)
+    model, planned = await _embedding(body, body.input, "input", exchange)
 
     def entry(vector: Floats) -> Json:
         return {"object": "embedding", "embedding": body.encoded(vector)}
@@ -108,14 +108,14 @@ async def embeddings(body: EmbeddingRequest, exchange: Exchange) -> Json:
 
 async def embed(body: EmbedRequest, exchange: Exchange) -> JsonReply:
     """Give a list of vectors, as text-embeddings-inference does."""
-    model, planned = _embedding(body, body.inputs, "inputs", exchange)
+    model, planned = await _embedding(body, body.inputs, "inputs", exchange)
     vectors, _ = await computed(body, exchange, model, planned)
     return iter(vectors)
 
 
 async def pooling(body: PoolingRequest, exchange: Exchange) -> Json:
     """Give each input's `data` for any pooling task, such as a vector or a score for each token."""
-    model = exchange.models.choose(body.model, body.task, pooling=True)
+    model = await exchange.model(body.model, body.task, pooling=True)
     task, pooler = body.task or work.usual_task(model.llm.pooler), model.llm.pooler
     planned = work.encode(pooler, listed(body.input, "input"), task, **body.options(model, task))
 
@@ -127,7 +127,7 @@ async def pooling(body: PoolingRequest, exchange: Exchange) -> Json:
 
 async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
     """Give each input's likeliest `label`, and the `probs` of all `num_classes`."""
-    model = exchange.models.choose(body.model, "classify")
+    model = await exchange.model(body.model, "classify")
     texts = listed(body.input, "input")
     planned = work.classify(model.llm.pooler, texts, **body.options(model, "classify"))
 
@@ -137,10 +137,10 @@ async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
     return await listing(body, exchange, model, planned, entry)
 
 
-def _embedding(
+async def _embedding(
     body: PoolingFields, given: object, param: str, exchange: Exchange
 ) -> tuple[ServedModel, PoolingWork[list[Floats]]]:
-    model, texts = exchange.models.choose(body.model, "embed"), listed(given, param)
+    model, texts = await exchange.model(body.model, "embed"), listed(given, param)
     warn_if_only_a_language_model(model)
     if lists := [text for text in texts if isinstance(text, list)]:
         before, after = read_frame(model.llm.tokenizer, 1).parts

@@ -9,7 +9,7 @@ const ENDS = ["completed", "failed"];
 const byId = (id) => document.getElementById(id);
 const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
 
-// `onModels` is called at the start, and again if a restarted server has other models.
+// `onModels` is called at the start, and again whenever other models are loaded.
 export async function watchEngine(onModels) {
   const problem = document.querySelector("#engine .error");
   let paused = false;

@@ -33,7 +33,9 @@ async function listModels() {
     const able = models.filter((model) => model.tasks.includes(task));
     able.sort((a, b) => a.tasks.indexOf(task) - b.tasks.indexOf(task)); // its specialists first
     const options = able.map(({ id }) => Object.assign(element("option", "", id), { value: id }));
-    panel.querySelector("select").replaceChildren(...options);
+    const chooser = panel.querySelector("select");
+    for (const option of options) option.selected = option.value === chooser.value;
+    chooser.replaceChildren(...options);
     panel.querySelector("form").hidden = able.length === 0;
     panel.querySelector(".missing").hidden = able.length > 0;
   }

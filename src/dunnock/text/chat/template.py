@@ -11,11 +11,12 @@ import secrets
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import chain, islice, pairwise, zip_longest
+from itertools import chain, islice, pairwise, takewhile, zip_longest
 from typing import TYPE_CHECKING, Any
 
 from dunnock.errors import BadModel, InvalidRequest
-from dunnock.formats.checkpoint import Checkpoint
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
+from dunnock.formats.gguf_header import TEMPLATE
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.chat.harmony_prompt import for_harmony, render_harmony
 from dunnock.text.chat.messages import read_messages
@@ -32,6 +33,10 @@ if TYPE_CHECKING:
 Messages = Sequence[Mapping[str, Any]]
 
 _RESERVED = ("messages", "tools", "add_generation_prompt", "raise_exception", "strftime_now")
+_UNKNOWN_FORMAT = (
+    "{{ raise_exception('this GGUF has no chat template, and its format cannot be told from what "
+    "Ollama keeps; give one as chat_template in the config file, or send a raw prompt') }}"
+)
 _SAMPLE_TOOL = {"type": "function", "function": {"name": "f", "description": "", "parameters": {}}}
 
 
@@ -41,8 +46,15 @@ class ChatTemplate:
     `stop` has the strings that end a turn where the vocabulary has no token for that.
     """
 
-    def __init__(self, tokenizer: Tokenizer, model_name: str) -> None:
-        self.tokenizer = tokenizer
+    def __init__(
+        self, tokenizer: Tokenizer, model_name: str, source: str = "", opening: Messages = ()
+    ) -> None:
+        """`source` takes the place of the tokenizer's templates. `opening` starts each
+        conversation, though a system message there yields to the conversation's own.
+        """
+        self.tokenizer, self.opening = tokenizer, opening
+        self._own_source = source
+        self._templates = {"default": source} if source else tokenizer._templates
         self.roles = tokenizer._roles  # "eos_token" and the like
         self._model_name = model_name
         self._compiled: dict[str, Template] = {}
@@ -53,11 +65,18 @@ class ChatTemplate:
         self._initials = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
         unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
         self._tags = [piece for piece in unflagged if piece and piece in MARKERS]
-        is_chatml = tokenizer._templates["default"] == CHATML
+        is_chatml = self._templates["default"] == CHATML
         self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
 
+    def changed(self, source: str | None, system: str | None) -> "ChatTemplate":
+        """A copy with another template or system message. None keeps the present one."""
+        opening = self.opening
+        if system is not None:
+            opening = _opening(system, [each for each in opening if each.get("role") != "system"])
+        return ChatTemplate(self.tokenizer, self._model_name, source or self._own_source, opening)
+
     def source(self, *, has_tools: bool) -> str:
-        templates = self.tokenizer._templates
+        templates = self._templates
         # If we cannot parse the calls of its format, tools go into the messages instead.
         is_usable = has_tools and dialect_of(templates.get("tool_use", "")).takes_tools
         return templates["tool_use" if is_usable else "default"]
@@ -147,6 +166,8 @@ class ChatTemplate:
         source = self.source(has_tools=bool(tools))
         given["tools"] = tools or None
         dialect, conversation = dialect_of(source), read_messages(messages, source)
+        if self.opening:
+            conversation = _opened(read_messages(self.opening, source), conversation)
         if dialect.switch and "enable_thinking" in given:
             given.setdefault(dialect.switch, given["enable_thinking"])
         if dialect.calls.short_ids:
@@ -248,6 +269,16 @@ class ChatTemplate:
         return ids
 
 
+def _opening(system: str, messages: Messages) -> Messages:
+    return [{"role": "system", "content": system}, *messages] if system else messages
+
+
+def _opened(opening: list[Json], conversation: list[Json]) -> list[Json]:
+    own = list(takewhile(lambda each: each["role"] in ("system", "developer"), conversation))
+    opening = [each for each in opening if not (own and each["role"] == "system")]
+    return own + opening + conversation[len(own) :]
+
+
 def _mark_end(message: Json, is_harmony: bool) -> str:
     """Put a random mark after a message's text, or harmony's unfinished reasoning. Return it."""
     if message.get("tool_calls"):
@@ -279,4 +310,8 @@ def _new_wedge() -> str:
 
 def read_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
     """The chat template of the checkpoint that `tokenizer` was read from."""
-    return ChatTemplate(tokenizer, checkpoint.name)
+    if not (isinstance(checkpoint, GgufCheckpoint) and (ollama := checkpoint.ollama)):
+        return ChatTemplate(tokenizer, checkpoint.name)
+    source = "" if checkpoint.metadata.get(TEMPLATE) else _UNKNOWN_FORMAT
+    opening = _opening(ollama.system, ollama.messages)
+    return ChatTemplate(tokenizer, checkpoint.name, source, opening)

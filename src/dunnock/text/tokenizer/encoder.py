@@ -3,7 +3,7 @@
 import json
 import secrets
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import tokenizers
@@ -30,20 +30,28 @@ class Encoder:
         if isinstance(table := spec["model"]["vocab"], dict):
             # Left to choose its id, the library counts the table, which may have gaps.
             document["model"] = spec["model"] | {"vocab": table | {self._anchor: count}}
-        text = json.dumps(document, ensure_ascii=False, check_circular=False)
+        self._document = document
         self._builder = ThreadPoolExecutor(1, "dunnock-tokenizer")
-        self._built = self._builder.submit(_build, text)
+        self._building: Future[dict[bool, Any]] | None = None
+
+    def start(self) -> "Future[dict[bool, Any]]":
+        """Begin to build the tables, unless that has begun. Threads share it only after this."""
+        if self._building is None:
+            text = json.dumps(self._document, ensure_ascii=False, check_circular=False)
+            self._building, self._document = self._builder.submit(_build, text), {}
+        return self._building
 
     def wait(self) -> None:
         """Wait until the tables are built, and raise any error from building them."""
+        building = self.start()
         self._builder.shutdown()
-        self._built.result()
+        building.result()
 
     def encode_batch(
         self, inputs: Sequence[str | tuple[str, str]], add_special: bool, parse_special: bool
     ) -> list[Any]:
         """One encoding, with `ids` and `type_ids`, for each text or pair of texts."""
-        library = self._built.result()[parse_special]
+        library = self.start().result()[parse_special]
         try:
             if _COMPILES:
                 return list(
@@ -75,7 +83,7 @@ class Encoder:
 
     def token_of(self, piece: str) -> int | None:
         """The id of the token that is spelled so, if there is one."""
-        token: int | None = self._built.result()[True].token_to_id(piece)
+        token: int | None = self.start().result()[True].token_to_id(piece)
         return token
 
 

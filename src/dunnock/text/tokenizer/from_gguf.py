@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from dunnock.errors import BadModel, UnsupportedModel
+from dunnock.formats.gguf_header import TEMPLATE
 from dunnock.text.tokenizer import specs
 from dunnock.text.tokenizer.splitters import SPLITTERS
 from dunnock.text.tokenizer.token_types import END_KEYS, TokenType, end_texts, repaired
 from dunnock.text.tokenizer.vocabulary import STAGES, Json, Vocabulary, added_token
 
 PREFIX = "tokenizer.ggml."
-TEMPLATE = "tokenizer.chat_template"
 # Our own key, for what the standard ones cannot say. Another layout would need another name.
 DETAILS = "tokenizer.dunnock.details_v1"
 

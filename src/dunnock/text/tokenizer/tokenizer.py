@@ -177,10 +177,16 @@ def read_tokenizer(
 ) -> Tokenizer:
     """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text.
 
-    Without `wait`, it is built in the background: do other work, then call `finish_tokenizer`.
+    Without `wait`, its tables are not built yet: call `start_tokenizer`, do other work, and then
+    call `finish_tokenizer`.
     """
     with reading_vocabulary(checkpoint) as vocabulary:
         return Tokenizer(vocabulary, size, wait=wait)
+
+
+def start_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    with _faults_of(checkpoint):
+        tokenizer._encoder.start()
 
 
 def finish_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:

@@ -1,53 +1,69 @@
-"""Which models to serve, from the command line and a TOML file with a table for each."""
+"""Models as the command line and the config file name them. The file has a table for each."""
 
-import inspect
 import os
 import tomllib
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import platformdirs
+
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
-from dunnock.llm.asynchronous import AsyncLLM
-from dunnock.server.models import ModelEntry
+from dunnock.library.entries import LLM_DEFAULTS, SAMPLING_KEYS, TEXT_KEYS, ModelEntry
+from dunnock.library.finding import matching
+
+Tables = Mapping[str, Mapping[str, Any]]
 
 MAX_CONFIG_BYTES = 2**20
-_KEYS = ("source", "truncate", *list(inspect.signature(AsyncLLM).parameters)[1:])
+_KEYS = ("source", *TEXT_KEYS, *SAMPLING_KEYS, "truncate", *LLM_DEFAULTS)
+_VARIABLE = "DUNNOCK_CONFIG"
+
+
+def config_tables(path: Path | None) -> Tables:
+    """The tables of that file, or else of the user's own, if there is one."""
+    if path := path or (Path(os.environ[_VARIABLE]) if os.environ.get(_VARIABLE) else None):
+        return _read_tables(path)
+    usual = platformdirs.user_config_path("dunnock", appauthor=False) / "models.toml"
+    return _read_tables(usual) if os.path.exists(usual) else {}  # noqa: PTH110 (it never raises)
+
+
+def named_entry(name: str, tables: Tables) -> ModelEntry:
+    """A model source or a table's name, with the options of its table."""
+    table = dict(tables.get(matching(name, tables) or "", {}))
+    return ModelEntry(name, table.pop("source", name), table)
 
 
 def model_entries(
-    arguments: Sequence[str], flags: Mapping[str, Any], config: Path | None = None
+    arguments: Sequence[str], flags: Mapping[str, Any], tables: Tables, *, all_tables: bool
 ) -> list[ModelEntry]:
-    """The models in order. `flags` are options for all of them, and a model's table wins."""
+    """The models to load at the start, in order: the arguments, and perhaps every other table.
+
+    `flags` are options for all of them, and a model's table wins.
+    """
     entries: dict[str, ModelEntry] = {}
-    own: defaultdict[str, set[str]] = defaultdict(set)  # the options in each model's table
     for argument in arguments:
         name, source = _name_and_source(argument)
         if name in entries:
             raise InvalidRequest(f"two models are named {name}; tell them apart with NAME=SOURCE")
-        entries[name] = ModelEntry(name, source, flags)
-    for name, table in ({} if config is None else _read_tables(config)).items():
-        source = table.pop("source", None)
-        if name in entries and source not in (None, entries[name].source):
-            raise InvalidRequest(f"{config} and the command line give {name} different sources")
-        if name not in entries and source is None and arguments:
+        entry = named_entry(source, tables) if not all_tables else ModelEntry(name, source)
+        table = dict(tables.get(name, {}))
+        if (own := table.pop("source", entry.source)) != entry.source and name != source:
+            raise InvalidRequest(f"the config and the command line give {name} different sources")
+        entries[name] = ModelEntry(name, own, {**entry.options, **table})
+    for name in [name for name in tables if name not in entries] if all_tables else ():
+        if arguments and "source" not in tables[name]:
             raise InvalidRequest(
-                f"{config}: [{name}] has no source, and the command line names only "
+                f"the config's [{name}] has no source, and the command line names only "
                 + ", ".join(entries)
             )
-        entry = entries.get(name) or ModelEntry(name, source or name)
-        entries[name] = replace(entry, options={**flags, **table})
-        own[name].update(table)
-    if not entries:
-        raise InvalidRequest("name a model to serve, on the command line or in a --config file")
-    if len(entries) > 1:
-        return [
-            replace(each, shared=frozenset(flags) - own[name]) for name, each in entries.items()
-        ]
-    return list(entries.values())
+        entries[name] = named_entry(name, tables)
+    shared = frozenset(flags if len(entries) > 1 else ())
+    return [
+        replace(entry, options={**flags, **entry.options}, shared=shared - entry.options.keys())
+        for entry in entries.values()
+    ]
 
 
 def _name_and_source(argument: str) -> tuple[str, str]:

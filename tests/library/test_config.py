@@ -1,9 +1,22 @@
+import json
+
 import pytest
 
+from dunnock import LLM, SamplingParams
 from dunnock.errors import InvalidRequest
-from dunnock.server.config import model_entries
-from dunnock.server.models import ModelEntry, load_models
+from dunnock.library import config as configs
+from dunnock.library.entries import ModelEntry
+from dunnock.server.models import load_models
+from tests.cli.commands import typed
+from tests.contexts import tiny_folder
 from tests.tiny import tiny_model
+
+
+def model_entries(arguments, flags, path=None):
+    """As `dunnock serve` reads them, with no --on-demand."""
+    return configs.model_entries(
+        arguments, flags, configs.config_tables(path), all_tables=bool(path)
+    )
 
 
 @pytest.fixture
@@ -41,7 +54,6 @@ def test_a_table_wins_over_the_flags_and_may_add_a_model(config):
 @pytest.mark.parametrize(
     ("arguments", "text", "cause"),
     [
-        ([], "", "name a model"),
         (["a=x", "a=y"], "", "two models are named a"),
         (["a="], "", "NAME=SOURCE"),
         (["a=x"], "[b]\nthreads = 1", r"\[b\] has no source"),
@@ -61,8 +73,8 @@ def test_a_mistake_is_named(config, arguments, text, cause):
         model_entries(arguments, {}, config(text))
 
 
-def test_a_bad_value_names_its_model(config, folder):
-    entries = model_entries([f"tiny={folder}"], {}, config('[tiny]\nmax_model_len = "64"'))
+def test_a_bad_value_names_its_model(config):
+    entries = model_entries(["tiny=x"], {}, config('[tiny]\nmax_model_len = "64"'))
     with pytest.raises(InvalidRequest, match="tiny: max_model_len must be a whole number"):
         load_models(entries)
 
@@ -82,3 +94,48 @@ def test_flags_for_all_models_do_not_stop_an_encoder(config, tmp_path, caplog):
     ):
         with pytest.raises(InvalidRequest, match="encoder: max_model_len is 2048"):
             load_models(entries)
+
+
+def ran(*words):
+    result = typed("run", *words, "Hello", "--json")
+    assert result.code == 0, result.err
+    return json.loads(result.out)
+
+
+def test_a_table_gives_run_a_name_a_system_prompt_and_defaults(config, monkeypatch):
+    table = f"[Poet]\nsource = '{tiny_folder()}'\nbackend = 'reference'\nsystem = 'Rhyme.'\n"
+    path = config(table + "temperature = 1.5\nseed = 3\nmax_tokens = 7\nmax_model_len = 99")
+    with LLM(tiny_folder(), backend="reference") as llm:
+
+        def expected(system, **params):
+            messages = [{"role": "system", "content": system}, {"role": "user", "content": "Hello"}]
+            answer = llm.chat(messages, SamplingParams(**{"seed": 3, "max_tokens": 7} | params))
+            return {"prompt_token_ids": answer.prompt_token_ids, "text": answer.text}.items()
+
+        assert ran("poet", "--config", path).items() >= expected("Rhyme.", temperature=1.5)
+        monkeypatch.setenv("DUNNOCK_CONFIG", str(path))
+        flags = "--system", "Shout.", "--temperature", 0, "--max-tokens", 3
+        assert ran("Poet", *flags).items() >= expected("Shout.", temperature=0, max_tokens=3)
+        chat = typed("chat", "poet", stdin=b"Hello\n")
+        assert (chat.out, chat.err) == (
+            dict(expected("Rhyme.", temperature=1.5))["text"] + "\n",
+            "",
+        )
+
+
+def test_the_users_own_file_gives_serve_names_but_no_further_models(config):
+    tables = configs.config_tables(config("[a]\nsource = 'x'\nseed = 1\n[b]\nsource = 'y'"))
+    assert configs.model_entries(["a", "c=a"], {}, tables, all_tables=False) == [
+        ModelEntry("a", "x", {"seed": 1}),
+        ModelEntry("c", "x", {"seed": 1}),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [("temperature = -1", "temperature must be"), ("system = 1", "system must be text")],
+)
+def test_a_bad_default_is_refused_before_the_model_is_looked_for(config, line, cause):
+    path = config(f"[a]\nsource = 'nowhere'\n{line}")
+    for command in (("run", "a", "Hi"), ("serve", "--on-demand", "--port=0"), ("list",)):
+        assert f"a: {cause}" in typed(*command, "--config", path).err

@@ -1,0 +1,34 @@
+"""`dunnock rm`"""
+
+import sys
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dunnock.cli.console import notice, piped_lines
+from dunnock.errors import InvalidRequest
+
+
+def rm(
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="As `dunnock list` names it.")],
+    yes: Annotated[bool, Option("--yes", "-y", help="Do not ask first.")] = False,
+) -> None:
+    """Remove models from the Hugging Face cache, which other programs share."""
+    from rich.filesize import decimal
+
+    from dunnock.library.removing import plan_removal
+
+    planned = {each.name: each.size for each in map(plan_removal, models)}
+    if not yes:
+        listed = ", ".join(f"{name} ({decimal(size)})" for name, size in planned.items())
+        print(
+            f"Remove {listed} from the Hugging Face cache? [y/N] ",
+            end="",
+            file=sys.stderr,
+            flush=True,
+        )
+        if next(piped_lines(), "").strip().lower() not in ("y", "yes"):
+            raise InvalidRequest("nothing was removed; answer y, or give --yes")
+    for name in sorted(planned, reverse=True):  # a repository after its files
+        (removal := plan_removal(name)).execute()
+        notice(f"removed {removal.name}, which frees {decimal(removal.size)}")

@@ -1,0 +1,1 @@
+"""The models on this machine: finding, naming, describing and removing them."""

@@ -1,0 +1,116 @@
+"""From Anthropic's content blocks and tools to a chat's messages and functions."""
+
+import re
+from collections.abc import Iterator
+
+from dunnock.checks import shown
+from dunnock.errors import InvalidRequest
+from dunnock.server.encoding import Json
+from dunnock.warning import warn
+
+# Coding agents start the system prompt with this. It differs in each request, so it would leave
+# nothing for the prefix cache to find.
+_BILLING_LINE = re.compile(r"^x-anthropic-billing-header:.*\n*", re.MULTILINE)
+_TOOL_KEYS = {
+    "name": "name",
+    "description": "description",
+    "input_schema": "parameters",
+    "strict": "strict",
+}
+
+
+def as_messages(system: object, given: object) -> list[Json]:
+    """A system message among the others stays where it is, which keeps the prefix the same."""
+    if not isinstance(given, list) or not given or not all(type(each) is dict for each in given):
+        raise InvalidRequest("messages must be a list of objects, and not empty", param="messages")
+    parts = (_BILLING_LINE.sub("", text) for text in _texts(system or "", "system"))
+    instructions = "\n\n".join(filter(None, parts))
+    messages = [{"role": "system", "content": instructions}] if instructions else []
+    names: dict[str, object] = {}  # of the tools that were called, by the call's id
+    for index, message in enumerate(given):
+        where, role = f"messages[{index}]", message.get("role")
+        blocks = _blocks(message.get("content"), f"{where}.content")
+        if role == "assistant":
+            messages.append(_answer(blocks, where))
+            names |= {
+                str(b.get("id")): b.get("name") for b in blocks if b.get("type") == "tool_use"
+            }
+            continue
+        results = [block for block in blocks if block.get("type") == "tool_result"]
+        messages += (_result(block, names, where) for block in results)
+        text = _joined([block for block in blocks if block.get("type") != "tool_result"], where)
+        if text or not results:
+            messages.append({"role": role, "content": text})
+    return messages
+
+
+def as_functions(tools: object) -> list[Json]:
+    """A tool of another type than `custom` passes as it is, to be left out with a warning."""
+    if not isinstance(tools, list) or not all(type(tool) is dict for tool in tools):
+        raise InvalidRequest("tools must be a list of objects", param="tools")
+    return [
+        {_TOOL_KEYS[key]: value for key, value in tool.items() if key in _TOOL_KEYS}
+        if tool.get("type") in (None, "custom")
+        else tool
+        for tool in tools
+    ]
+
+
+def _answer(blocks: list[Json], where: str) -> Json:
+    message: Json = {"role": "assistant"}
+    thoughts, others = [], []
+    for block in blocks:
+        if block.get("type") == "tool_use":
+            function = {"name": block.get("name"), "arguments": block.get("input")}
+            call = {"id": block.get("id"), "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(call)
+        elif block.get("type") == "thinking":
+            thoughts.append(str(block.get("thinking") or ""))
+        elif block.get("type") != "redacted_thinking":
+            others.append(block)
+    if any(thoughts):
+        message["reasoning_content"] = "\n".join(thoughts)
+    return message | {"content": _joined(others, where)}
+
+
+def _result(block: Json, names: dict[str, object], where: str) -> Json:
+    text, call = _joined(block.get("content") or "", where), block.get("tool_use_id")
+    content = f"Error: {text}" if block.get("is_error") else text
+    name = {"name": names[str(call)]} if str(call) in names else {}
+    return {"role": "tool", "tool_call_id": call, "content": content, **name}
+
+
+def _blocks(content: object, where: str) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list) or not all(type(each) in (dict, str) for each in content):
+        raise InvalidRequest(f"{where} must be text or a list of blocks", param="messages")
+    return [{"type": "text", "text": each} if type(each) is str else each for each in content]
+
+
+def _joined(content: object, where: str) -> str:
+    return "\n\n".join(filter(None, _texts(content, where)))
+
+
+def _texts(content: object, where: str) -> Iterator[str]:
+    for block in _blocks(content, where):
+        heading = (block.get(key) for key in ("title", "context"))
+        match block:
+            case {"type": "text", "text": str(text)}:
+                yield text
+            case (
+                {"type": "document", "source": {"type": "text", "data": inner}}
+                | {"type": "document", "source": {"type": "content", "content": inner}}
+                | {"type": "search_result", "content": inner}
+            ):
+                yield "\n".join([*map(str, filter(None, heading)), *_texts(inner, where)])
+            case {"type": "tool_reference", "tool_name": str(name)}:
+                yield f"The tool {name} is available."
+            case {"type": "image" | "document" as kind}:
+                why = f"{where} has a block of type {kind}, and dunnock reads only text"
+                raise InvalidRequest(f"{why}: send its text, or leave it out", param="messages")
+            case {"type": str(kind)} if kind != "text":
+                warn(f"blocks of type {kind:.64} are left out", "messages")
+            case _:
+                why = f"{where} has {shown(block)} in place of a block with a type and text"
+                raise InvalidRequest(why, param="messages")

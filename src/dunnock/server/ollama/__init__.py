@@ -1,0 +1,1 @@
+"""Ollama's dialect: its fields, framing and errors."""

@@ -1,0 +1,90 @@
+"""From Ollama's messages to a chat's, and dropping the oldest of them as Ollama does."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import accumulate, pairwise
+
+from dunnock.errors import InvalidRequest
+from dunnock.server.encoding import Json
+from dunnock.stopping import heed_stop
+from dunnock.text.chat.messages import MAX_MESSAGES
+from dunnock.warning import warn
+
+NO_IMAGES = "dunnock reads only text, so leave them out"
+_KEPT_KEYS = ("role", "content", "thinking", "tool_calls", "tool_call_id")
+
+
+def as_messages(given: object) -> list[Json]:
+    """A tool's result may have neither an id nor a name. It then answers the next open call."""
+    if not isinstance(given, list) or not all(type(each) is dict for each in given):
+        raise InvalidRequest("messages must be a list of objects", param="messages")
+    messages: list[Json] = []
+    unanswered: list[Json] = []
+    for index, own in enumerate(given[: MAX_MESSAGES + 1]):  # the template refuses so many
+        own = {key.lower(): value for key, value in own.items() if value}
+        if "images" in own:
+            raise InvalidRequest(f"messages[{index}] has images; {NO_IMAGES}", param="messages")
+        message: Json = {"content": ""} | {key: own[key] for key in _KEPT_KEYS if key in own}
+        message["role"] = str(own.get("role")).lower()
+        if isinstance(calls := own.get("tool_calls"), list):
+            message["tool_calls"] = [
+                _call(call, f"call_{index}_{i}") for i, call in enumerate(calls)
+            ]
+            unanswered = message["tool_calls"][:128]
+        elif message["role"] == "tool":
+            message |= _origin(own, unanswered)
+        messages.append(message)
+    return messages
+
+
+def _call(call: object, spare_id: str) -> Json:
+    match call:
+        case {"function": {"name": str(name), **others}, **beside}:
+            function = {"name": name, "arguments": others.get("arguments")}
+            return {"id": beside.get("id") or spare_id, "type": "function", "function": function}
+    raise InvalidRequest("each of tool_calls needs a function with a name", param="messages")
+
+
+def _origin(result: Json, unanswered: list[Json]) -> Json:
+    """The id and name of the call that a result answers, which leaves `unanswered`."""
+    name = result.get("tool_name", result.get("name"))
+
+    def distance(call: Json) -> tuple[bool, bool]:
+        return call["id"] != result.get("tool_call_id"), call["function"]["name"] != name
+
+    if not unanswered:
+        return {"name": name} if name else {}
+    unanswered.remove(call := min(unanswered, key=distance))
+    return {"tool_call_id": call["id"], "name": call["function"]["name"]}
+
+
+def shortened(
+    messages: list[Json], length_of: Callable[[list[Json]], int], most: int
+) -> list[Json]:
+    """The system messages, and the latest others that fit in `most` tokens, or else the last turn.
+
+    A new start is computed afresh, so it moves in strides of about a quarter of the context.
+    """
+    ends = list(accumulate(len(str(message["content"])) for message in messages))
+    starts = [at for at, message in enumerate(messages) if at and message["role"] == "user"]
+    cuts = [
+        at
+        for before, at in pairwise([1, *starts])
+        if ends[at - 1] // most > ends[before - 1] // most
+    ]
+    cuts = sorted({*cuts, *starts[-1:]})
+
+    def kept(cut: int) -> list[Json]:
+        return [each for at, each in enumerate(messages) if at >= cut or each["role"] == "system"]
+
+    def fits(cut: int) -> bool:
+        heed_stop()
+        return length_of(kept(cut)) <= most
+
+    if not cuts:
+        return messages
+    found = kept(cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)])
+    if len(found) < len(messages):
+        why = f"the context is full, so {len(messages) - len(found)} earlier messages are left out"
+        warn(f"{why}; truncate: false refuses instead", "messages", kind="truncated messages")
+    return found
