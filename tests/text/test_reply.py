@@ -86,6 +86,7 @@ SLIPS = [
     (GRANITE, f"<tool_call>[{BARE}]", "", [BERN]),
     (GRANITE, f"<tool_call>{BARE}</tool_call>\n<tool_call>{BARE}</tool_call>", "", [BERN] * 2),
     (GRANITE, f"Wait. <tool_call>[{BARE}]", "Wait.", [BERN]),
+    (GRANITE, f'<tool_call>[{{"arguments": {{"city": "Bern"}}, {BARE[1:]}]', "", [BERN]),
     (LLAMA, "I will look.\n\n[weather(city='Bern')]", "I will look.", [BERN]),
     (LLAMA, f"I will look.\n{BARE}", "I will look.", [BERN]),
     (LLAMA, "weather(city='Bern')\nnow()", "", [BERN, NOW]),

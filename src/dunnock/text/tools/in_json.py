@@ -8,6 +8,8 @@ from dunnock.text.tools.calls import CallFormat, CallScanner
 from dunnock.text.tools.lark import Rules
 from dunnock.text.tools.scanner import Reading, Write, as_json, ignore
 
+_ARGUMENT_KEYS = ("arguments", "parameters", "args")
+
 
 def read_objects(scanner: CallScanner) -> Reading[None]:
     """Objects with a name and arguments: one, a list, or several in a row."""
@@ -52,7 +54,12 @@ def _call(scanner: CallScanner, is_inner: bool = False) -> Reading[None]:
             return
         if key in ("name", "function") and not name:
             name = yield from scanner.name()
-        elif key in ("arguments", "parameters", "args") and not (is_begun or held):
+        elif key in _ARGUMENT_KEYS and held:  # Granite writes them before the name, and again after
+            again: list[str] = []
+            yield from read_arguments(scanner, again.append)
+            if "".join(again) != "".join(held):
+                raise ValueError("two sets of arguments")
+        elif key in _ARGUMENT_KEYS and not is_begun:
             if is_begun := bool(name):
                 scanner.begin(name)
             yield from read_arguments(scanner, scanner.write if is_begun else held.append)
