@@ -12,7 +12,6 @@ import re
 import statistics
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -28,11 +27,14 @@ LONG_PROMPT = "The dunnock is a small brown bird that creeps through hedges. " *
 @contextmanager
 def serving(flags: list[str]) -> Iterator[tuple[httpx.Client, psutil.Process, list[str]]]:
     command = [sys.executable, "-m", "dunnock", "serve", "--port=0", *flags]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+    with (
+        subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server,
+        ThreadPoolExecutor(1) as reader,
+    ):
         try:
             url = next(filter(None, (re.search(r" at (http\S+)", line) for line in server.stderr)))
             log: list[str] = []
-            threading.Thread(target=log.extend, args=[server.stderr], daemon=True).start()
+            reader.submit(log.extend, server.stderr)
             with httpx.Client(base_url=url[1], timeout=600, trust_env=False) as http:
                 http.get("/api/tags").raise_for_status()
                 yield http, psutil.Process(server.pid), log
@@ -80,9 +82,7 @@ def stalls(streaming: str, others: list[str], flags: list[str]) -> None:
             work.result()
             longest = max(after - before for before, after in pairwise(times))
             rate = len(times) / (times[-1] - times[0])
-            print(
-                f"beside {other or 'nothing'}: {rate:.0f} tokens a second, longest gap {longest:.3f} s"
-            )
+            print(f"beside {other or 'nothing'}: {rate:.0f} tokens/s, longest gap {longest:.3f} s")
 
 
 def load_and_unload(http: httpx.Client, model: str | None) -> None:

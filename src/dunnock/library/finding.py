@@ -83,13 +83,14 @@ def _in_repository(repo: str) -> list[ModelEntry]:
     snapshots = sorted((root / "snapshots").iterdir(), key=os.path.getmtime, reverse=True)
     unnamed = {path.name: path.name for path in snapshots if path.name not in commits.values()}
     entries: list[ModelEntry] = []
-    selectors, seen = set[str](), set[str | None]()
+    listed, seen = set[Path](), set[str | None]()
     for revision, commit in (commits | unnamed).items():
         if commit not in seen and commit in [path.name for path in snapshots]:
             seen.add(commit)
-            for selector, path in _in_snapshot(repo, root / "snapshots" / str(commit)):
-                if revision not in unnamed or selector not in selectors:  # else it is an older copy
-                    selectors.add(selector)
+            for selector, path in _in_snapshot(repo, folder := root / "snapshots" / str(commit)):
+                own = path.relative_to(folder)
+                if revision not in unnamed or own not in listed:  # else it is an older copy
+                    listed.add(own)
                     name = repo + selector + ("" if revision == "main" else f"@{revision}")
                     entries.append(ModelEntry(name, str(path), store="hub"))
     return entries

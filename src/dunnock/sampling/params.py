@@ -175,7 +175,7 @@ def with_default_ends(params: SamplingParams, defaults: SamplingParams) -> Sampl
     """`params`, with the model's own `max_tokens` and `stop` if it has none."""
     if params.max_tokens is None and defaults.max_tokens is not None:
         params = replace(params, max_tokens=max(defaults.max_tokens, params.min_tokens))
-    if defaults.stop and not (params.stop or params.constraint):
+    if defaults.stop and not (params.stop or params.constraint or params.ignore_eos):
         params = replace(params, stop=defaults.stop)
     return params
 

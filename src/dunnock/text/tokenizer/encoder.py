@@ -4,6 +4,8 @@ import json
 import secrets
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import tokenizers
@@ -12,6 +14,7 @@ from dunnock.errors import BadModel, StringToTokenError
 from dunnock.text.tokenizer.vocabulary import Json, added_token
 
 _COMPILES = hasattr(tokenizers.Tokenizer, "compile")  # from 1.0 on
+_SLICE = 4096  # entries
 
 
 class Encoder:
@@ -37,7 +40,7 @@ class Encoder:
     def start(self) -> "Future[dict[bool, Any]]":
         """Begin to build the tables, unless that has begun. Threads share it only after this."""
         if self._building is None:
-            text = json.dumps(self._document, ensure_ascii=False, check_circular=False)
+            text = _json(self._document)
             self._building, self._document = self._builder.submit(_build, text), {}
         return self._building
 
@@ -85,6 +88,22 @@ class Encoder:
         """The id of the token that is spelled so, if there is one."""
         token: int | None = self.start().result()[True].token_to_id(piece)
         return token
+
+
+def _json(value: Any) -> str:
+    """A large table goes in slices, as the encoder holds the GIL while other models may stream."""
+    dumps = partial(json.dumps, ensure_ascii=False, check_circular=False)
+    if not isinstance(value, list | dict) or len(value) <= _SLICE:
+        if isinstance(value, dict) and any(
+            isinstance(each, list | dict) for each in value.values()
+        ):
+            return (
+                "{" + ",".join(f"{dumps(key)}:{_json(each)}" for key, each in value.items()) + "}"
+            )
+        return dumps(value)
+    items, kind = (iter(value.items()), dict) if isinstance(value, dict) else (iter(value), list)
+    slices = (dumps(kind(islice(items, _SLICE)))[1:-1] for _ in range(0, len(value), _SLICE))
+    return ",".join(slices).join(dumps(kind()))
 
 
 def _build(text: str) -> dict[bool, Any]:
