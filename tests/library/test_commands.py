@@ -1,12 +1,13 @@
 """`dunnock list` and `dunnock rm`, on a cache that the Hub's own library has filled."""
 
 import json
+import os
 import re
 
 import pytest
 from huggingface_hub import hf_hub_download, scan_cache_dir
 
-from dunnock.library.finding import matching
+from dunnock.library.finding import entry_named, found_models, matching
 from tests import gguf_files
 from tests.cli.commands import typed
 from tests.contexts import tiny_folder
@@ -85,17 +86,60 @@ def test_a_models_own_folder_and_split_files_are_one_model_each(own_hub, tmp_pat
     assert "needs a folder" in typed("list", "--models-dir", tmp_path / "typo").err
 
 
-def test_each_name_in_the_cache_is_one_that_run_takes_offline(own_hub):
-    old = own_hub.publish({"a-Q4_0.gguf": tiny_gguf("Q4_0"), "a-Q8_0.gguf": tiny_gguf("Q8_0")})
+def test_a_model_keeps_its_name_when_its_branch_moves_on(own_hub, tmp_path):
+    own_hub.publish({"a-Q4_0.gguf": tiny_gguf("Q4_0"), "a-Q8_0.gguf": tiny_gguf("Q8_0")})
     pulled("org/repo:Q4_0", "org/repo:Q8_0")
     own_hub.publish({"a-Q8_0.gguf": tiny_gguf("Q8_0", seed=1), "b-Q8_0.gguf": tiny_gguf("F16")})
     own_hub.publish(folder_files(tiny_folder()), "v2")
     pulled("org/repo:a-Q8_0.gguf", "org/repo@v2")
-    requests, rows = own_hub.requests, listed()
-    assert set(rows) == {"org/repo:a-Q8_0.gguf", "org/repo@v2", f"org/repo:Q4_0@{old}"}
-    for name in rows:
+    (tmp_path / "hub/models--org--repo/refs/.DS_Store").write_bytes(b"\0\xff")
+    assert set(listed()) == {"org/repo:a-Q8_0.gguf", "org/repo@v2", "org/repo:Q4_0"}
+    for name in listed().keys() - {"org/repo:Q4_0"}:
         assert typed("run", name, "Hi", "--backend=reference", "--max-tokens=1").code == 0, name
-    assert own_hub.requests == requests
+    assert typed("rm", "org/repo:a-Q8_0.gguf", "org/repo@v2", "-y").code == 0
+    assert set(listed()) == {"org/repo:Q4_0"}  # and no older copy of the first has come to light
+
+
+@pytest.mark.parametrize(
+    ("file", "name"),
+    [
+        ("tiny_q4_0.gguf", "org/repo:q4_0"),
+        ("tiny-Q4_0-imat.gguf", "org/repo:Q4_0"),
+        ("tiny-UD-Q4_K_XL.gguf", "org/repo:UD-Q4_K_XL"),
+        ("tiny.gguf", "org/repo:tiny.gguf"),
+    ],
+)
+def test_a_gguf_is_listed_by_its_type_and_found_by_any_name_that_pulls_it(own_hub, file, name):
+    own_hub.publish({file: tiny_gguf("Q4_0"), "other.F32.gguf": tiny_gguf()})
+    pulled(f"hf.co/org/repo:{file}", "org/repo:F32")
+    assert set(listed()) == {name, "org/repo:F32"}
+    assert entry_named(f"hf.co/org/repo:{file}", found_models([])).name == name
+
+
+def test_no_two_listed_names_mean_one_to_a_client(own_hub, store, tmp_path):
+    add_to_ollama(store, "tiny/latest", model=tiny_gguf())
+    tiny_model(tmp_path / "models" / "tiny")
+    (tmp_path / "models" / "tiny.gguf").write_bytes(tiny_gguf())
+    rows = listed("--models-dir", tmp_path / "models")
+    assert {name: row["store"] for name, row in rows.items()} == dict.fromkeys(
+        ("tiny", "tiny.gguf"), "folder"
+    )
+
+
+def test_rm_keeps_what_it_does_not_list_and_takes_ollamas_name_for_no_repository(
+    own_hub, store, tmp_path
+):
+    own_hub.publish(
+        {"a-Q8_0.gguf": tiny_gguf("Q8_0"), "b-Q8_0.gguf": tiny_gguf(), "own.nemo": b"1"}
+    )
+    kept = [
+        hf_hub_download("org/repo", name) for name in ("own.nemo", "a-Q8_0.gguf", "b-Q8_0.gguf")
+    ]
+    add_to_ollama(store, "hf.co/org/repo/latest", model=tiny_gguf())
+    assert "ollama rm" in typed("rm", "hf.co/org/repo:latest", "-y").err
+    assert typed("rm", "org/repo:a-Q8_0.gguf", "org/repo:b-Q8_0.gguf", "-y").code == 0
+    assert list(map(os.path.exists, kept)) == [True, False, False]
+    assert not scan_cache_dir(tmp_path / "hub").warnings
 
 
 def test_rm_asks_first(types):

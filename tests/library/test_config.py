@@ -139,3 +139,11 @@ def test_a_bad_default_is_refused_before_the_model_is_looked_for(config, line, c
     path = config(f"[a]\nsource = 'nowhere'\n{line}")
     for command in (("run", "a", "Hi"), ("serve", "--on-demand", "--port=0"), ("list",)):
         assert f"a: {cause}" in typed(*command, "--config", path).err
+
+
+def test_a_file_is_never_taken_for_a_table_of_a_like_name(config, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tables = configs.config_tables(config("[tiny]\nsource = 'other'"))
+    assert configs.named_entry("tiny.gguf", tables).source == "other"
+    (tmp_path / "tiny.gguf").touch()
+    assert configs.named_entry("tiny.gguf", tables).source == "tiny.gguf"

@@ -18,6 +18,8 @@ from tests.contexts import feed, new_context, random_tokens
 from tests.library.stores import add_to_ollama, rewritten, tiny_gguf
 from tests.tiny import tiny_model
 
+CHATML = "<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\n"
+
 
 def said(*texts):
     """A message for each text, whose first letter gives its role."""
@@ -102,13 +104,23 @@ def test_the_text_of_a_template_stays_text():
     assert Template(source).render(variables) == '{% x %} "\\ {#\tuN'
 
 
-def test_the_ggufs_own_template_wins_and_its_vocabulary_is_the_last_clue(store):
-    add_to_ollama(store, "own/latest", model=tiny_gguf(), template="Q: {{ .Prompt }}")
-    add_to_ollama(
-        store, "bare/latest", model=tiny_gguf(has_template=False), template="{{ .Prompt }}"
-    )
-    chatml = "<|im_start|>user\nu<|im_end|>\n<|im_start|>assistant\n"
-    assert [load(name).chat_template.render(said("u")) for name in ("own", "bare")] == [chatml] * 2
+@pytest.mark.parametrize(
+    ("has_template", "go_template", "expected"),
+    [
+        (True, "Q: {{ .Prompt }}", "Q: u"),
+        (True, "{{ range .Messages }}[INST]{{ end }}", CHATML),
+        (True, "{{ .Prompt }}", CHATML),
+        (False, "{{ .Prompt }}", CHATML),  # its vocabulary has <|im_start|>
+        (False, "{{ range .Messages }}[INST]{{ end }}", "[INST] u[/INST]"),
+    ],
+)
+def test_which_template_is_used(store, has_template, go_template, expected):
+    add_to_ollama(store, "tiny/latest", model=tiny_gguf("F32", has_template), template=go_template)
+    assert load("tiny").chat_template.render(said("u")) == expected
+
+
+def test_a_ggufs_template_that_takes_tools_is_kept():
+    assert fitting_template("Q: {{ .Prompt }}", (), talking.THINKER) is None
 
 
 def test_an_unknown_format_is_refused_with_a_way_out_that_works(store):

@@ -181,6 +181,16 @@ def test_a_full_disk_costs_only_the_cache(cache, monkeypatch, caplog):
     assert entries(cache) == [] and caplog.text.count("No space left") == 1
 
 
+def test_running_out_of_memory_in_a_read_is_a_miss(cache, monkeypatch):
+    def failing(*arguments):
+        raise MemoryError
+
+    afresh = answer(cache)
+    monkeypatch.setattr(CacheFolder, "read", failing)
+    miss = answer(cache)
+    assert (miss.cached_tokens, miss.logprobs) == (0, afresh.logprobs)
+
+
 def test_the_folder_may_be_removed_while_it_is_in_use(cache):
     with LLM(tiny_folder(), prefix_cache_dir=cache) as llm:
         llm.generate([PROMPT], SCORED)

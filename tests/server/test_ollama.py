@@ -162,6 +162,34 @@ def test_the_oldest_turns_are_dropped_in_strides_unless_truncate_is_false(served
         assert reply.status_code == 400 and "--max-model-len" in reply.json()["error"]
 
 
+def test_a_long_loop_of_calls_loses_its_first_rounds_and_keeps_its_question(served, monkeypatch):
+    prompts, messages = [], list(HI)
+    script(monkeypatch, served.llm.tokenizer, lambda prompt: prompts.append(prompt) or "")
+    for turn in range(40):
+        call = {"function": {"name": "now", "arguments": {}}}
+        messages += [
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "content": f"({turn})" * 9},
+        ]
+    none = {
+        "type": "function",
+        "function": {"name": "now", "parameters": {"type": "", "properties": None}},
+    }
+    assert served.http.post("/api/chat", json={"messages": messages, "tools": [none]}).is_success
+    assert "\nHi" in prompts[0] and "(39)" in prompts[0] and "(0)" not in prompts[0]
+
+
+def test_local_pages_and_containers_reach_only_what_they_reach_in_ollama(served):
+    def allowed(path, origin):
+        asked = {"origin": origin, "access-control-request-method": "POST"}
+        return served.http.options(path, headers=asked).headers.get("access-control-allow-origin")
+
+    for origin in ("http://localhost:3000", "app://obsidian.md"):
+        assert (allowed("/api/chat", origin), allowed("/v1/completions", origin)) == (origin, None)
+    assert allowed("/api/chat", "https://other.example") is None
+    assert served.http.get("/api/tags", headers={"host": "host.docker.internal:11434"}).is_success
+
+
 def test_embed_normalizes_and_truncates_by_default(tmp_path):
     folder, texts = embedder(tmp_path), ["Hello world", "bird " * 900]
     with serving(folder) as served, LLM(folder, backend="reference") as llm:
@@ -214,10 +242,11 @@ def test_curls_examples_work_and_stream_by_default(served):
     [
         ("https://other.example", "text/plain", 403),
         ("https://other.example", "application/json", 403),
-        ("http://localhost:3000", "text/plain", 403),
+        ("http://localhost.other.example", "text/plain", 403),
+        ("http://localhost:3000", "text/plain", 200),
         ("null", "text/plain", 403),
-        ("app://notes", "text/plain", 403),
-        ("app://notes", "application/json", 200),
+        ("moz-extension://notes", "text/plain", 403),
+        ("moz-extension://notes", "application/json", 200),
         ("https://friend.example", "text/plain", 200),
         ("own", "text/plain", 200),
     ],
@@ -273,7 +302,7 @@ def test_pull_run_update_and_delete(pulling, own_hub):
         assert progress[-1].completed == progress[-1].total == len(data)
         answers.append(client.chat(name, HELLO, options=FEW).message.content)
     assert answers[0] != answers[1] and client.pull(name).status == "success"
-    assert [model.model for model in client.list().models] == ["org/repo:Q8_0", "own:latest"]
+    assert [model.model for model in client.list().models] == [name, "own:latest"]
     assert client.delete(name).status == "success"
     assert (client.ps().models, len(client.list().models)) == ([], 1)
 

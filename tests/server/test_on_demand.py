@@ -1,5 +1,6 @@
 """Models that are loaded when they are asked for, within one budget."""
 
+import asyncio
 import gc
 import logging
 import shutil
@@ -12,12 +13,13 @@ import psutil
 import pytest
 
 from dunnock import LLM, SamplingParams
+from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.errors import InvalidRequest, ModelLoaderError
 from dunnock.formats.files import File
 from dunnock.library.catalog import Catalog
 from dunnock.library.entries import ModelEntry
 from dunnock.server.durations import seconds_of
-from dunnock.server.memory_plan import Needs, measure, plan_within
+from dunnock.server.memory_plan import Needs, load_as_planned, measure, plan_within
 from dunnock.server.on_demand import OnDemandModels
 from tests.cli.commands import typed
 from tests.contexts import random_tokens, tiny_folder
@@ -240,6 +242,63 @@ def test_a_waiting_load_that_nobody_wants_any_more_unloads_nothing(on_demand, ca
         text_of(running.result())
         text_of(served.ask("a"))
     assert "unloaded" not in caplog.text
+
+
+def test_a_small_model_passes_a_load_that_waits_for_a_busy_one(on_demand, root):
+    tiny_model(root / "small", hidden_size=16, num_attention_heads=2)
+    with on_demand(room=1.8) as served:
+        text_of(served.ask("a"))
+        with Steps(llm_of(served, "a")) as steps:
+            running = served.later("a")
+            until(lambda: steps.begun)
+            other = served.later("b")
+            until(lambda: served.models._residents._wanted)
+            text_of(served.ask("small"))
+            assert not other.done()
+        text_of(running.result()), text_of(other.result())
+
+
+def test_a_failed_load_frees_its_weights_at_once(on_demand, root):
+    path = root / "b" / "tokenizer.json"
+    path.write_text(path.read_text().replace('"merges": [', '"merges": [["no", "such"], '))
+    gc.collect()
+    gc.disable()
+    try:
+        with on_demand() as served:
+            before = sum(type(each) is ReferenceProgram for each in gc.get_objects())
+            error_of(served.ask("b"), 500)
+            assert sum(type(each) is ReferenceProgram for each in gc.get_objects()) <= before
+    finally:
+        gc.enable()
+
+
+def test_named_models_share_a_tight_budget_and_show_tells_the_length_to_come(on_demand):
+    with on_demand(room=2.03, pinned="ab") as served:
+        first, second = (model.context_length for model in served.ollama.ps().models)
+        assert 256 < first < 512 and abs(first - second) < 32
+    with on_demand(room=1.01) as served:
+        told = served.ollama.show("a").modelinfo["llama.context_length"]
+        text_of(served.ask("a"))
+        assert told == served.ollama.ps().models[0].context_length < 512
+
+
+def test_a_hybrid_keeps_its_prefix_cache_on_a_tight_budget():
+    entry = ModelEntry("hybrid", str(tiny_folder(kind="hybrid")), FLAGS)
+    needs = measure(entry)
+    model = load_as_planned(entry, plan_within(needs, needs.least + 3 * needs.snapshot_bytes))
+    one = SamplingParams(max_tokens=1)
+    answers = [asyncio.run(model.llm.generate([random_tokens(100)], one)) for _ in range(2)]
+    assert [answer.cached_tokens for [answer] in answers] == [0, 96]
+
+
+@pytest.mark.heavy
+def test_llama_cpps_cache_counts_before_it_is_made(tmp_path):
+    (path := tmp_path / "tiny.gguf").write_bytes(tiny_gguf())
+    entry = ModelEntry("tiny", str(path), {"backend": "llamacpp"})
+    needs = measure(entry)
+    llm = load_as_planned(entry, plan_within(needs, needs.least + 44 * needs.token_bytes)).llm
+    assert llm.max_model_len == 300
+    assert needs.token_bytes == pytest.approx(llm.model.kv_bytes_per_token("f16"), rel=0.1)
 
 
 def test_many_clients_on_a_small_budget_all_get_their_own_models_answer(on_demand):

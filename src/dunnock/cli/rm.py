@@ -18,17 +18,12 @@ def rm(
 
     from dunnock.library.removing import plan_removal
 
-    planned = {each.name: each.size for each in map(plan_removal, models)}
+    removals = dict.fromkeys(map(plan_removal, models))
     if not yes:
-        listed = ", ".join(f"{name} ({decimal(size)})" for name, size in planned.items())
-        print(
-            f"Remove {listed} from the Hugging Face cache? [y/N] ",
-            end="",
-            file=sys.stderr,
-            flush=True,
-        )
+        listed = ", ".join(f"{each.name} ({decimal(each.size())})" for each in removals)
+        question = f"Remove {listed} from the Hugging Face cache? [y/N] "
+        print(question, end="", file=sys.stderr, flush=True)
         if next(piped_lines(), "").strip().lower() not in ("y", "yes"):
             raise InvalidRequest("nothing was removed; answer y, or give --yes")
-    for name in sorted(planned, reverse=True):  # a repository after its files
-        (removal := plan_removal(name)).execute()
-        notice(f"removed {removal.name}, which frees {decimal(removal.size)}")
+    for removal in removals:
+        notice(f"removed {removal.name}, which frees {decimal(removal.execute())}")

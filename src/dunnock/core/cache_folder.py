@@ -84,7 +84,8 @@ class CacheFolder:
                 file.writelines([*map(_bytes, arrays), _checksum(name, arrays)])
             if is_intact():
                 os.utime(draft, ns=(used_at, used_at))
-                Path(draft).replace(self._path / name)
+                with suppress(PermissionError):  # on Windows, another process is reading it
+                    Path(draft).replace(self._path / name)
         except FileNotFoundError:  # another process has evicted the draft
             pass
         except OSError as error:

@@ -7,6 +7,7 @@ thread reads it in place, and drops the entry if the page was given to another s
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from hashlib import sha256
@@ -58,7 +59,14 @@ class DiskPrefixes:
 
         It pauses after each page, and nothing may compute the sequence until it has ended.
         """
-        sequences, start = self._sequences, len(self._sequences.tokens(seq_id))
+        start = len(self._sequences.tokens(seq_id))
+        try:
+            yield from self._recall(seq_id, tokens, start)
+        except MemoryError:  # if computing runs out of memory too, that fails only its request
+            self._sequences.truncate(seq_id, start)
+
+    def _recall(self, seq_id: int, tokens: Sequence[int], start: int) -> Iterator[None]:
+        sequences = self._sequences
         keys = list(
             takewhile(self._has_page, prefix_keys(sequences.last_key(seq_id), tokens, start))
         )
@@ -149,4 +157,5 @@ class DiskPrefixes:
 
     def _write_all(self) -> None:
         for write in iter(self._unwritten.get, None):
-            write()
+            with suppress(MemoryError):
+                write()

@@ -59,11 +59,16 @@ class Pages:
         """Add a full page to a sequence of such: the cache's, or else one that `fill` can write."""
         if (page := self.pool.by_key.get(key)) is not None:
             self.pool.hold(page)
-        elif fill(self.memory(page := self.pool.take())):
-            self.pool.index(page, key)
         else:
-            self.pool.release(page)
-            return False
+            page, is_filled = self.pool.take(), False
+            try:
+                is_filled = fill(self.memory(page))
+            finally:
+                if not is_filled:
+                    self.pool.release(page)
+            if not is_filled:
+                return False
+            self.pool.index(page, key)
         self.table[seq_id, len(self._pages[seq_id])] = page
         self._pages[seq_id].append(page)
         self._indexed[seq_id] += 1

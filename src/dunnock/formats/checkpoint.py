@@ -103,9 +103,9 @@ def gguf_checkpoint(
 ) -> GgufCheckpoint:
     """The checkpoint, with what Ollama's store keeps beside the file if `name` is one of its."""
     ollama, metadata = ollama_model(name), headers[0].metadata
-    if ollama and not metadata.get(TEMPLATE):
-        tokens = metadata.get("tokenizer.ggml.tokens")
-        if source := fitting_template(ollama.template, tokens if isinstance(tokens, list) else ()):
+    if ollama:
+        tokens, own = metadata.get("tokenizer.ggml.tokens"), str(metadata.get(TEMPLATE) or "")
+        if source := fitting_template(ollama.template, tokens if type(tokens) is list else (), own):
             metadata[TEMPLATE] = source
     return GgufCheckpoint(name, tensors, headers, ollama)
 

@@ -68,6 +68,14 @@ def gguf_models(files: Collection[str]) -> list[str]:
     return _unless(_LIKELY_DRAFT.search, models)
 
 
+def type_in(name: str) -> str:
+    """The type that a GGUF's name gives, as a selector, or else nothing."""
+    found = list(_TYPE.finditer(name))[-1:]
+    return "".join(
+        "UD-" * name[: each.start(2)].upper().endswith("UD-") + each[2] for each in found
+    )
+
+
 def _is_imatrix(name: str) -> bool:
     return "imatrix" in _unsharded_name(name) and not _TYPE.search(name)
 

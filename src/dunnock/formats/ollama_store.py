@@ -21,6 +21,7 @@ SCHEME = "ollama://"
 _HOST, _OWNER = "registry.ollama.ai", "library"  # a name leaves these out
 _LAYER = "application/vnd.ollama.image."
 _DIGEST = re.compile(r"sha256[:-]([0-9a-fA-F]{64})")
+_PART = re.compile(r"\w[\w.-]*")
 _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's installer puts it
 
 
@@ -48,6 +49,11 @@ def manifests() -> dict[str, Path]:
 
 def find_manifest(name: str) -> Path | None:
     """As in Ollama, letter case does not matter, and the tag is `latest` if none is given."""
+    *owner, model, tag = name.replace(":", "/").split("/") if ":" in name else (name, "latest")
+    parts = [*[_HOST, _OWNER][: 2 - len(owner)], *owner, model, tag]
+    for store in _stores() if len(parts) == 4 and all(map(_PART.fullmatch, parts)) else ():
+        if os.path.isfile(path := store.joinpath("manifests", *parts)):  # noqa: PTH113
+            return path  # a listing asks for each model by its exact name, and needs no search
     name = name.lower().removeprefix(f"{_HOST}/").removeprefix(f"{_OWNER}/")
     wanted = name, f"{name}:latest"
     return next((path for own, path in manifests().items() if own.lower() in wanted), None)

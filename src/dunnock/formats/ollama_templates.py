@@ -1,4 +1,4 @@
-"""A chat template in Jinja, for a model of Ollama's whose GGUF has none.
+"""A chat template in Jinja, from what Ollama keeps beside a GGUF.
 
 Ollama keeps a template in Go's language, or has the format built in. A template that writes one
 exchange is translated. Any other format is recognised by its markers.
@@ -134,11 +134,16 @@ _FORMATS = {
 }
 
 
-def fitting_template(go_template: str, vocabulary: Collection[str]) -> str | None:
-    """None if the format cannot be told."""
+def fitting_template(go_template: str, vocabulary: Collection[str], own: str = "") -> str | None:
+    """None if the GGUF's `own` template is the one to use, or if the format cannot be told.
+
+    As in Ollama, its template wins unless the GGUF's can do more.
+    """
     has_template = not _NO_TEMPLATE.fullmatch(go_template)
-    if has_template and (source := _translated(go_template)):
+    if has_template and not re.search("tools|think", own) and (source := _translated(go_template)):
         return source
+    if own:
+        return None
     evidence = go_template if has_template else vocabulary
     for markers, source in _FORMATS.items():
         if all(marker in evidence for marker in markers.split()):

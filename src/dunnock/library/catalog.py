@@ -1,5 +1,6 @@
 """Every model that can be asked for by name: those found, under the config file's tables."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -7,7 +8,7 @@ from typing import Any
 
 from dunnock.library.config import Tables
 from dunnock.library.entries import ModelEntry
-from dunnock.library.finding import check_folders, found_models, matching
+from dunnock.library.finding import check_folders, entry_named, found_models, without_twins
 from dunnock.pooling.config import PoolerConfig
 
 
@@ -25,14 +26,16 @@ class Catalog:
 
     def entries(self) -> dict[str, ModelEntry]:
         """By name, as the disks have them now. The tables' come first."""
-        found, entries = found_models(self.folders), {}
+        found, entries = found_models(self.folders), []
+        in_folders = {name: entry for name, entry in found.items() if entry.store == "folder"}
         for name, table in self.tables.items():
-            source = table.get("source", name)
-            entry = found.get(matching(source, found) or "") or ModelEntry(name, source)
-            entry = replace(entry, name=name, store="") if "source" in table else entry
-            entries[entry.name] = self._with_options(entry, table)
-        others = (entry for name, entry in found.items() if name not in entries)
-        return entries | {entry.name: self._with_options(entry, {}) for entry in others}
+            if (source := table.get("source")) is None:
+                entry = entry_named(name, found) or ModelEntry(name, name)
+            else:  # it means what it does to `dunnock run`, unless it is a name in a folder
+                is_listed = source in in_folders and not os.path.lexists(source)
+                entry = ModelEntry(name, in_folders[source].source if is_listed else source)
+            entries.append(self._with_options(entry, table))
+        return without_twins([*entries, *(self._with_options(each, {}) for each in found.values())])
 
     def _with_options(self, entry: ModelEntry, table: Mapping[str, Any]) -> ModelEntry:
         own = {key: value for key, value in table.items() if key != "source"}

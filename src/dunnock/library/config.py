@@ -31,7 +31,8 @@ def config_tables(path: Path | None) -> Tables:
 
 def named_entry(name: str, tables: Tables) -> ModelEntry:
     """A model source or a table's name, with the options of its table."""
-    table = dict(tables.get(matching(name, tables) or "", {}))
+    key = name if os.path.lexists(name) else matching(name, tables)  # a file is not a table's twin
+    table = dict(tables.get(key or "", {}))
     return ModelEntry(name, table.pop("source", name), table)
 
 

@@ -28,7 +28,7 @@ from dunnock.text.chat.template import read_chat_template
 from dunnock.text.infilling import can_fill_in
 from dunnock.writing import cache_folder, keep_in_cache
 
-_OWN_BACKENDS = ("cpu", "reference", "torch")
+OWN_BACKENDS = ("cpu", "reference", "torch")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +59,7 @@ def describe(entry: ModelEntry) -> Description:
     except (DunnockError, OSError) as error:
         own = Description(problem=str(error))
     options = entry.options
-    if options.get("backend", "cpu") not in _OWN_BACKENDS and own.format == "gguf":
+    if options.get("backend", "cpu") not in OWN_BACKENDS and own.format == "gguf":
         own = replace(own, problem="")  # only that backend can tell
     return replace(
         own,

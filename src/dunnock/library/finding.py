@@ -2,32 +2,48 @@
 
 import os
 import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from dunnock.errors import InvalidPath
 from dunnock.formats import hub, ollama_store
-from dunnock.formats.hub_files import gguf_models
+from dunnock.formats.hub_files import gguf_models, type_in
 from dunnock.formats.hub_source import HubSource
 from dunnock.library.entries import ModelEntry
 
 _DEEPEST = 3  # folders below a models folder; LM Studio uses two
+_LONGEST_NAME = 1024
 _GGUF_ENDING = re.compile(r"(-[0-9]{5}-of-[0-9]{5})?\.gguf$", re.IGNORECASE)
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".onnx", ".h5", ".msgpack")
 
 
 def found_models(folders: Sequence[Path]) -> dict[str, ModelEntry]:
     """By name. Of two with one name, a folder's wins, and then the Hub's."""
-    found: dict[str, ModelEntry] = {}
     in_folders = (each for folder in folders for each in _in_folder(folder.absolute(), "", 0))
     in_ollama = (
         ModelEntry(name, ollama_store.SCHEME + name, store="ollama")
         for name in ollama_store.manifests()
     )
-    for entry in (*in_folders, *in_hub_cache(), *in_ollama):
-        found.setdefault(entry.name, entry)
+    return without_twins([*in_folders, *in_hub_cache(), *in_ollama])
+
+
+def without_twins(entries: Iterable[ModelEntry]) -> dict[str, ModelEntry]:
+    """By name, less each that a client could not tell from an earlier one of another place."""
+    found: dict[str, ModelEntry] = {}
+    stores: dict[str, str] = {}
+    for entry in entries:
+        if stores.setdefault(_plain(entry.name), entry.store) == entry.store:
+            found.setdefault(entry.name, entry)
     return found
+
+
+def entry_named(name: str, entries: Mapping[str, ModelEntry]) -> ModelEntry | None:
+    """A name may also be any other under which the Hub's cache has the same listed file."""
+    if found := matching(name, entries):
+        return entries[found]
+    path = len(name) < _LONGEST_NAME and (source := HubSource.parse(name)) and hub.cached(source)
+    return next((each for each in entries.values() if path and each.source == str(path)), None)
 
 
 def check_folders(folders: Sequence[Path]) -> None:
@@ -54,7 +70,7 @@ def _plain(name: str) -> str:
 
 
 def _in_folder(folder: Path, prefix: str, depth: int) -> Iterator[ModelEntry]:
-    """Each is named by its path within the folder, with no .gguf."""
+    """Each is named by its path within the folder, with no .gguf unless that clashes."""
     try:
         names = sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
     except OSError:  # a file, or a folder that this user may not read
@@ -63,14 +79,20 @@ def _in_folder(folder: Path, prefix: str, depth: int) -> Iterator[ModelEntry]:
     if is_model:
         yield ModelEntry(prefix.rstrip("/") or folder.resolve().name, str(folder), store="folder")
     for name in gguf_models(names):
-        yield ModelEntry(prefix + _GGUF_ENDING.sub("", name), str(folder / name), store="folder")
+        stem = _GGUF_ENDING.sub("", name)
+        yield ModelEntry(
+            prefix + (name if stem in names else stem), str(folder / name), store="folder"
+        )
     if depth < _DEEPEST and not is_model:
         for name in names:
             yield from _in_folder(folder / name, f"{prefix}{name}/", depth + 1)
 
 
 def in_hub_cache() -> Iterator[ModelEntry]:
-    """Each is named as `dunnock run` would take it. Its source is a path, so it loads offline."""
+    """Each is named as `dunnock run` would take it. Its source is a path, so it loads offline.
+
+    A file that was downloaded before its branch moved on keeps its name.
+    """
     for folder in sorted(HubSource("any").cache.parent.glob("models--*")):
         with suppress(OSError, ValueError):  # it is being removed, or is another user's
             yield from _in_repository(folder.name.removeprefix("models--").replace("--", "/"))
@@ -79,7 +101,8 @@ def in_hub_cache() -> Iterator[ModelEntry]:
 def _in_repository(repo: str) -> list[ModelEntry]:
     root, commits = HubSource(repo).cache, {"main": hub.cached_commit(HubSource(repo))}
     for ref in sorted(path for path in (root / "refs").rglob("*") if path.is_file()):
-        commits.setdefault(ref.relative_to(root / "refs").as_posix(), ref.read_text().strip())
+        commit: str | None = ref.read_text(errors="replace").strip()
+        commits.setdefault(ref.relative_to(root / "refs").as_posix(), commit)
     snapshots = sorted((root / "snapshots").iterdir(), key=os.path.getmtime, reverse=True)
     unnamed = {path.name: path.name for path in snapshots if path.name not in commits.values()}
     entries: list[ModelEntry] = []
@@ -90,8 +113,10 @@ def _in_repository(repo: str) -> list[ModelEntry]:
             for selector, path in _in_snapshot(repo, folder := root / "snapshots" / str(commit)):
                 own = path.relative_to(folder)
                 if revision not in unnamed or own not in listed:  # else it is an older copy
-                    listed.add(own)
-                    name = repo + selector + ("" if revision == "main" else f"@{revision}")
+                    listed.update([own] if revision in ("main", commit) else ())
+                    name = (
+                        repo + selector + ("" if revision in ("main", commit) else f"@{revision}")
+                    )
                     entries.append(ModelEntry(name, str(path), store="hub"))
     return entries
 
@@ -102,6 +127,6 @@ def _in_snapshot(repo: str, folder: Path) -> Iterator[tuple[str, Path]]:
     if any(name.endswith(_WEIGHTS) for name in files):
         yield "", folder
     for name in gguf_models(files):
-        kind = re.search(r"(UD-)?[^-./]+$", _GGUF_ENDING.sub("", name))
-        is_enough = kind and hub.cached(HubSource(repo, folder.name, kind[0])) == folder / name
-        yield f":{kind[0] if kind and is_enough else name}", folder / name
+        kind = type_in(name)
+        is_enough = kind and hub.cached(HubSource(repo, folder.name, kind)) == folder / name
+        yield f":{kind if is_enough else name}", folder / name

@@ -70,6 +70,7 @@ _UNSUPPORTED: dict[str, Any] = {
     "num_beams": 1,
     "suppress_tokens": [],
     "typical_p": 1,
+    "mirostat": 0,
     "tokenizer.ggml.suppress_tokens": [],
     "general.sampling.mirostat": 0,
     "general.sampling.xtc_probability": 0,
@@ -153,6 +154,7 @@ def read_defaults(checkpoint: Checkpoint) -> SamplingParams:
         if checkpoint.ollama:
             own = sampling_settings(checkpoint.ollama.parameters)
             values |= {name: value for name, value in own.items() if value is not None}
+            source = {**source, **checkpoint.ollama.parameters}
     else:
         source = checkpoint.json("generation_config.json") or {}
         values = {name: source.get(name) for name in _FALLBACKS}

@@ -11,6 +11,7 @@ from dunnock.text.chat.dialect import dialect_of
 from dunnock.warning import warn
 
 MAX_TOP_LOGPROBS = 20
+MORE_ROOM = "raise --max-model-len or --max-memory-gb if the model allows"
 
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 

@@ -1,7 +1,8 @@
 """The routes, the pages and their guards, as one ASGI application."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from importlib.resources import files
 
 from starlette import routing
@@ -17,7 +18,7 @@ from dunnock.server.ollama.dialect import OLLAMA
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import ApiDialect, Respond
 from dunnock.server.routes import ROUTES
-from dunnock.server.settings import ServerSettings
+from dunnock.server.settings import LOCAL_ORIGINS, ServerSettings
 from dunnock.server.transport import RECORD, WARNING_HEADER, RouteApp, send_error
 
 # Only the web page's own files run, and a browser refuses any attempt to set markup from a string.
@@ -42,14 +43,7 @@ def build_app(
     app = guards.limiting_posts(router, settings.max_open_requests)
     if settings.api_key is not None:
         app = guards.checking_key(app, settings.api_key)
-    if settings.cors_origins:
-        app = CORSMiddleware(
-            app,
-            allow_origins=settings.cors_origins,
-            allow_methods=("GET", "POST", "DELETE"),
-            allow_headers=("*",),
-            expose_headers=("Retry-After", "X-Request-Id", WARNING_HEADER),
-        )
+    app = _with_cors(app, settings.cors_origins)
     if on_loopback or settings.allowed_hosts:
         app = guards.checking_host(app, (*settings.allowed_hosts, settings.host))
     dialects = [(routing.compile_path(route.path)[0], route.dialect) for route in ROUTES]
@@ -60,6 +54,26 @@ def build_app(
         return next((dialect for pattern, dialect in dialects if pattern.match(path)), usual)
 
     return guards.logged(app, metrics, dialect_of)
+
+
+def _with_cors(app: ASGIApp, origins: Sequence[str]) -> ASGIApp:
+    allowing = partial(
+        CORSMiddleware,
+        app,
+        allow_origins=origins,
+        allow_methods=("GET", "POST", "DELETE"),
+        allow_headers=("*",),
+        expose_headers=("Retry-After", "X-Request-Id", WARNING_HEADER),
+    )
+    usual, local = (
+        allowing() if origins else app,
+        allowing(allow_origin_regex=LOCAL_ORIGINS.pattern),
+    )
+
+    async def choose(scope: Scope, receive: Receive, send: Send) -> None:
+        await (local if scope["path"].startswith("/api/") else usual)(scope, receive, send)
+
+    return choose
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,8 @@ from dunnock.server.settings import host_name, is_loopback
 from dunnock.server.transport import RECORD, Record, send_error
 
 _log = logging.getLogger(__name__)
+# How a container names the machine that it runs on. No site can own a name under .internal.
+_CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
 _PAGES = ("/", "/docs")
 _POLLED_PATHS = ("/engine", "/health", "/metrics", "/api/ps", "/api/version")
 
@@ -56,7 +58,7 @@ def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialec
 
 def checking_host(app: ASGIApp, allowed: Sequence[str]) -> ASGIApp:
     """Stops a web page from reaching the server by pointing its own name at loopback."""
-    names = frozenset(map(host_name, allowed)) - {""}
+    names = frozenset(map(host_name, (*allowed, *_CONTAINER_HOSTS))) - {""}
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
         name = host_name(Headers(scope=scope).get("host", "localhost"))  # HTTP/1.0 needs none

@@ -4,22 +4,30 @@ A model's caches have a fixed capacity, and all of it counts from the start. So 
 the server past its budget, or wait for memory that another model holds.
 """
 
+import logging
+import math
 from dataclasses import dataclass, replace
 from functools import partial
+
+import numpy as np
 
 from dunnock.core.layout import Layout
 from dunnock.core.model import ModelConfig, Source
 from dunnock.core.paged import read_network
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.snapshots import MOST_BYTES
+from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
+from dunnock.library.descriptions import OWN_BACKENDS, describe
 from dunnock.library.entries import ModelEntry
+from dunnock.llm.options import LlmOptions
 from dunnock.llm.sizing import ENCODER_STEP_TOKENS, step_tokens
 from dunnock.models.network import Network
 from dunnock.models.registry import build_network
 from dunnock.server.models import ServedModel, load_model
 
 AGENT_TOKENS = 32_768  # a coding agent's first prompt takes half of this
+_FOREIGN_TOKENS = 16_384  # llama.cpp writes to all of its cache at once
 _SHORT_TOKENS = 4096
 _FEWEST_TOKENS = 256
 _VOCABULARY_BYTES = 1000  # for each token: the tokenizer's tables, and rows of logits
@@ -33,7 +41,9 @@ class Needs:
     fixed: int  # its weights, its tokenizer and the buffers of a step
     token_bytes: int = 0
     slot_bytes: int = 0  # the states of one sequence
+    snapshot_bytes: int = 0  # one copy of them
     slots: int = 1
+    length: int = 0  # the most tokens in one sequence
     least_tokens: int = 0  # with fewer, it is not loaded
     usual_tokens: int = 0  # other models are unloaded to make room for this many
     most_tokens: int = 0
@@ -68,9 +78,10 @@ def measure(entry: ModelEntry) -> Needs:
     """This downloads a model that a config file names and the cache lacks."""
     options = entry.checked()
     config, slots = options.config, options.max_concurrent
-    if config.backend not in ("cpu", "reference", "torch"):  # it sizes its own cache
-        files = open_checkpoint(entry.source, weights=False).files
-        return Needs(fixed=sum(file.size for file in files) * 5 // 4)
+    step, usual_type = step_tokens(slots), "f32" if config.precision == "f32" else "f16"
+    kv_type = usual_type if options.kv_type == "auto" else options.kv_type
+    if config.backend not in OWN_BACKENDS:
+        return _with_cache(_estimated(entry, kv_type), options, _FOREIGN_TOKENS, grows=False)
     checkpoint, network = _read(entry.source, config)
     length = min(network.max_length, config.max_model_len or network.max_length)
     if not network.is_causal:
@@ -78,37 +89,64 @@ def measure(entry: ModelEntry) -> Needs:
     networks = [network]
     if options.draft_model is not None:
         networks.append(_read(options.draft_model, config)[1])
-    usual_type = "f32" if config.precision == "f32" else "f16"
-    kv_type = usual_type if options.kv_type == "auto" else options.kv_type
-    layouts, step = [Layout(each, kv_type) for each in networks], step_tokens(slots)
-    ollama = checkpoint.ollama if isinstance(checkpoint, GgufCheckpoint) else None
-    asked = ollama and ollama.parameters.get("num_ctx")
-    least = length if config.max_model_len else min(length, _FEWEST_TOKENS)
-    usual = max(least, min(length, max(AGENT_TOKENS, asked if type(asked) is int else 0)))
-    most = max(length, min(slots * length, AGENT_TOKENS))
-    if options.kv_cache_tokens is not None:
-        least = usual = most = options.kv_cache_tokens
-    return Needs(
+    layouts = [Layout(each, kv_type) for each in networks]
+    needs = Needs(
         fixed=sum(_fixed(each, config, step) for each in networks),
         token_bytes=sum(layout.token_bytes for layout in layouts),
         slot_bytes=sum(layout.slot_bytes(step, length) for layout in layouts),
-        slots=slots,
-        least_tokens=least,
-        usual_tokens=usual,
-        most_tokens=most,
+        snapshot_bytes=layouts[0].snapshot_bytes(length),
+        length=length,
+    )
+    ollama = checkpoint.ollama if isinstance(checkpoint, GgufCheckpoint) else None
+    asked = ollama and ollama.parameters.get("num_ctx")
+    return _with_cache(
+        needs, options, max(AGENT_TOKENS, asked if type(asked) is int else 0), grows=True
+    )
+
+
+def _with_cache(needs: Needs, options: LlmOptions, usual: int, *, grows: bool) -> Needs:
+    given, slots = options.config.max_model_len, options.max_concurrent
+    length = min(needs.length, given or needs.length)
+    least = length if given else min(length, _FEWEST_TOKENS)
+    usual = max(least, min(length, usual))
+    most = max(length, min(slots * length, AGENT_TOKENS)) if grows else usual
+    if options.kv_cache_tokens is not None:
+        least = usual = most = options.kv_cache_tokens
+    return replace(
+        needs, slots=slots, length=length, least_tokens=least, usual_tokens=usual, most_tokens=most
+    )
+
+
+def _estimated(entry: ModelEntry, kv_type: str) -> Needs:
+    """For a backend that reads the files itself, as if every layer attended to every token."""
+    checkpoint = open_checkpoint(entry.source, weights=False)
+    keys = checkpoint.metadata if isinstance(checkpoint, GgufCheckpoint) else {}
+
+    def size(name: str) -> int:
+        value = np.asarray(keys.get(f"{keys.get('general.architecture')}.{name}", 0))
+        return int(value.max(initial=0)) if value.dtype.kind in "iu" else 0
+
+    heads = size("attention.head_count")
+    head_size = size("attention.key_length") or size("embedding_length") // max(1, heads)
+    values = 2 * size("block_count") * (size("attention.head_count_kv") or heads) * head_size
+    return Needs(
+        fixed=describe(entry).size * 5 // 4,
+        token_bytes=math.ceil(values * quants.bits_per_value(kv_type.upper()) / 8),
+        length=size("context_length"),
     )
 
 
 def plan_within(needs: Needs, budget: int) -> MemoryPlan:
     """The least that the model should have, of a budget that it could have to itself.
 
-    States and their snapshots get up to an eighth each of what its weights leave. The KV cache
-    leaves a quarter of the rest for small models. It may grow to a quarter of the whole budget.
+    States and their snapshots get up to an eighth each of what its weights leave, or more if two
+    snapshots need it. The KV cache leaves a quarter of the rest for small models. It may grow to a
+    quarter of the whole budget.
     """
     spare, slots, snapshots = max(0, budget - needs.least), needs.slots, 0
     if needs.slot_bytes:
         slots = min(slots, 1 + spare // 8 // needs.slot_bytes)
-        snapshots = min(MOST_BYTES, spare // 8)
+        snapshots = min(MOST_BYTES, max(spare // 8, min(2 * needs.snapshot_bytes, spare // 2)))
     least, most = needs.least_tokens, needs.most_tokens
     plan = MemoryPlan(
         needs=needs, slots=slots, snapshot_bytes=snapshots, tokens=least, most_tokens=most
@@ -121,17 +159,16 @@ def plan_within(needs: Needs, budget: int) -> MemoryPlan:
     return replace(plan, tokens=tokens, most_tokens=most)
 
 
-def load_as_planned(entry: ModelEntry, plan: MemoryPlan) -> tuple[ServedModel, int]:
-    """The model, and the bytes that count against the budget."""
+def load_as_planned(entry: ModelEntry, plan: MemoryPlan) -> ServedModel:
     sizes = {"kv_cache_tokens": plan.tokens, "max_concurrent": plan.slots} if plan.tokens else {}
     model = replace(load_model(replace(entry, options={**entry.options, **sizes})), entry=entry)
-    context = model.llm.engine.context
-    if isinstance(context.sequences, PagedSequences) and context.sequences.slots:
-        context.sequences.slots.snapshots.most_bytes = plan.snapshot_bytes
-    unplanned = (
-        0 if plan.tokens else context.n_ctx * context.model.kv_bytes_per_token(context.kv_type)
-    )
-    return model, plan.size + unplanned
+    sequences = model.llm.engine.context.sequences
+    if isinstance(sequences, PagedSequences) and sequences.slots:
+        sequences.slots.snapshots.most_bytes = plan.snapshot_bytes
+        if plan.snapshot_bytes < plan.needs.snapshot_bytes:
+            why = "%s computes every prompt afresh, as the budget has no room for its snapshots"
+            logging.getLogger(__name__).warning(why, entry.name)
+    return model
 
 
 def _read(source: Source, config: ModelConfig) -> tuple[Checkpoint, Network]:

@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,7 +14,7 @@ from dunnock.checks import shown
 from dunnock.errors import DunnockError, InvalidRequest
 from dunnock.library.descriptions import Description, describe
 from dunnock.library.entries import ModelEntry
-from dunnock.library.finding import matching
+from dunnock.library.finding import entry_named
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.llm.base import new_pooler
 from dunnock.pooling.recipe import GENERATE
@@ -85,7 +85,7 @@ class Models:
         With `pooling`, a language model is the last resort.
         """
         if name and len(self._by_name) > 1:
-            return self._by_name[known_name(name, self._by_name)].entry
+            return known_entry(name, {model.name: model.entry for model in self})
         return min(self, key=lambda model: unfitness(model.tasks, task, pooling)).entry
 
     async def use(
@@ -105,6 +105,10 @@ class Models:
             length, tasks = model.llm.max_model_len, list(model.tasks)
             return replace(description, problem="", max_model_len=length, tasks=tasks)
         return description
+
+    async def length(self, entry: ModelEntry) -> int:
+        """The most tokens that a prompt and its answer can count on; 0 if that is not known."""
+        return self._by_name[entry.name].llm.max_model_len
 
     def start(self) -> None:
         """The server's event loop has begun."""
@@ -135,8 +139,8 @@ class Models:
             await model.llm.close()
 
 
-def known_name(name: str, names: Collection[str], advice: str = "") -> str:
-    if found := matching(name, names):
+def known_entry(name: str, names: Mapping[str, ModelEntry], advice: str = "") -> ModelEntry:
+    if found := entry_named(name, names):
         return found
     listed = ", ".join(islice(names, _MOST_NAMED)) + ", and more" * (len(names) > _MOST_NAMED)
     message = f"there is no model {shown(name)}; there are {listed or 'none'}{advice}"

@@ -3,18 +3,20 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from functools import partial
 
 from dunnock.errors import InvalidRequest, UnsupportedModel
 from dunnock.library.catalog import Catalog
 from dunnock.library.descriptions import describe
 from dunnock.library.entries import ModelEntry
-from dunnock.library.finding import matching
+from dunnock.library.finding import matching, without_twins
 from dunnock.pooling.recipe import GENERATE
+from dunnock.server.memory_plan import measure, plan_within
 from dunnock.server.models import (
     Models,
     Residence,
     ServedModel,
-    known_name,
+    known_entry,
     require_task,
     share_pooler_config,
     unfitness,
@@ -76,7 +78,7 @@ class OnDemandModels(Models):
         if entry and self.loaded(entry):
             return entry
         entries = await self._scan()
-        return entries[known_name(name, entries, _ADVICE if self._catalog else "")]
+        return known_entry(name, entries, _ADVICE if self._catalog else "")
 
     async def use(
         self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None = None
@@ -87,6 +89,8 @@ class OnDemandModels(Models):
                 raise UnsupportedModel(f"{entry.name} cannot run: {description.problem}")
             if description.tasks:
                 require_task(entry.name, description.tasks, task)
+            if not description.size:  # its download must not hold up other loads
+                await self.workers.run_apart(partial(measure, entry), "pulling")
         model = await self._residents.use(entry, held, keep_alive)
         require_task(entry.name, model.tasks, task)
         return model
@@ -96,6 +100,12 @@ class OnDemandModels(Models):
             await super().unload(entry)
         else:
             await self._residents.unload(entry.name)
+
+    async def length(self, entry: ModelEntry) -> int:
+        if model := self.loaded(entry):
+            return model.llm.max_model_len
+        needs = await self.workers.run_apart(partial(measure, entry), "measuring")
+        return min(needs.length, plan_within(needs, self._residents.budget(entry)).grown(0).tokens)
 
     def start(self) -> None:
         """A client's first call is usually for the list, so begin to read the models' headers."""
@@ -117,7 +127,7 @@ class OnDemandModels(Models):
     async def _scan(self) -> dict[str, ModelEntry]:
         if self._catalog is not None:
             found = await self.workers.run_apart(self._catalog.entries, "scanning")
-            self._entries = self._pinned | found | self._pinned
+            self._entries = without_twins([*self._pinned.values(), *found.values()])
         return self._entries
 
     async def _unnamed(self, task: str | None, pooling: bool) -> ModelEntry:

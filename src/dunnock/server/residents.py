@@ -16,7 +16,6 @@ import psutil
 
 from dunnock import machine
 from dunnock.errors import DunnockError, ModelLoaderError, SchedulerError
-from dunnock.formats.hub_source import HubSource
 from dunnock.library.entries import ModelEntry
 from dunnock.server.errors import SHUTTING_DOWN, ApiError
 from dunnock.server.memory_plan import MemoryPlan, Needs, load_as_planned, measure, plan_within
@@ -37,7 +36,7 @@ class _Resident:
     keep_alive: float
     model: ServedModel | None = None
     failure: ApiError | None = None  # of its load
-    size: int = 0
+    size: int = 0  # it counts from the start of its load
     users: int = 0  # requests that run on it, or wait for its load
     used_at: float = field(default_factory=time.monotonic)
     is_leaving: bool = False  # it takes no new request, and is unloaded once it has no users
@@ -45,7 +44,7 @@ class _Resident:
 
 
 class Residents:
-    """One model loads at a time, in the order of the requests. `pinned` ones are never unloaded."""
+    """One model loads at a time. `pinned` ones are never unloaded."""
 
     def __init__(
         self,
@@ -59,7 +58,8 @@ class Residents:
         self._pinned = {entry.name for entry in pinned}
         self._residents: dict[str, _Resident] = {}
         self._wanted: list[_Resident] = []  # by a waiting load, so new requests wait behind that
-        self._loading, self._changed = asyncio.Lock(), asyncio.Event()
+        self._queue: list[_Resident] = []  # the loads that wait for memory
+        self._changed = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._is_closed = False
         self._own_memory = psutil.Process().memory_info().rss
@@ -115,14 +115,17 @@ class Residents:
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _load_pinned(self, entries: Sequence[ModelEntry]) -> None:
+        """Those with a cache share equally what all of their weights leave."""
         needs = list(map(measure, entries))
         for index, entry in enumerate(entries):
-            budget = self._budget(entry) - sum(later.least for later in needs[index + 1 :])
+            spare = self.budget(entry) - sum(each.least for each in needs[index:])
+            sharers = max(1, sum(each.length > 0 for each in needs[index:]))
+            budget = needs[index].least + spare // sharers
             plan = self._plan(entry, needs[index], budget).grown(budget)
-            model, size = load_as_planned(entry, plan)
-            self._residents[entry.name] = _Resident(entry, math.inf, model, size=size)
+            model = load_as_planned(entry, plan)
+            self._residents[entry.name] = _Resident(entry, math.inf, model, size=plan.size)
 
-    def _budget(self, entry: ModelEntry) -> int:
+    def budget(self, entry: ModelEntry) -> int:
         """What this model and the others that are not pinned may take together."""
         ours = max(0, psutil.Process().memory_info().rss - self._own_memory)
         possible = machine.available_memory() + ours
@@ -151,60 +154,67 @@ class Residents:
         return plan_within(needs, budget)
 
     async def _load(self, resident: _Resident) -> None:
-        entry = resident.entry
+        entry, failure = resident.entry, None
         try:
-            kind = "pulling" if HubSource.parse(entry.source) else "measuring"
-            needs = await self._workers.run_apart(partial(measure, entry), kind)
-            async with self._loading:
-                if plan := await self._make_room(resident, needs):
-                    started = time.monotonic()
-                    load = partial(load_as_planned, entry, plan)
-                    model, size = await self._workers.run_apart(load, "loading")
-                    self.on_load(model)
-                    resident.model, resident.size = model, size
-                    news = "loaded %s in %.1f s, with up to %.2f GB"
-                    _log.info(news, entry.name, time.monotonic() - started, size / 1e9)
+            needs = await self._workers.run_apart(partial(measure, entry), "measuring")
+            if plan := await self._make_room(resident, needs):
+                resident.size, started = plan.size, time.monotonic()
+                load = partial(load_as_planned, entry, plan)
+                resident.model = self._announced(await self._workers.run_apart(load, "loading"))
+                news = "loaded %s in %.1f s, with up to %.2f GB"
+                _log.info(news, entry.name, time.monotonic() - started, plan.size / 1e9)
         except Exception as error:
-            resident.failure = _failure(entry, error)
+            failure = _failure(entry, error)
+        if failure and resident.size:
+            await asyncio.sleep(0)  # the loop still holds the failed call, and so its traceback
+            await asyncio.to_thread(_free, [])
         if resident.model is None:
             del self._residents[entry.name]
-        resident.used_at = time.monotonic()
+        resident.failure, resident.used_at = failure, time.monotonic()
         self._schedule(resident)
         self._notify()
 
+    def _announced(self, model: ServedModel) -> ServedModel:
+        self.on_load(model)
+        return model
+
     async def _make_room(self, resident: _Resident, needs: Needs) -> MemoryPlan | None:
-        """Unload the least recently used, idle ones first. None if the requests have all left."""
+        """The plan, once there is memory for it. None if the requests have all left.
+
+        Only the first in the queue unloads others. While it waits for their requests to end, a
+        later one may pass it, into memory that is free.
+        """
+        self._queue.append(resident)
         try:
             while resident.users:
-                budget = self._budget(resident.entry)
+                budget = self.budget(resident.entry)
                 plan = self._plan(resident.entry, needs, budget)
                 others = [
                     e for name, e in self._residents.items() if e.size and name not in self._pinned
                 ]
-                free = budget - sum(each.size for each in others)
-                if plan.size <= free or not others:
+                free, is_first = (
+                    budget - sum(each.size for each in others),
+                    resident is self._queue[0],
+                )
+                may_pass = plan.size <= free and any(each.users for each in self._wanted)
+                if (plan.size <= free or not others) if is_first else may_pass:
                     return plan.grown(free)
-                wanted = []
-                for each in sorted(
-                    others, key=lambda e: (not e.is_leaving, e.users > 0, e.used_at)
-                ):
-                    if plan.size > free:
-                        wanted.append(each)
-                        free += each.size
-                for each in list(wanted):  # a small one may stay after all, if a large one must go
-                    if plan.size <= free - each.size:
-                        wanted.remove(each)
-                        free -= each.size
-                if not any(each.users for each in wanted):
-                    for each in wanted:
-                        self._retire(each)
-                if wanted != self._wanted:
-                    self._wanted = wanted
-                    self._notify()
+                if is_first:
+                    self._want(_victims(others, plan.size - free))
                 await self._change()
             return None
         finally:
-            self._wanted = []
+            if resident is self._queue[0]:
+                self._wanted = []
+            self._queue.remove(resident)
+            self._notify()
+
+    def _want(self, wanted: list[_Resident]) -> None:
+        if not any(each.users for each in wanted):
+            for each in wanted:
+                self._retire(each)
+        if wanted != self._wanted:
+            self._wanted = wanted
             self._notify()
 
     def _release(self, resident: _Resident) -> None:
@@ -254,8 +264,23 @@ class Residents:
         self._changed = asyncio.Event()
 
 
+def _victims(loaded: list[_Resident], shortage: int) -> list[_Resident]:
+    """Enough to free so many bytes: the least recently used, and idle ones first."""
+    victims = []
+    for each in sorted(loaded, key=lambda e: (not e.is_leaving, e.users > 0, e.used_at)):
+        if shortage > 0:
+            victims.append(each)
+            shortage -= each.size
+    for each in list(victims):  # a small one may stay after all, if a large one must go
+        if shortage + each.size <= 0:
+            victims.remove(each)
+            shortage += each.size
+    return victims
+
+
 def _free(models: list[ServedModel]) -> None:
-    models.pop().llm.engine.close()
+    while models:
+        models.pop().llm.engine.close()
     gc.collect()
     machine.release_freed_memory()
 

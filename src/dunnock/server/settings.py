@@ -1,12 +1,18 @@
 """The server's address, guards and limits."""
 
 import ipaddress
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from dunnock.checks import whole
 from dunnock.errors import InvalidRequest
+
+# Pages and desktop apps on the user's own machine, which Ollama's routes take as Ollama does.
+LOCAL_ORIGINS = re.compile(
+    r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?|(app|file|tauri|vscode-(webview|file))://.*"
+)
 
 
 @dataclass(frozen=True, kw_only=True)

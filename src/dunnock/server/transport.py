@@ -13,7 +13,7 @@ from dunnock.errors import InvalidRequest
 from dunnock.server.encoding import CHUNK_BYTES, to_json
 from dunnock.server.errors import ApiError, api_error
 from dunnock.server.route import ApiDialect, Respond, Route, Stream, new_request_id
-from dunnock.server.settings import ServerSettings
+from dunnock.server.settings import LOCAL_ORIGINS, ServerSettings
 
 RECORD = "dunnock.record"  # the key of a request's `Record` in its ASGI scope
 WARNING_HEADER = "Dunnock-Warning"
@@ -115,7 +115,8 @@ def _check_origin(headers: Headers, settings: ServerSettings, is_json: bool) -> 
     scheme, _, authority = origin.partition("://")
     is_app = is_json and bool(authority) and scheme not in ("http", "https")
     is_own = bool(authority) and authority == headers.get("host", "").lower()
-    if origin and not (is_app or is_own or {origin, "*"} & {*settings.cors_origins}):
+    is_allowed = LOCAL_ORIGINS.fullmatch(origin) or {origin, "*"} & {*settings.cors_origins}
+    if origin and not (is_app or is_own or is_allowed):
         why = f"pages of {shown(origin)} may not call this server; --cors-origin lets them"
         raise ApiError(403, "invalid_origin", why)
 

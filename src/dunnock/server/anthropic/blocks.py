@@ -1,5 +1,6 @@
 """From Anthropic's content blocks and tools to a chat's messages and functions."""
 
+import json
 import re
 from collections.abc import Iterator
 
@@ -48,12 +49,15 @@ def as_functions(tools: object) -> list[Json]:
     """A tool of another type than `custom` passes as it is, to be left out with a warning."""
     if not isinstance(tools, list) or not all(type(tool) is dict for tool in tools):
         raise InvalidRequest("tools must be a list of objects", param="tools")
-    return [
-        {_TOOL_KEYS[key]: value for key, value in tool.items() if key in _TOOL_KEYS}
-        if tool.get("type") in (None, "custom")
-        else tool
-        for tool in tools
-    ]
+    return [_function(tool) if tool.get("type") in (None, "custom") else tool for tool in tools]
+
+
+def _function(tool: Json) -> Json:
+    function = {_TOOL_KEYS[key]: value for key, value in tool.items() if key in _TOOL_KEYS}
+    if examples := tool.get("input_examples"):
+        written = json.dumps(examples, ensure_ascii=False)
+        function["description"] = f"{tool.get('description') or ''}\nExamples: {written}".lstrip()
+    return function
 
 
 def _answer(blocks: list[Json], where: str) -> Json:

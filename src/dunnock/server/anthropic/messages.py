@@ -10,7 +10,7 @@ from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
-from dunnock.server.answers import Effort, can_reason, with_effort
+from dunnock.server.answers import MORE_ROOM, Effort, can_reason, with_effort
 from dunnock.server.anthropic.blocks import as_functions, as_messages
 from dunnock.server.anthropic.dialect import ANTHROPIC, LOST_THREAD
 from dunnock.server.anthropic.replies import MessageReply
@@ -109,8 +109,7 @@ def _prepare(body: MessagesRequest, llm: AsyncLLM) -> Request:
     tokens, reply = _turn(body, llm)
     if len(tokens) >= llm.max_model_len:  # agents compact their history when they read these words
         why = f"Prompt is too long: {len(tokens)} tokens > {llm.max_model_len - 1} maximum"
-        ways_out = "shorten it, or raise --max-model-len if the model allows"
-        raise ContextLengthExceeded(f"{why}; {ways_out}", param="messages")
+        raise ContextLengthExceeded(f"{why}; shorten it, or {MORE_ROOM}", param="messages")
     return prompt_requests(llm.engine.context, [tokens], params, reply=reply)[0]
 
 

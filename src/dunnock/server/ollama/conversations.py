@@ -63,19 +63,27 @@ def shortened(
 ) -> list[Json]:
     """The system messages, and the latest others that fit in `most` tokens, or else the last turn.
 
-    A new start is computed afresh, so it moves in strides of about a quarter of the context.
+    An answer keeps the question that led to it, however many calls lie between them. A new start is
+    computed afresh, so it moves in strides of about a quarter of the context.
     """
-    ends = list(accumulate(len(str(message["content"])) for message in messages))
-    starts = [at for at, message in enumerate(messages) if at and message["role"] == "user"]
-    cuts = [
-        at
-        for before, at in pairwise([1, *starts])
-        if ends[at - 1] // most > ends[before - 1] // most
+    ends = list(
+        accumulate(
+            len(str(each["content"])) + len(str(each.get("tool_calls", ""))) for each in messages
+        )
+    )
+    starts = [
+        at for at, each in enumerate(messages) if at and each["role"] in ("user", "assistant")
     ]
-    cuts = sorted({*cuts, *starts[-1:]})
+    strides = (
+        at for old, at in pairwise([1, *starts]) if ends[at - 1] // most > ends[old - 1] // most
+    )
+    cuts = sorted({*strides, *starts[-1:]})
 
     def kept(cut: int) -> list[Json]:
-        return [each for at, each in enumerate(messages) if at >= cut or each["role"] == "system"]
+        asked = next((at for at in range(cut, -1, -1) if messages[at]["role"] == "user"), None)
+        return [
+            m for at, m in enumerate(messages) if at >= cut or at == asked or m["role"] == "system"
+        ]
 
     def fits(cut: int) -> bool:
         heed_stop()

@@ -17,7 +17,7 @@ from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.logprobs import Logprob
 from dunnock.sampling.ollama_options import sampling_settings
 from dunnock.sampling.params import SamplingParams
-from dunnock.server.answers import MAX_TOP_LOGPROBS, Effort, finished, with_effort
+from dunnock.server.answers import MAX_TOP_LOGPROBS, MORE_ROOM, Effort, finished, with_effort
 from dunnock.server.body import optional
 from dunnock.server.encoding import Json, encode
 from dunnock.server.ollama.conversations import NO_IMAGES, as_messages, shortened
@@ -141,8 +141,9 @@ def _chat_request(body: OllamaChatRequest, llm: AsyncLLM) -> Request:
     messages, params = as_messages(body.messages), body.params(llm)
     tokens, reply = body.turn(llm, messages, body.tools)
     if body.truncate is not False and len(tokens) > (most := _most_tokens(llm, params)):
-        messages = shortened(messages, lambda kept: len(body.turn(llm, kept, body.tools)[0]), most)
-        tokens, reply = body.turn(llm, messages, body.tools)
+        kept = shortened(messages, lambda some: len(body.turn(llm, some, body.tools)[0]), most)
+        if len(kept) < len(messages):
+            tokens, reply = body.turn(llm, kept, body.tools)
     return prompt_requests(llm.engine.context, [tokens], params, reply=reply)[0]
 
 
@@ -196,7 +197,7 @@ async def _answer(
     try:
         request = await exchange.compute(prepare, body, model.llm)
     except ContextLengthExceeded as error:
-        error.args = (f"{error}; shorten it, or raise --max-model-len if the model allows",)
+        error.args = (f"{error}; shorten it, or {MORE_ROOM}",)
         raise
     answers, tokenizer = ResultStream(model.llm.engine, [request]), model.llm.tokenizer
     name = body.name_for(model.entry)

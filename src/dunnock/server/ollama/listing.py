@@ -58,11 +58,10 @@ async def show(body: OllamaShowRequest, exchange: Exchange) -> Json:
     about = await exchange.models.describe(entry)
     if about.problem:
         raise UnsupportedModel(f"{entry.name} cannot run: {about.problem}")
-    length = about.max_model_len
-    room = length if exchange.models.loaded(entry) else min(length, AGENT_TOKENS)
+    length = (await exchange.models.length(entry) if about.size else 0) or about.max_model_len
     parameters = [
         f"{_OPTION_NAMES.get(name, name):<30} {json.dumps(value, ensure_ascii=False)}"
-        for name, given in ({"num_ctx": room or AGENT_TOKENS} | about.sampling).items()
+        for name, given in ({"num_ctx": length or AGENT_TOKENS} | about.sampling).items()
         for value in (given if isinstance(given, list | tuple) else [given])
     ]
     # Some clients look for these words of Go's templates, to learn what a model can do.
@@ -87,6 +86,8 @@ async def show(body: OllamaShowRequest, exchange: Exchange) -> Json:
 
 def _summary(entry: ModelEntry, about: Description) -> Json:
     name = entry.name if ":" in entry.name else f"{entry.name}:latest"  # clients rely on a tag
+    if (entry.store, about.format) == ("hub", "gguf"):
+        name = f"hf.co/{name}"  # as Ollama lists what it has pulled from there
     stored = {"size": about.size, "digest": about.digest or "0" * 64}
     return {"name": name, "model": name, **stored, "details": _details(about)}
 

@@ -19,7 +19,7 @@ from dunnock.sampling.params import (
     MAX_STOPS,
     SamplingParams,
 )
-from dunnock.server.answers import MAX_TOP_LOGPROBS, finished
+from dunnock.server.answers import MAX_TOP_LOGPROBS, MORE_ROOM, finished
 from dunnock.server.body import Body, Fields, optional, put
 from dunnock.server.encoding import Json, encode, to_json
 from dunnock.server.openai.dialect import DONE, event
@@ -172,7 +172,7 @@ def naming(
         yield
     except InvalidRequest as error:
         if isinstance(error, ContextLengthExceeded) and error.param == "prompt":
-            ways_out = f"shorten it, set {truncating}, or raise --max-model-len if the model allows"
+            ways_out = f"shorten it, set {truncating}, or {MORE_ROOM}"
             error.args = (f"{error}; {ways_out}",)
         error.param = names.get(error.param or "", error.param)
         raise

@@ -99,7 +99,9 @@ def _tool(entry: Json, where: str) -> Tool:
     ):
         if key in function and not isinstance(function[key], kind):
             raise _invalid(f"{key} of the function {name} must be {wanted}")
-    parameters = {"type": "object", **function.get("parameters", {})}
+    if (given := function.get("parameters", {})).get("type") == "":  # Go's clients, for none
+        given = function["parameters"] = {k: v for k, v in given.items() if v} | {"type": "object"}
+    parameters = {"type": "object", **given}
     if str(parameters["type"]).lower() != "object":
         raise _invalid(f"parameters of the function {name} must have the type object")
     if not parameters.get("properties") and parameters.keys() <= {"type", "properties", "required"}:
