@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 from dunnock.errors import InferenceError
-from tests.server.serving import PATIENCE, TEXT, Steps, serving, until
+from dunnock.library.catalog import Catalog
+from dunnock.server.on_demand import OnDemandModels
+from tests.server.serving import PATIENCE, TEXT, Steps, serving, serving_models, until
 from tests.talking import THINKER, script, talker
 from tests.tiny import tiny_model
 
@@ -265,3 +267,22 @@ def test_a_server_with_no_chat_model_opens_on_what_it_has(browser, folders, expe
         expect(page.get_by_role("button", name="Embed")).to_be_visible()
         page.get_by_role("tab", name="Chat").click()
         expect(page.get_by_text("No model here generates text")).to_be_visible()
+
+
+def test_the_chosen_model_stays_chosen_when_it_is_loaded_on_demand(
+    browser, expect, own_hub, tmp_path
+):
+    for name in "ab":
+        tiny_model(tmp_path / "models" / name)
+    catalog = Catalog(
+        folders=[tmp_path / "models"], flags={"backend": "reference", "max_tokens": 3}
+    )
+    with (
+        serving_models(OnDemandModels([], catalog, None, PATIENCE)) as served,
+        opened(browser, served) as page,
+    ):
+        (picker := page.locator("select").first).select_option("b")
+        with page.expect_response("**/v1/models"):
+            say(page, "Hi")
+        expect(page.locator("#caches")).to_contain_text("b")
+        expect(picker).to_have_value("b")
