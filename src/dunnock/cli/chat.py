@@ -1,19 +1,32 @@
 """`dunnock chat`"""
 
+import os
+import shlex
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, notice, piped_lines, show
-from dunnock.cli.options import ConfigFile, LlmFlags, ModelSource, SamplingFlags, System, with_flags
+from dunnock.cli.options import (
+    ConfigFile,
+    Images,
+    LlmFlags,
+    ModelSource,
+    SamplingFlags,
+    System,
+    with_flags,
+)
 from dunnock.errors import InvalidRequest, StringToTokenError
 
 if TYPE_CHECKING:
     from dunnock.llm.blocking import LLM
     from dunnock.sampling.params import SamplingParams
 
-_HELP = "/reset forgets the conversation. Ctrl-C stops an answer. /exit or Ctrl-D leaves."
+_HELP = (
+    "/image FILE adds a picture to the next message. /reset forgets the conversation. "
+    "Ctrl-C stops an answer. /exit or Ctrl-D leaves."
+)
 _ANSWER_ROOM = 512  # tokens kept free for an answer with no --max-tokens
 
 Message = dict[str, Any]
@@ -23,6 +36,7 @@ Message = dict[str, Any]
 def chat(
     model: ModelSource,
     *,
+    images: Images = None,
     system: System = None,
     config: ConfigFile = None,
     sampling: SamplingFlags,
@@ -32,12 +46,14 @@ def chat(
 ) -> None:
     """Hold a conversation in the terminal. Each piped line is one turn, or a tool's result."""
     from dunnock.sampling.params import with_default_ends
+    from dunnock.text.chat.image_parts import read_image_file
 
     params, interactive = sampling.params(**constraint.settings()), is_interactive()
-    settings = turn.settings()
+    settings, files = turn.settings(), list(map(read_image_file, images or ()))
     with flags.load(model, config) as llm:
         params = with_default_ends(params, llm.model.sampling_defaults)
         conversation = _Conversation(llm, params, system, settings)
+        conversation.images += files
         if interactive:
             notice(_HELP)
         for line in _typed_lines() if interactive else piped_lines():
@@ -47,15 +63,28 @@ def chat(
             if text == "/help":
                 notice(_HELP)
             elif text == "/reset":
-                conversation.turns.clear()
+                conversation.turns, conversation.images = [], []
                 notice("the conversation is forgotten")
             elif text:
                 try:
-                    conversation.answer(text)
+                    if text.partition(" ")[0] == "/image":
+                        conversation.attach(read_image_file(_file_named(text[len("/image") :])))
+                    else:
+                        conversation.answer(text)
                 except (InvalidRequest, StringToTokenError, KeyboardInterrupt) as error:
                     if not interactive:
                         raise
                     notice(str(error) or "stopped")
+
+
+def _file_named(typed: str) -> str:
+    """A terminal quotes or escapes the name of a file that is dropped on it."""
+    if not (typed := typed.strip()):
+        raise InvalidRequest("/image needs the name of a file")
+    with suppress(ValueError):
+        if len(words := shlex.split(typed, posix=os.name != "nt")) == 1:
+            return typed if os.path.lexists(typed) else words[0].strip("\"'")
+    return typed
 
 
 def _typed_lines() -> Iterator[str]:
@@ -80,13 +109,20 @@ class _Conversation:
         self, llm: "LLM", params: "SamplingParams", system: str | None, settings: dict[str, Any]
     ) -> None:
         self.turns: list[Message] = []
+        self.images: list[bytes] = []  # for the next message
         self._llm = llm
         self._params = params
         self._settings = settings
         self._opening = [] if system is None else [{"role": "system", "content": system}]
 
+    def attach(self, image: bytes) -> None:
+        tokens = self._length([{"role": "user", "content": "", "images": [image]}])
+        self.images.append(image)
+        notice(f"the picture goes with the next message, and takes about {tokens} tokens")
+
     def answer(self, text: str) -> None:
-        message, settings = {"role": "user", "content": text}, self._settings
+        message: Message = {"role": "user", "content": text, "images": self.images}
+        settings, self.images = self._settings, []
         if waiting := self._waiting():
             message |= {"role": "tool", "tool_call_id": waiting[0]["id"]}
             settings = settings | {"tool_choice": None}  # or the forced call would repeat forever

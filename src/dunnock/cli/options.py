@@ -28,6 +28,9 @@ PoolerJson = Annotated[
     Option(metavar="JSON", help='Fields of PoolerConfig, such as {"pooling_type": "CLS"}.'),
 ]
 System = Annotated[str | None, Option(help="A system message to start with.")]
+Images = Annotated[
+    list[str] | None, Option("--image", metavar="FILE", help="A picture to show. Repeatable.")
+]
 ConfigFile = Annotated[
     Path | None,
     Option(metavar="FILE", help="TOML, with a table of options and defaults for each model."),
@@ -76,6 +79,10 @@ class LlmFlags(EngineFlags):
         "Keep computed prompts in this folder, for later runs.", metavar="FOLDER"
     )
     prefix_cache_gb: float | None = flag("The most that this folder holds; 10 by default.")
+    mmproj: str | None = flag(
+        "A GGUF's vision tower. By default, the one beside it.", metavar="FILE"
+    )
+    max_image_tokens: int | None = flag("Scale each image down to so many tokens, for speed.")
 
     def load(self, model: str, config: Path | None) -> "LLM":
         """A model, or the one of that name in the config file. These flags win over its table."""

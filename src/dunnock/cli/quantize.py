@@ -20,10 +20,10 @@ def quantize(
     out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],
     kind: Annotated[str, typer.Option("--type", metavar="TYPE", help=_TYPES)] = "Q8_0",
 ) -> None:
-    """Write a model as a GGUF file that llama.cpp also loads."""
+    """Write a model as a GGUF file that llama.cpp also loads, and its vision tower as another."""
     from rich.filesize import decimal
 
     from dunnock.export.quantize import write_gguf
 
-    write_gguf(model, out, kind)
-    print(f"Wrote {out} ({decimal(out.stat().st_size)})", file=sys.stderr)
+    for path in write_gguf(model, out, kind):
+        print(f"Wrote {path} ({decimal(path.stat().st_size)})", file=sys.stderr)

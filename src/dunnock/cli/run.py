@@ -2,13 +2,21 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, piped_lines, show, warn_if_cut
-from dunnock.cli.options import ConfigFile, LlmFlags, ModelSource, SamplingFlags, System, with_flags
+from dunnock.cli.options import (
+    ConfigFile,
+    Images,
+    LlmFlags,
+    ModelSource,
+    SamplingFlags,
+    System,
+    with_flags,
+)
 from dunnock.errors import InvalidRequest
 
 
@@ -20,6 +28,7 @@ def run(
     ] = None,
     *,
     raw: Annotated[bool, Option("--raw", help="Skip the chat template.")] = False,
+    images: Images = None,
     system: System = None,
     config: ConfigFile = None,
     as_json: Annotated[
@@ -41,6 +50,7 @@ def run(
     from dunnock.engine.request import chat_request, prompt_requests
     from dunnock.engine.stream import ResultStream
     from dunnock.sampling.params import with_default_ends
+    from dunnock.text.chat.image_parts import read_image_file
 
     params = sampling.params(
         n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **constraint.settings()
@@ -51,10 +61,13 @@ def run(
         raise InvalidRequest("--system needs the chat template, which --raw skips")
     if (settings := turn.settings()) and raw:
         raise InvalidRequest("tools and reasoning need the chat template, which --raw skips")
-    text = _read_prompt(prompt)
+    if raw and images:
+        raise InvalidRequest("--image needs the chat template, which --raw skips")
+    text, files = _read_prompt(prompt), list(map(read_image_file, images or ()))
     with flags.load(model, config) as llm:
         params = with_default_ends(params, llm.model.sampling_defaults)
-        context, messages = llm.engine.context, [{"role": "user", "content": text}]
+        context = llm.engine.context
+        messages: list[dict[str, Any]] = [{"role": "user", "content": text, "images": files}]
         if system is not None:
             messages.insert(0, {"role": "system", "content": system})
         if raw:

@@ -34,7 +34,7 @@ class ServerFlags(Flags):
     cors_origins: list[str] | None = flag(
         "Let this site's pages call. Repeatable.", "--cors-origin", metavar="URL"
     )
-    max_body_bytes: int | None = flag("The largest body; 4 MiB by default.")
+    max_body_bytes: int | None = flag("The largest body; 4 MiB by default, or 64 with images.")
     drain_seconds: int | None = flag(
         "The time that requests get to finish on SIGTERM; 30 by default."
     )
@@ -103,6 +103,8 @@ def serve(
     entries = model_entries(
         models or (), options, tables, all_tables=bool(config) and not on_demand
     )
+    if flags.mmproj is not None and (on_demand or len(entries) > 1):
+        raise InvalidRequest("--mmproj is for one model; with several, set mmproj in --config")
     entries = [replace(entry, shared_pooler_config=shared) for entry in entries]
     load: Callable[[], Models] = partial(load_models, entries)
     if on_demand or max_memory_gb is not None:

@@ -22,6 +22,7 @@ from dunnock.core.executor import PAGE_TOKENS
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.prefixes import History, prefix_keys
 from dunnock.core.sequences import Chunk
+from dunnock.text.chat.image_prompt import Span
 
 _PAGE, _SNAPSHOT = b"page", b"snapshot"
 _Contents = tuple[list[np.ndarray], Callable[[], bool]]  # arrays, and whether they are still right
@@ -54,27 +55,33 @@ class DiskPrefixes:
         self._writer.start()
         sequences.on_progress = self._note
 
-    def recall(self, seq_id: int, tokens: Sequence[int]) -> Iterator[None]:
+    def recall(
+        self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span] = ()
+    ) -> Iterator[None]:
         """Extend a sequence that `reuse` has started, to the longest stored prefix of `tokens`.
 
         It pauses after each page, and nothing may compute the sequence until it has ended.
         """
         start = len(self._sequences.tokens(seq_id))
         try:
-            yield from self._recall(seq_id, tokens, start)
+            yield from self._recall(seq_id, tokens, spans, start)
         except MemoryError:  # if computing runs out of memory too, that fails only its request
             self._sequences.truncate(seq_id, start)
 
-    def _recall(self, seq_id: int, tokens: Sequence[int], start: int) -> Iterator[None]:
+    def _recall(
+        self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span], start: int
+    ) -> Iterator[None]:
         sequences = self._sequences
         keys = list(
-            takewhile(self._has_page, prefix_keys(sequences.last_key(seq_id), tokens, start))
+            takewhile(self._has_page, prefix_keys(sequences.last_key(seq_id), tokens, start, spans))
         )
         while keys:
             states = self._last_states(keys, start) if self._slots else []
             for place, key in enumerate(keys):
                 ids = tokens[start + place * PAGE_TOKENS : start + (place + 1) * PAGE_TOKENS]
-                if not sequences.append_page(seq_id, ids, key, partial(self._read_page, key)):
+                if not sequences.append_page(
+                    seq_id, ids, spans, key, partial(self._read_page, key)
+                ):
                     del keys[place:]
                     break
                 yield

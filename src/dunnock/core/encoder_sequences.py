@@ -46,7 +46,7 @@ class EncoderSequences:
     def fork(self, source: int, target: int) -> None:
         self._tokens[target] = self.tokens(source)
 
-    def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
+    def reuse(self, seq_id: int, tokens: Sequence[int], spans: Sequence[object] = ()) -> int:
         return 0
 
     def dump(self, seq_id: int) -> bytes:

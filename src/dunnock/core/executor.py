@@ -52,6 +52,11 @@ class Step:
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
     drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
+    # The rest are for images. `embeddings` has a row for each of the step's rows in `embedded`.
+    embeddings: Floats | None = None
+    embedded: Ints | None = None
+    rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
+    horizons: Ints | None = None  # [tokens]: the last position that each sees; by default, its own
 
 
 @dataclass(frozen=True)

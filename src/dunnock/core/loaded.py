@@ -1,10 +1,12 @@
 """What contexts and the engine know of a loaded model, whichever backend runs it."""
 
+import os
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
+from typing import Any
 
 from dunnock import machine
-from dunnock.checks import one_of, whole
+from dunnock.checks import must_be, one_of, whole
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.errors import InvalidRequest
 from dunnock.formats.quants import PRECISIONS
@@ -23,10 +25,17 @@ class LoadOptions:
     precision: str = "auto"
     threads: int | None = None  # by default, every core that the process may use
     max_model_len: int | None = None  # by default, the model's own limit
+    mmproj: Any = None  # the source of a vision tower; by default, the one beside the model
+    max_image_tokens: int | None = None  # of one image
 
     def __post_init__(self) -> None:
         one_of("precision", self.precision, PRECISIONS, InvalidRequest)
-        for name, high in (("threads", _MOST_THREADS), ("max_model_len", 2**31 - 1)):
+        if self.mmproj is not None:
+            if not (isinstance(self.mmproj, str | os.PathLike) and self.mmproj):
+                raise must_be("mmproj", "a file's path", self.mmproj)
+            object.__setattr__(self, "mmproj", os.fspath(self.mmproj))
+        highs = dict.fromkeys(("max_model_len", "max_image_tokens"), 2**31 - 1)
+        for name, high in (highs | {"threads": _MOST_THREADS}).items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole(name, value, 1, high, InvalidRequest))
 

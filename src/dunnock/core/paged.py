@@ -10,11 +10,13 @@ from dunnock import machine
 from dunnock.core.encoder_sequences import EncoderSequences
 from dunnock.core.executor import Capacity, InPlace, Program
 from dunnock.core.fingerprint import files_digest, source_digest
+from dunnock.core.image_encoder import ImageEncoder
 from dunnock.core.layout import Layout
 from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.core.steps import Bounds, build_step, split_result
+from dunnock.core.vision import LazyVision
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.files import File
@@ -38,6 +40,7 @@ class PagedModel(Model):
     network: Network
     program: Program
     files: Sequence[File] = ()  # that hold the weights
+    images: ImageEncoder | None = None
 
     def fingerprint(self, executor: InPlace) -> bytes:
         """Unlike `identity`, it covers every weight, and differs wherever a last bit could."""
@@ -54,7 +57,7 @@ class PagedModel(Model):
 
     def open_sequences(self, limits: Limits) -> Sequences:
         if self.is_causal:
-            return PagedSequences(self.network, self.program, limits, self.identity)
+            return PagedSequences(self.network, self.program, limits, self.identity, self.images)
         if self.network.caches:
             raise UnsupportedModel("the model mixes causal and bidirectional attention")
         capacity = Capacity(limits.n_batch, limits.n_seq_max, 0, limits.kv_type)
@@ -118,11 +121,12 @@ def load_paged(
     start_tokenizer(checkpoint, tokenizer)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
+    vision = LazyVision(checkpoint, network, config, check)
     model = PagedModel(
         name=checkpoint.name,
         config=config,
         tokenizer=tokenizer,
-        chat_template=read_chat_template(checkpoint, tokenizer),
+        chat_template=read_chat_template(checkpoint, tokenizer, vision),
         sampling_defaults=read_defaults(checkpoint),
         recipe=recipe,
         vocabulary=network.vocabulary,
@@ -134,6 +138,7 @@ def load_paged(
         network=network,
         program=compile(network),
         files=checkpoint.files,
+        images=ImageEncoder(vision, compile),
     )
     finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
     for file in checkpoint.files:  # or Windows would let nobody replace or delete them

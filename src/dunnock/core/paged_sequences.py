@@ -2,18 +2,24 @@
 
 import secrets
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
-from dunnock.core.executor import PAGE_TOKENS, Capacity, Program
+from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Program, Step
+from dunnock.core.image_encoder import ImageEncoder
 from dunnock.core.layout import Layout
 from dunnock.core.memory import Memory
 from dunnock.core.pages import Pages
 from dunnock.core.prefixes import History, prefix_keys, root_key
 from dunnock.core.sequences import VERSION, Chunk, Limits, Rows
 from dunnock.core.slots import Slots
+from dunnock.core.spans import with_images
 from dunnock.core.steps import Bounds, build_step, check_chunks, check_room, split_result
 from dunnock.models.network import Network
+from dunnock.models.ops import Rope
+from dunnock.text.chat.image_prompt import Span
 
 PREFIX_CACHE_BYTES = 512 << 20
 
@@ -25,7 +31,12 @@ class PagedSequences:
     reuse_unit = PAGE_TOKENS
 
     def __init__(
-        self, network: Network, program: Program, limits: Limits, identity: bytes = b""
+        self,
+        network: Network,
+        program: Program,
+        limits: Limits,
+        identity: bytes = b"",
+        images: ImageEncoder | None = None,
     ) -> None:
         self._limits, self.layout = limits, Layout(network, limits.kv_type)
         self._bounds = Bounds.of(network, limits)
@@ -39,21 +50,26 @@ class PagedSequences:
         )
         self.executor = program.executor(capacity)
         self.pages = Pages(self.executor, capacity, self._bounds.longest)
+        has_axes = any(rope.axes is not None for rope in network.parts(Rope))
+        self._step_of = partial(_step_of, self.pages.table, images, has_axes)
         self.needs_snapshots, self.slots = bool(network.states), None
         if network.states:
-            self.slots = Slots(self.executor, self.layout, self.pages.table, capacity.tokens)
+            self.slots = Slots(self.executor, self.layout, self._step_of, capacity.tokens)
         self._memories: list[Memory] = [self.pages, self.slots] if self.slots else [self.pages]
         self.on_progress: Callable[[Chunk, History], None] | None = None  # for `DiskPrefixes`
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         check_chunks(chunks, self._bounds, self.tokens, self.used())
-        histories = [self._histories.get(c.seq_id) or History([self._root]) for c in chunks]
+        histories = [
+            self._histories.get(chunk.seq_id) or History([self._root], spans=chunk.spans)
+            for chunk in chunks
+        ]
         try:
             for memory in self._memories:
                 for chunk, history in zip(chunks, histories, strict=True):
                     memory.prepare(chunk, history)
             self._report(chunks, histories)
-            result = self.executor.forward(build_step(chunks, self.pages.table))
+            result = self.executor.forward(self._step_of(chunks))
             for chunk, history in zip(chunks, histories, strict=True):
                 history.extend(chunk.tokens)
                 self._histories[chunk.seq_id] = history
@@ -87,15 +103,17 @@ class PagedSequences:
         if original := self._histories.get(source):
             for memory in reversed(self._memories):  # only states can fail to be copied
                 memory.fork(source, target)
-            self._histories[target] = History(list(original.keys), list(original.tokens))
+            keys, tokens = list(original.keys), list(original.tokens)
+            self._histories[target] = replace(original, keys=keys, tokens=tokens)
             self._trim_cache()
 
-    def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
-        keys: Iterable[bytes] = prefix_keys(self._root, tokens)
+    def reuse(self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span] = ()) -> int:
+        keys: Iterable[bytes] = prefix_keys(self._root, tokens, 0, spans)
         for memory in self._memories:
             keys = found = memory.find(keys)
         if length := PAGE_TOKENS * len(found):
-            history = self._histories[seq_id] = History([self._root, *found], list(tokens[:length]))
+            history = History([self._root, *found], list(tokens[:length]), spans)
+            self._histories[seq_id] = history
             for memory in self._memories:
                 memory.resume(seq_id, history)
         return length
@@ -104,14 +122,19 @@ class PagedSequences:
         return self._histories[seq_id].keys[-1] if seq_id in self._histories else self._root
 
     def append_page(
-        self, seq_id: int, ids: Sequence[int], key: bytes, fill: Callable[[list[np.ndarray]], bool]
+        self,
+        seq_id: int,
+        ids: Sequence[int],
+        spans: Sequence[Span],
+        key: bytes,
+        fill: Callable[[list[np.ndarray]], bool],
     ) -> bool:
         """Extend a sequence of full pages by one that was computed earlier, as `Pages.append` does.
 
         The caller has made sure of room for it, and ends with `set_states` if there are any.
         """
         if is_added := self.pages.append(seq_id, key, fill):
-            self._histories.setdefault(seq_id, History([self._root])).extend(ids)
+            self._histories.setdefault(seq_id, History([self._root], spans=spans)).extend(ids)
             self._trim_cache()
         return is_added
 
@@ -170,3 +193,13 @@ class PagedSequences:
         if self.pages.pool.cached:
             room = max(0, self._limits.n_ctx - self.used()) // PAGE_TOKENS
             self.pages.pool.trim(min(room, self._most_cached))
+
+
+def _step_of(
+    table: Ints, images: ImageEncoder | None, has_axes: bool, chunks: Sequence[Chunk]
+) -> Step:
+    step = build_step(chunks, table)
+    if not any(chunk.spans for chunk in chunks):
+        return step
+    assert images is not None
+    return with_images(step, chunks, images, has_axes)

@@ -10,8 +10,9 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from dunnock.formats.tensor import Floats
+from dunnock.text.chat.image_prompt import Span
 
-VERSION = 2
+VERSION = 3
 MOST_DRAFTS = 15  # at the end of one sequence
 
 KvType = Literal["f32", "f16", "q8_0"]
@@ -42,6 +43,7 @@ class Chunk(NamedTuple):
     # How many of the sequence's last tokens, with this chunk's, are guesses. `truncate` can take
     # those back at little cost.
     drafts: int = 0
+    spans: Sequence[Span] = ()  # all of the sequence's images, in this chunk or not
 
 
 class Rows(NamedTuple):
@@ -85,7 +87,7 @@ class Sequences(Protocol):
     def fork(self, source: int, target: int) -> None:
         """Make `target` a copy of another sequence."""
 
-    def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
+    def reuse(self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span] = ()) -> int:
         """Start an empty sequence on the longest remembered prefix of `tokens`; its length."""
 
     def cached(self) -> int:

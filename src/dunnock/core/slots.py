@@ -1,17 +1,17 @@
 """The memory of layers whose state has a bounded size: rings and recurrences."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from dunnock.core.executor import PAGE_TOKENS, Executor, Ints
+from dunnock.core.executor import PAGE_TOKENS, Executor, Step
 from dunnock.core.layout import Layout
 from dunnock.core.prefixes import History
 from dunnock.core.sequences import Chunk
 from dunnock.core.snapshots import Snapshot, Snapshots, next_interval
-from dunnock.core.steps import build_step
+from dunnock.core.spans import chunk_stop
 
 
 @dataclass(slots=True)
@@ -26,13 +26,19 @@ class Slots:
     """Implements `Memory`. Each sequence has the executor's slot of its own number.
 
     A slot may lag behind its sequence, after a truncation, a cache hit or a failed step. It catches
-    up when it is next needed, by replaying ids over the pages in `table`.
+    up when it is next needed, by replaying its ids in the steps that `step_of` builds.
     """
 
-    def __init__(self, executor: Executor, layout: Layout, table: Ints, step_tokens: int) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        layout: Layout,
+        step_of: Callable[[Sequence[Chunk]], Step],
+        step_tokens: int,
+    ) -> None:
         self.snapshots = Snapshots()
         self._executor, self._layout = executor, layout
-        self._table, self._step_tokens = table, step_tokens
+        self._step_of, self._step_tokens = step_of, step_tokens
         self._slots: defaultdict[int, _Slot] = defaultdict(_Slot)
 
     def find(self, keys: Iterable[bytes]) -> list[bytes]:
@@ -106,13 +112,14 @@ class Slots:
         if snapshot and snapshot.length > slot.length:
             self._load(seq_id, snapshot)
         # A replay writes the values that the pages already hold, so shared pages are safe.
-        starts = range(slot.length, len(tokens), self._step_tokens)
-        for start in starts:
-            chunk = Chunk(seq_id, start, tokens[start : start + starts.step], ())
+        first = slot.length
+        while (start := slot.length) < len(tokens):
+            stop = chunk_stop(history.spans, start, start + self._step_tokens)
+            chunk = Chunk(seq_id, start, tokens[start:stop], (), spans=history.spans)
             slot.length = slot.checkpoint = 0
-            self._executor.forward(build_step([chunk], self._table))
+            self._executor.forward(self._step_of([chunk]))
             slot.length = slot.checkpoint = start + len(chunk.tokens)
-        if starts.stop - starts.start >= PAGE_TOKENS:  # spare the next truncation this replay
+        if len(tokens) - first >= PAGE_TOKENS:  # spare the next truncation this replay
             self._save(seq_id, history)
         return slot
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.core.executor import PAGE_TOKENS
-from dunnock.core.prefixes import History
+from dunnock.core.prefixes import History, image_digests
 
 MOST_BYTES = 1 << 30
 _MOST_SNAPSHOTS = 1024
@@ -28,7 +28,7 @@ def next_interval(length: int) -> int:
 class Snapshot(NamedTuple):
     length: int
     layers: list[np.ndarray]
-    tail: list[int]  # its ids past the last full page
+    tail: list[int]  # its ids past the last full page, and the bytes that name their images
 
     @property
     def nbytes(self) -> int:
@@ -83,4 +83,5 @@ def _place(history: History, length: int) -> tuple[bytes, bool]:
 
 
 def _tail(history: History, length: int) -> list[int]:
-    return history.tokens[length - length % PAGE_TOKENS : length]
+    start = length - length % PAGE_TOKENS
+    return [*history.tokens[start:length], *image_digests(history.spans, start, length)]

@@ -19,6 +19,7 @@ from dunnock.errors import DunnockError, QueueFull, SchedulerError
 _log = logging.getLogger(__name__)
 _TOTALS = {"cancelled": "total_cancelled", "error": "total_failed"}
 _SLOW_JOB_SECONDS = 0.03  # once slow jobs have taken this much of a step, the rest of them wait
+_TOWER_WAIT_SECONDS = 0.02  # with nothing else to do; a new request may wait this long
 
 
 class Batcher:
@@ -65,7 +66,7 @@ class Batcher:
     def step(self) -> list[BatchRequest]:
         """One forward pass for everything that runs. Returns the jobs that ended in it."""
         with self._step_lock:
-            report = self._report
+            report, awaited = self._report, None
             with self.context.lock:
                 self._apply_cancellations()
                 if plan := self.policy.plan():
@@ -74,9 +75,13 @@ class Batcher:
                 elif job := self.policy.stuck():
                     why = "other sequences of the context leave no room for this request"
                     self._finish(job, "error", why)
+                else:
+                    awaited = self.policy.awaited()
                 if self._postponed:
                     self._run_slow_jobs()
             self._settle()
+        if awaited is not None:
+            awaited.done.wait(_TOWER_WAIT_SECONDS)
         return report.finished
 
     def cancel(self, ids: Iterable[int]) -> None:
@@ -100,6 +105,8 @@ class Batcher:
                 self._record_end(job, ending, why)
             self._kv_tokens = (0, 0)
             self._publish()
+        if self.policy.images is not None:
+            self.policy.images.close()
         if self.policy.disk is not None:
             self.policy.disk.close()
 

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from dunnock.core.loaded import LoadedModel
 from dunnock.core.sequences import Chunk, Rows
+from dunnock.core.spans import chunk_stop
 from dunnock.engine.job import Job, Listener
 from dunnock.engine.request import Request
 from dunnock.engine.results import Completion, Delta, Ending
@@ -93,10 +94,13 @@ class Generation(Job):
     def chunk(self, seq_id: int, most: int, rows: int) -> Chunk:
         start, first = self.computed, self.reusable()
         stop = min(start + most, len(self.tokens), max(start, first) + rows)
+        if spans := self.request.spans:
+            stop = chunk_stop(spans, start, stop)
         wanted = stop if self.request.max_tokens else min(stop, len(self.tokens) - 1)
         outputs = range(max(first - start, 0), wanted - start)
         top = self._sampler.top if self._only_samples else 0
-        return Chunk(seq_id, start, self.tokens[start:stop], outputs, remember=True, top=top)
+        tokens = self.tokens[start:stop]
+        return Chunk(seq_id, start, tokens, outputs, remember=True, top=top, spans=spans)
 
     def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
         if (scores := self.status.prompt_logprobs) is not None:

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 
+from dunnock.core.image_encoder import Encoding
 from dunnock.core.sequences import Chunk, Rows
 from dunnock.engine.request import Request
 from dunnock.engine.results import Delta, End, Ending
@@ -27,6 +28,7 @@ class Job(ABC):
         self.rank = (0, 0)  # lower is more urgent
         self.has_started = False
         self.recall: Iterator[None] | None = None  # while its prefix is being read from disk
+        self.encodings: list[Encoding] = []  # of its next images; dropping one stops its work
         self.unread: tuple[Chunk, Rows] | None = None  # a pass's rows, until it has read them
 
     @property
@@ -63,7 +65,7 @@ class Job(ABC):
         """Read the rows that `chunk` asked for, perhaps adding tokens. Says if that ends it."""
 
     def finish(self, ending: Ending, error: str | None = None) -> None:
-        status = self.status
+        status, self.encodings = self.status, []
         status.finish_reason, status.error = ending, error
         status.total_latency = age(status)
         enter(status, RequestState.COMPLETED if error is None else RequestState.FAILED)

@@ -9,7 +9,11 @@ from operator import attrgetter
 
 from dunnock.core.context import Context
 from dunnock.core.disk_prefixes import DiskPrefixes
+from dunnock.core.image_encoder import Encoding
+from dunnock.core.paged import PagedModel
+from dunnock.core.prefixes import image_digests
 from dunnock.core.sequences import Chunk
+from dunnock.core.spans import overlapping
 from dunnock.engine.budget import Budget, step_seconds
 from dunnock.engine.job import Job, Plan
 from dunnock.engine.snapshot_planner import SnapshotPlanner
@@ -34,6 +38,7 @@ class Policy:
         self.running: list[Job] = []
         self.speculation: Speculation | None = None
         self.disk: DiskPrefixes | None = None
+        self.images = context.model.images if isinstance(context.model, PagedModel) else None
         self._budget = Budget()
         self._may_draft = False  # in the latest plan
         self._context = context
@@ -86,10 +91,13 @@ class Policy:
                 if job is self._blocked:
                     break  # letting smaller ones pass could starve it
                 continue
-            if not self._recall(job, deadline):
+            if not (self._recall(job, deadline) and (ready := self._ready_tokens(job))):
                 continue
-            chunk = self._prompt_chunk(job, tokens, rows)
+            chunk = self._prompt_chunk(job, min(tokens, ready), rows)
+            if len(chunk.tokens) > most:  # an image that cannot be split waits for room
+                continue
             plan.append((job, chunk))
+            most -= len(chunk.tokens)
             tokens -= len(chunk.tokens)
             rows -= len(chunk.outputs) * chunk.logits
         return plan
@@ -99,6 +107,11 @@ class Policy:
         self._budget.record(tokens, seconds)
         if self._may_draft and self.speculation:
             self.speculation.costs.record(jobs, tokens - jobs, seconds)
+
+    def awaited(self) -> Encoding | None:
+        """An image that a running job needs, and that the tower has yet to finish."""
+        encodings = (each for job in self.running for each in job.encodings)
+        return next((each for each in encodings if not each.done.is_set()), None)
 
     def stuck(self) -> Job | None:
         """The job that the last plan found no room for, if no other will ever make some."""
@@ -127,9 +140,24 @@ class Policy:
         if self._snapshots and chunk.remember:
             stop = self._snapshots.next(job, self.waiting[: self.max_running])
             if stop <= chunk.start + len(chunk.tokens):
-                self._snapshots.taken_at[job] = stop
-                return self._chunk(job, stop - chunk.start, rows)._replace(snapshot=True)
+                shorter = self._chunk(job, stop - chunk.start, rows)
+                if chunk.start + len(shorter.tokens) == stop:  # not inside an image
+                    self._snapshots.taken_at[job] = stop
+                    return shorter._replace(snapshot=True)
         return chunk
+
+    def _ready_tokens(self, job: Job) -> int:
+        """Have the tower start on the images of a step's worth of tokens. Until it has done them
+        all, only the text before them is ready.
+        """
+        start, most = job.computed, self._context.max_batch_len
+        if self.images is None or not job.request.spans:
+            return most
+        spans = overlapping(job.request.spans, start, start + most)
+        job.encodings = [self.images.request(span.crop) for span in spans]
+        if all(encoding.done.is_set() for encoding in job.encodings):
+            return most
+        return max(spans[0].start - start, 0)
 
     def _room(self) -> int:
         """Tokens still free once every running job has computed all that it has."""
@@ -146,7 +174,7 @@ class Policy:
         if seq_id is None:
             self._blocked = job
             return False
-        found = self._sequences.reuse(seq_id, job.tokens[: job.reusable()])
+        found = self._sequences.reuse(seq_id, job.tokens[: job.reusable()], job.request.spans)
         if not self._is_being_computed(job, found):
             if self._room() >= len(job.tokens) - found + _HEADROOM * len(self.running):
                 self._start(job, seq_id, found)
@@ -169,6 +197,8 @@ class Policy:
         return length <= job.reusable() and any(
             other.computed < length <= len(other.tokens)
             and other.tokens[:length] == job.tokens[:length]
+            and image_digests(other.request.spans, 0, length)
+            == image_digests(job.request.spans, 0, length)
             for other in self.running
         )
 
@@ -180,7 +210,7 @@ class Policy:
         if self.disk is None:
             self._begin_computing(job)
         else:
-            job.recall = self.disk.recall(seq_id, job.tokens[: job.reusable()])
+            job.recall = self.disk.recall(seq_id, job.tokens[: job.reusable()], job.request.spans)
 
     def _recall(self, job: Job, deadline: float) -> bool:
         """Read more of a job's prefix from disk. False if there is more to read after that."""
@@ -218,6 +248,7 @@ class Policy:
         self._sequences.truncate(job.seq_id, 0)
         self.running.remove(job)
         job.seq_id, job.computed, job.unread, job.recall = None, 0, None, None
+        job.encodings = []
         self._blocked = None
 
 

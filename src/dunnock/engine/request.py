@@ -14,6 +14,7 @@ from dunnock.pooling.methods import Gatherer
 from dunnock.sampling.grammars import grammar_of
 from dunnock.sampling.params import MAX_CHOICES, SamplingParams, resolve, with_default_ends
 from dunnock.stopping import heed_stop
+from dunnock.text.chat.image_prompt import Span, spans_of, with_start
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.chat.reply import ReplyFormat
 from dunnock.text.chat.template import Messages
@@ -39,6 +40,7 @@ class Request:
     tokens: list[int]
     priority: Priority
     token_types: Sequence[int] | None = None
+    spans: tuple[Span, ...] = ()  # the runs of `tokens` that stand for images
 
     # A request that generates has `params.n` answers.
     params: SamplingParams = field(default=SamplingParams())  # with every setting filled in
@@ -84,6 +86,7 @@ def prompt_requests(
         resolved, grammar = prepared[id(given)]
         request = Request(
             tokens=tokens,
+            spans=spans_of(prompt),
             priority=priority,
             params=resolved,
             max_tokens=max_tokens,
@@ -118,7 +121,7 @@ def truncated(tokens: list[int], keep: int | None, tokenizer: Tokenizer) -> list
     if keep is None or len(tokens) <= keep:
         return tokens
     head = tokens[:1] if tokens[:1] == tokenizer.encode("")[:1] else []
-    return head + tokens[len(tokens) - keep + len(head) :]
+    return with_start(head, tokens, len(tokens) - keep + len(head))
 
 
 def longest_sequence(context: Context) -> int:

@@ -63,6 +63,8 @@ class SnapshotPlanner:
     def _prompt(self, job: Job) -> Ints:
         if job not in self._prompts:
             self._prompts[job] = np.array(job.tokens[: len(job.request.tokens)], np.int32)
+            for start, crop in job.request.spans:  # so that prompts diverge where images differ
+                self._prompts[job][start] = ~int.from_bytes(crop.digest[:3])
         return self._prompts[job]
 
 

@@ -15,7 +15,7 @@ from dunnock.models.loading.rope import YARN_BETAS, RopeSettings, read_rope, yar
 from dunnock.models.loading.task_heads import GGUF_POOLINGS
 from dunnock.models.loading.windows import PATTERN, WINDOW
 from dunnock.models.network import Network
-from dunnock.models.ops import Experts, Heads, Recurrence
+from dunnock.models.ops import Experts, Heads, Recurrence, Rope
 
 Keys = dict[str, Any]
 Ropes = Mapping[bool, RopeSettings]  # by whether a layer has a sliding window
@@ -147,15 +147,22 @@ def _with_layer_keys(keys: Keys, network: Network) -> Keys:
                 return inserted(keys, {ROPE_PATTERN: pattern}, before=_COUNT)
         case "qwen35" | "qwen35moe":
             recurrent = [isinstance(mixer, DeltaNet) for mixer in mixers]
-            pairs = keys["rope.dimension_count"] // 2  # M-RoPE deals them out to three axes
             layers = {
                 "attention.recurrent_layers": recurrent,
                 "full_attention_interval": [*recurrent, False].index(False) + 1,
-                "rope.dimension_sections": [len(range(i, pairs, 3)) for i in range(3)] + [0],
+                "rope.dimension_sections": _sections(network),
             }
             keys = inserted(keys, inner, before="ssm.conv_kernel")
             return inserted(keys, layers, before="vocab_size")
+        case "qwen3vl" | "qwen3vlmoe":
+            return keys | {"rope.dimension_sections": _sections(network)}
     return keys
+
+
+def _sections(network: Network) -> list[int]:
+    """How many pairs each axis of M-RoPE rotates. GGUF has room for a fourth."""
+    axes = [axis for rope in network.parts(Rope)[:1] if rope.axes is not None for axis in rope.axes]
+    return [axes.count(axis) for axis in range(4)]
 
 
 def _routing_keys(network: Network) -> Keys:

@@ -13,6 +13,7 @@ import numpy as np
 
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.export.metadata import copy_metadata, translate_folder
+from dunnock.export.mmproj import mmproj_header, mmproj_path, tower_to_write
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
@@ -42,8 +43,11 @@ _UNQUANTIZED = re.compile(
 )
 
 
-def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
-    """Write the model to `out` with its matrices as `kind`. `out` appears whole or not at all."""
+def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> list[Path]:
+    """Write the model to `out` with its matrices as `kind`, and any vision tower beside it.
+
+    Returns the files. Each appears whole or not at all.
+    """
     if kind.upper() not in FILE_TYPES:
         raise InvalidRequest(
             f"cannot write the type {kind!r}; choose from {', '.join(FILE_TYPES)}", param="type"
@@ -51,7 +55,16 @@ def write_gguf(source: str | os.PathLike[str], out: Path, kind: str) -> None:
     kind = kind.upper()
     if not out.parent.is_dir():
         raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
-    write_checkpoint(open_checkpoint(source, preflight=read_model), out, kind)
+    checkpoint, beside = open_checkpoint(source, preflight=read_model), mmproj_path(out)
+    if tower := tower_to_write(checkpoint):
+        _check_replaceable(beside, tower[1])
+        _check_replaceable(out, tower[1])
+    write_checkpoint(checkpoint, out, kind)
+    if tower is None:
+        return [out]
+    writer, kinds = mmproj_header(tower[0], kind)
+    write_tensors(writer, tower[0].tensors, kinds, beside, "Writing the vision tower")
+    return [out, beside]
 
 
 def write_checkpoint(checkpoint: Checkpoint, out: Path, kind: str) -> None:

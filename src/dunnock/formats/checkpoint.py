@@ -35,6 +35,10 @@ class GgufCheckpoint:
         return [header.file for header in self.headers]
 
     @property
+    def path(self) -> Path:
+        return self.headers[0].file.path
+
+    @property
     def metadata(self) -> Mapping[str, Any]:
         """Arrays of strings are lists, and arrays of numbers are NumPy arrays."""
         return self.headers[0].metadata
@@ -50,6 +54,10 @@ class FolderCheckpoint:
     tensors: Mapping[str, Tensor] = field(repr=False)
     folder: Path
     files: Sequence[File] = field(default=(), repr=False, kw_only=True)  # the safetensors files
+
+    @property
+    def path(self) -> Path:
+        return self.folder
 
     def text(self, name: str) -> str | None:
         """The text of a file in the folder, or None if there is no such file."""

@@ -8,7 +8,7 @@ it needs from that list is there.
 import json
 import logging
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
@@ -129,6 +129,17 @@ def cached(source: HubSource) -> Path | None:
     """The model's folder or GGUF file, if the cache has all of it. The Hub is never asked."""
     snapshot, _ = _cached(source, weights=True)
     return snapshot.target() if snapshot and snapshot.complete() else None
+
+
+def fetch_more(source: HubSource, choose: Callable[[Collection[str]], Iterable[str]]) -> None:
+    """Add some of the repository's other files to a model in the cache, from the same commit."""
+    snapshot, listed = _cached(source, weights=True)
+    if snapshot and not listed:
+        with suppress(ModelLoaderError):  # offline, what another program has cached must do
+            snapshot = _list_remote(source, True, snapshot.commit)
+    for name in choose(snapshot.files) if snapshot else ():
+        if snapshot and not (snapshot.folder / name).exists():
+            _download(snapshot, name)
 
 
 def cached_commit(source: HubSource) -> str | None:

@@ -28,6 +28,7 @@ _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's insta
 @dataclass(frozen=True, kw_only=True)
 class OllamaModel:
     weights: Path
+    projector: Path | None = None  # an mmproj file
     template: str = ""  # in Go's template language
     system: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)  # that start each conversation
@@ -78,6 +79,7 @@ def read_manifest(path: Path, name: str) -> OllamaModel:
         texts = {kind: read_text(layers[kind]) for kind in kinds}
         return OllamaModel(
             weights=layers["model"],
+            projector=layers.get("projector"),
             template=texts.get("template", texts.get("prompt", "")),
             system=texts.get("system", ""),
             messages=list(map(dict, json.loads(texts.get("messages", "[]")) or ())),

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from dunnock.checks import shown
-from dunnock.jobs.lines import Row, decoded, read_lines
+from dunnock.jobs.lines import MAX_ROW_CHARACTERS, TOO_LONG, Row, decoded, read_lines
 from dunnock.jobs.texts import open_text
+from dunnock.text.chat.image_parts import image_bytes
 
+_MOST_WITH_IMAGES = 1 << 26  # characters in a line
 _KEYS = ("custom_id", "method", "url", "body")
 _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)+")')
 
@@ -29,7 +31,7 @@ class InputLine:
 def request_lines(path: Path) -> Iterator[Row]:
     """The lines that are not blank, stripped of spaces and byte-order marks."""
     with open_text(path) as file:
-        for line in read_lines(file, kept=4096):
+        for line in read_lines(file, kept=4096, most=_MOST_WITH_IMAGES):
             # Files that were joined end to end have a byte-order mark at each seam.
             text = line.text.strip("\ufeff \t\n")
             if text or line.error:
@@ -49,9 +51,15 @@ def read_entry(line: Row) -> InputLine:
             found[key] = value
         return found
 
+    too_long = InputLine(_leading_id(line.text[:4096]), fault=("line_too_long", TOO_LONG))
+    excess = len(line.text) - MAX_ROW_CHARACTERS
+    if excess > 0 and "image" not in line.text:
+        return too_long
     not_utf8 = ("invalid_json_line", "the line is not UTF-8 text") if decoded(line).error else None
     try:
         fields = json.loads(line.text, object_pairs_hook=noting_repeats)
+        if excess > 0 and excess > image_bytes(fields):
+            return too_long
         if not isinstance(fields, dict):
             return InputLine(fault=("invalid_json_line", "the line must be one JSON object"))
         body = json.dumps(fields.get("body"), separators=(",", ":"))

@@ -17,20 +17,20 @@ class Row(NamedTuple):
     error: str | None = None  # why it has no text
 
 
-def read_lines(file: TextIO, kept: int = 0) -> Iterator[Row]:
+def read_lines(file: TextIO, kept: int = 0, most: int = MAX_ROW_CHARACTERS) -> Iterator[Row]:
     """Each line with its ending. Open `file` with `errors="surrogateescape"`.
 
     A line that is too long has an error, and only its first `kept` characters.
     """
     for number in count(1):
-        line = file.readline(MAX_ROW_CHARACTERS + 1)
+        line = file.readline(most + 1)
         if not line:
             return
-        if len(line) > MAX_ROW_CHARACTERS and not line.endswith("\n"):
+        if len(line) > most and not line.endswith("\n"):
             start = line[:kept]
             while line and not line.endswith("\n"):
                 line = file.readline(MAX_ROW_CHARACTERS)
-            yield Row(number, start, TOO_LONG)
+            yield Row(number, start, f"the row is over the limit of {most} characters")
         else:
             yield Row(number, line)
 

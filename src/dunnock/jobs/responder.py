@@ -1,9 +1,9 @@
 """The server's routes without the server, for any number of requests."""
 
 import asyncio
+import sys
 from asyncio import FIRST_COMPLETED
 from collections.abc import Generator, Iterable, Mapping
-from itertools import islice
 from typing import Any, NamedTuple
 
 from dunnock.checks import shown
@@ -21,8 +21,9 @@ from dunnock.stopping import WAKE_SECONDS, deferring_signals
 _ROUTES = {
     route.path: route for route in ROUTES if (route.dialect, route.method) == (OPENAI, "POST")
 }
-_SETTINGS = ServerSettings()
+_SETTINGS = ServerSettings(max_body_bytes=sys.maxsize)  # a line has a limit of its own
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
+_MOST_OPEN_BYTES = 256 << 20  # of their bodies, which may hold images
 
 
 class RouteCall(NamedTuple):
@@ -53,9 +54,16 @@ class Responder:
         """Replies as they finish. It reads only a little ahead, and raises if the engine dies."""
         waiting, loop = iter(requests), self._runner.get_loop()
         running: set[asyncio.Task[Reply]] = set()
+        sizes: dict[int, int] = {}  # of the open requests, by key
         try:
             while True:
-                fresh = list(islice(waiting, self._most_open - len(running)))
+                fresh, room = list[RouteCall](), _MOST_OPEN_BYTES - sum(sizes.values())
+                while room > 0 and len(fresh) + len(running) < self._most_open:
+                    if (request := next(waiting, None)) is None:
+                        break
+                    fresh.append(request)
+                    sizes[request.key] = len(request.body)
+                    room -= len(request.body)
                 if not (fresh or running):
                     return
                 with deferring_signals():  # an exception inside asyncio leaves its tasks half done
@@ -63,6 +71,7 @@ class Responder:
                     first = asyncio.wait(running, timeout=WAKE_SECONDS, return_when=FIRST_COMPLETED)
                     done, running = self._runner.run(first)
                 for reply in sorted(task.result() for task in done):
+                    sizes.pop(reply.key, None)
                     # The engine's death is not stored as a result, so a later run tries again.
                     if reply.status >= 500 and self._llm.failure:
                         raise SchedulerError(self._llm.failure)

@@ -16,11 +16,13 @@ from typing import Any
 from dunnock.core.fingerprint import source_digest
 from dunnock.core.model import ModelConfig
 from dunnock.core.paged import read_network
+from dunnock.core.vision import usable_tower
 from dunnock.errors import DunnockError
 from dunnock.formats import hub
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, ollama_model, open_checkpoint
 from dunnock.formats.gguf_file import shard_names
 from dunnock.formats.hub_source import HubSource
+from dunnock.formats.mmproj import find_mmproj
 from dunnock.library.entries import SAMPLING_KEYS, ModelEntry
 from dunnock.models.summary import storage_type
 from dunnock.sampling.params import read_defaults
@@ -47,6 +49,7 @@ class Description:
     max_model_len: int = 0
     tasks: list[str] = field(default_factory=list)
     fills_in: bool = False
+    sees: bool = False  # it has a vision tower on this machine
     template: str = ""
     system: str = ""
     sampling: dict[str, Any] = field(default_factory=dict)
@@ -65,6 +68,7 @@ def describe(entry: ModelEntry) -> Description:
         own,
         problem=entry.without_paths(own.problem),
         max_model_len=min(own.max_model_len, options.get("max_model_len") or own.max_model_len),
+        sees=own.sees or "mmproj" in options,
         template=options.get("chat_template") or own.template,
         system=options.get("system", own.system),
         sampling=own.sampling | entry.sampling,
@@ -83,6 +87,8 @@ def _of_source(source: str) -> Description:
     files = [path.with_name(name) for name in shard_names(path.name)]
     if path.is_dir():
         files = sorted(path.glob("*" if (path / "config.json").exists() else "**/*"))
+    elif mmproj := find_mmproj(source, path):
+        files.append(mmproj)
     stats = {str(file): file.stat() for file in files if file.is_file()}
     stamp = [(name, status.st_size, status.st_mtime_ns) for name, status in stats.items()]
     digest = hashlib.sha256(repr((source, stamp, ollama)).encode()).hexdigest()
@@ -137,6 +143,7 @@ def _read(checkpoint: Checkpoint) -> Description:
         max_model_len=min(network.max_length, recipe.max_length or network.max_length),
         tasks=list(recipe.tasks),
         fills_in=can_fill_in(tokenizer),
+        sees=usable_tower(checkpoint, network, ModelConfig()) is not None,
         template=template.source(has_tools=False),
         system=str(next(systems, "")),
         sampling={key: value for key, value in sampling.items() if value not in (None, ())},

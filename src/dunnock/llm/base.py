@@ -28,6 +28,7 @@ from dunnock.pooling.config import PoolerConfig
 from dunnock.pooling.pooler import Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
+from dunnock.text.chat.image_parts import with_files_read
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -59,6 +60,8 @@ class BaseLLM:
         pooler_config: PoolerConfig | Mapping[str, Any] | str | None = None,
         prefix_cache_dir: Source | None = None,
         prefix_cache_gb: float | None = None,
+        mmproj: Source | None = None,
+        max_image_tokens: int | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
         options = checked_options(locals())
@@ -116,7 +119,9 @@ class BaseLLM:
             isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         ):
             self.pooler.recipe.require(GENERATE, self.pooler.name)
-            return [chat_request(self.engine.context, prompt, params, priority, **turn)]
+            return [
+                chat_request(self.engine.context, with_files_read(prompt), params, priority, **turn)
+            ]
         if given := [name for name, value in turn.items() if value is not None]:
             raise InvalidRequest(
                 f"{given[0]} would need messages, not a raw prompt", param=given[0]

@@ -51,7 +51,9 @@ def _obstacle(model: LoadedModel) -> str | None:
 
 def _model_drafter(context: Context, source: Source) -> ModelDrafter:
     target = context.model
-    model = replace(ModelConfig(**vars(target.config)), max_model_len=None).load(source)
+    model = replace(ModelConfig(**vars(target.config)), max_model_len=None, mmproj=None).load(
+        source
+    )
     if obstacle := _obstacle(model) or _difference(model, target):
         raise InvalidRequest(f"the draft model {model.name} {obstacle}", param="draft_model")
     # The target's cache may grow to half of the memory that is free now.

@@ -185,6 +185,7 @@ class Embedding:
     def __call__(self, ops: Ops[T]) -> T:
         x = ops.embed(self.tokens, "tokens")
         x = _scaled(ops, ops.hadamard(x, self.rotation) if self.rotation else x, self.scale)
+        x = ops.splice(x, 0, False)
         for table, index in self.added:
             x = ops.add(x, ops.embed(table, index))
         return _normed(ops, x, self.norm)
@@ -195,12 +196,15 @@ class Stack:
     embedding: Embedding
     layers: tuple[Layer, ...]
     norm: Norm | None
+    deepstack: int = 0  # after each of so many layers, an image's rows gain another embedding
 
     def __call__(self, ops: Ops[T]) -> T:
-        x = self.embedding(ops)
-        for layer in self.layers:
-            x = layer(ops, x, last=layer is self.layers[-1])
-        return _normed(ops, x, self.norm)
+        x, depth = self.embedding(ops), len(self.layers)
+        for count, layer in enumerate(self.layers, 1):
+            x = layer(ops, x, last=count == depth > self.deepstack)
+            if count <= self.deepstack:
+                x = ops.splice(x, count * self.embedding.tokens.columns, True)
+        return _normed(ops, x if depth > self.deepstack else ops.outputs(x), self.norm)
 
 
 @dataclass(frozen=True)

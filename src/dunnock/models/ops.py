@@ -65,10 +65,16 @@ class Rope:
 
     frequencies: Floats  # [pairs]
     magnitude: float = 1.0  # multiplies the cosines and sines, as YaRN asks
+    # In M-RoPE, a token has three positions: its time, row and column. Each pair takes one.
+    axes: np.ndarray | None = None
 
     def table(self, positions: np.ndarray) -> Floats:
-        """[positions, 2, pairs]: cosines, then sines. Angles round as in transformers."""
-        angles = (positions.astype(np.float32)[:, None] * self.frequencies).astype(np.float64)
+        """[tokens, 2, pairs]: cosines, then sines. Angles round as in transformers.
+
+        `positions` is [tokens], or with `axes` it may be [tokens, 3].
+        """
+        each = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
+        angles = (each.astype(np.float32) * self.frequencies).astype(np.float64)
         both = np.stack([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(both * self.magnitude, np.float32)
 
@@ -98,6 +104,7 @@ class Heads:
     distance_bias: Floats | None = None
     score_cap: float | None = None  # scaled scores become `cap * tanh(score / cap)`, before a bias
     sinks: Floats | None = None  # [count]: one more score in a head's softmax, with a value of 0
+    looks_ahead: bool = False  # though causal, a token sees as far as the step's `horizons` say
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,6 +207,15 @@ class Ops(Protocol[T]):
         "ranks" stands for `Network.ranks` of the step.
         """
 
+    def given(self, start: int, stop: int) -> T:
+        """These columns of the step's `embeddings`, which has a row for every token."""
+
+    def splice(self, x: T, start: int, adds: bool) -> T:
+        """`x`, with the step's `embeddings` from column `start` put in or added to their rows.
+
+        Unlike the other operations, it may write over `x`.
+        """
+
     def norm(self, x: T, norm: Norm) -> T: ...
 
     def linear(self, x: T, linear: Linear, residual: T | None = None) -> T:
@@ -216,6 +232,8 @@ class Ops(Protocol[T]):
     def add(self, x: T, y: T) -> T: ...
 
     def scale(self, x: T, factor: float) -> T: ...
+
+    def clip(self, x: T, low: float, high: float) -> T: ...
 
     def columns(self, x: T, start: int, stop: int) -> T: ...
 

@@ -32,6 +32,11 @@ _FOLDER_FAMILIES = {name: family for family in _FAMILIES for name in family.mode
 _MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",
     "qwen3_5_moe": "qwen3_5_moe_text",
+    "qwen3_vl": "qwen3_vl_text",
+    "qwen3_vl_moe": "qwen3_vl_moe_text",
+    "idefics3": "llama",
+    "smolvlm": "llama",
+    "gemma4_unified": "gemma4_unified_text",
     "gemma3": "gemma3_text",
     "gemma4": "gemma4_text",
     "lfm2_vl": "lfm2",
@@ -66,7 +71,7 @@ def read_model(
     scale_block = read_quantization(checkpoint.name, settings)
     if not checkpoint.tensors:
         raise BadModel(f"{checkpoint.name} holds no weights")
-    weights = ModelWeights(checkpoint, family.tensors, partial(_shrunk, precision), scale_block)
+    weights = ModelWeights(checkpoint, family.tensors, partial(shrunk, precision), scale_block)
     variant = family.variant(settings) if callable(family.variant) else family.variant
     settings.expect(family.expects)
     reader = Reader(family.name, variant, settings, weights, max_model_len)
@@ -106,7 +111,7 @@ def _recognize(checkpoint: Checkpoint) -> tuple[Family, ModelSettings]:
     return family, ModelSettings(where, defaults | given, names)
 
 
-def _shrunk(precision: str, matrix: Tensor) -> Tensor:
+def shrunk(precision: str, matrix: Tensor) -> Tensor:
     """`matrix` at `precision`, unless that saves no memory or its rows are not whole blocks."""
     kind = precision.upper()
     if precision == "auto":  # no backend multiplies FP8, and Q8_0 is nearly as small

@@ -23,7 +23,7 @@ from dunnock.server.transport import RECORD, WARNING_HEADER, RouteApp, send_erro
 
 # Only the web page's own files run, and a browser refuses any attempt to set markup from a string.
 _WEB_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
     "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
     "require-trusted-types-for 'script'; trusted-types 'none'"
 )
@@ -40,7 +40,7 @@ def build_app(
         [routing.Route(each.path, each) for each in endpoints], default=_no_route
     )
     # From the inside out. A browser's preflight carries no key, so CORS comes before that check.
-    app = guards.limiting_posts(router, settings.max_open_requests)
+    app = guards.limiting_posts(router, settings)
     if settings.api_key is not None:
         app = guards.checking_key(app, settings.api_key)
     app = _with_cors(app, settings.cors_origins)

@@ -13,7 +13,9 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from dunnock.checks import shown, valid_unicode
 from dunnock.errors import InvalidRequest
+from dunnock.server.errors import ApiError
 from dunnock.stopping import heed_stop
+from dunnock.text.chat.image_parts import image_bytes
 from dunnock.warning import MAX_WARNINGS, warn
 
 MAX_NESTING = 64
@@ -52,6 +54,7 @@ class Fields(BaseModel):
     refused: ClassVar[dict[str, str]] = {}
     # Fields that may need a grammar to be compiled.
     grammar_fields: ClassVar[tuple[str, ...]] = ()
+    takes_images: ClassVar[bool] = False
 
     @classmethod
     def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -133,9 +136,12 @@ def parse_json(body: bytes) -> object:
         raise InvalidRequest(f"the body is not valid JSON: {error}") from None
 
 
-def read_body(schema: type[R], body: bytes) -> R:
+def read_body(schema: type[R], body: bytes, text_limit: int | None = None) -> R:
     """Raises `InvalidRequest`, with the field at fault as its `param`."""
     data = parse_json(body)
+    if text_limit and len(body) > text_limit and len(body) - image_bytes(data) > text_limit:
+        why = f"the body is over the limit of {text_limit} bytes, even without its images"
+        raise ApiError(413, "body_too_large", why)
     if not isinstance(data, dict):
         raise InvalidRequest("the body must be a JSON object")
     _check_values(list(data), None)

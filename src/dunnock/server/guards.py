@@ -16,12 +16,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from dunnock.server.errors import ApiError
 from dunnock.server.metrics import Metrics
 from dunnock.server.route import ApiDialect
-from dunnock.server.settings import host_name, is_loopback
+from dunnock.server.settings import ServerSettings, host_name, is_loopback
 from dunnock.server.transport import RECORD, Record, send_error
 
 _log = logging.getLogger(__name__)
 # How a container names the machine that it runs on. No site can own a name under .internal.
 _CONTAINER_HOSTS = ("host.docker.internal", "host.containers.internal")
+_LARGEST_BODIES = 8
 _PAGES = ("/", "/docs")
 _POLLED_PATHS = ("/engine", "/health", "/metrics", "/api/ps", "/api/version")
 
@@ -103,12 +104,28 @@ def _presented_key(scope: Scope) -> bytes:
     return b""
 
 
-def limiting_posts(app: ASGIApp, limit: int) -> ASGIApp:
-    """Bounds the open POST requests. Each holds a descriptor, and a body or an unread reply."""
-    count = 0
+def limiting_posts(app: ASGIApp, settings: ServerSettings) -> ASGIApp:
+    """Bounds the open POST requests. Each holds a descriptor, and a body or an unread reply.
+
+    What bodies with images have beyond the usual size comes out of one allowance for them all.
+    """
+    usual, largest = (settings.body_limit(with_images=each) for each in (False, True))
+    count, limit, allowance = 0, settings.max_open_requests, _LARGEST_BODIES * largest
 
     async def guard(scope: Scope, receive: Receive, send: Send) -> None:
-        nonlocal count
+        nonlocal count, allowance
+        size = taken = 0
+
+        async def receive_counted() -> Message:
+            nonlocal allowance, size, taken
+            message = await receive()
+            size += len(message.get("body", b""))
+            if (more := max(size - usual, 0) - taken) > allowance:
+                why = "too many large bodies are already open"
+                raise ApiError(429, "too_many_requests", why, headers={"Connection": "close"})
+            allowance, taken = allowance - more, taken + more
+            return message
+
         if scope["method"] not in ("POST", "DELETE"):
             return await app(scope, receive, send)
         if count >= limit:
@@ -117,8 +134,8 @@ def limiting_posts(app: ASGIApp, limit: int) -> ASGIApp:
             return await send_error(error, scope, receive, send)
         count += 1
         try:
-            await app(scope, receive, send)
+            await app(scope, receive_counted, send)
         finally:
-            count -= 1
+            count, allowance = count - 1, allowance + taken
 
     return guard

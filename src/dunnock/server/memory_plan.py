@@ -11,11 +11,13 @@ from functools import partial
 
 import numpy as np
 
+from dunnock.core.image_encoder import EMBEDDING_CACHE_BYTES
 from dunnock.core.layout import Layout
 from dunnock.core.model import ModelConfig, Source
 from dunnock.core.paged import read_network
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.snapshots import MOST_BYTES
+from dunnock.core.vision import usable_tower
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.library.descriptions import OWN_BACKENDS, describe
@@ -32,6 +34,7 @@ _SHORT_TOKENS = 4096
 _FEWEST_TOKENS = 256
 _VOCABULARY_BYTES = 1000  # for each token: the tokenizer's tables, and rows of logits
 _STEP_BUFFERS = 16  # float32 rows of the model's width, for each token of a step
+_TILE_ROWS = 1024  # a vision tower's step; a larger picture takes more while it runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,8 +93,11 @@ def measure(entry: ModelEntry) -> Needs:
     if options.draft_model is not None:
         networks.append(_read(options.draft_model, config)[1])
     layouts = [Layout(each, kv_type) for each in networks]
+    fixed = sum(_fixed(each, config, step) for each in networks)
+    if tower := usable_tower(checkpoint, network, config):
+        fixed += EMBEDDING_CACHE_BYTES + sum(_fixed(n, config, _TILE_ROWS) for n in tower.networks)
     needs = Needs(
-        fixed=sum(_fixed(each, config, step) for each in networks),
+        fixed=fixed,
         token_bytes=sum(layout.token_bytes for layout in layouts),
         slot_bytes=sum(layout.slot_bytes(step, length) for layout in layouts),
         snapshot_bytes=layouts[0].snapshot_bytes(length),

@@ -92,7 +92,8 @@ async def respond(
 
     Whatever refuses a request, or warns of it, does so before any stream starts.
     """
-    read, size = partial(read_body, route.schema, data), len(data)
+    text_limit = settings.body_limit(with_images=False)
+    read, size = partial(read_body, route.schema, data, text_limit), len(data)
     with ExitStack() as held:
         with collecting_warnings(is_strict=settings.strict) as warnings:
             body = read() if size <= SMALL_BODY_BYTES else await models.workers.run(read, size)

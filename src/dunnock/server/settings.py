@@ -9,6 +9,9 @@ from urllib.parse import urlsplit
 from dunnock.checks import whole
 from dunnock.errors import InvalidRequest
 
+_TEXT_BODY_BYTES = 4 << 20  # tokenizing takes a hundred times a text's size in memory
+_IMAGE_BODY_BYTES = 64 << 20
+
 # Pages and desktop apps on the user's own machine, which Ollama's routes take as Ollama does.
 LOCAL_ORIGINS = re.compile(
     r"https?://(localhost|127\.0\.0\.1|\[::1\])(:[0-9]+)?|(app|file|tauri|vscode-(webview|file))://.*"
@@ -22,7 +25,7 @@ class ServerSettings:
     api_key: str | None = field(default=None, repr=False)
     allowed_hosts: Sequence[str] = ()  # names for the Host header, beside those of loopback
     cors_origins: Sequence[str] = ()
-    max_body_bytes: int = 4 * 2**20
+    max_body_bytes: int | None = None  # if given, it takes the place of both usual limits
     max_open_requests: int = 4096  # POST requests, from their first byte to the reply's last
     head_seconds: float = 30  # for all of a request's headers to come
     stall_seconds: float = 30  # the longest pause in sending a body or reading a reply
@@ -33,7 +36,8 @@ class ServerSettings:
 
     def __post_init__(self) -> None:
         whole("port", self.port, 0, 65535, InvalidRequest)
-        whole("max_body_bytes", self.max_body_bytes, 1, None, InvalidRequest)
+        if self.max_body_bytes is not None:
+            whole("max_body_bytes", self.max_body_bytes, 1, None, InvalidRequest)
         whole("drain_seconds", self.drain_seconds, 0, 86400, InvalidRequest)
         key = self.api_key
         if key is not None and not (key and all("!" <= letter <= "~" for letter in key)):
@@ -42,6 +46,9 @@ class ServerSettings:
         for name in self.allowed_hosts:
             if not host_name(name) or "/" in name or "*" in name:
                 raise InvalidRequest(f"an allowed host looks like llm.example.com, not {name!r}")
+
+    def body_limit(self, *, with_images: bool) -> int:
+        return self.max_body_bytes or (_IMAGE_BODY_BYTES if with_images else _TEXT_BODY_BYTES)
 
 
 def host_name(authority: str) -> str:

@@ -67,7 +67,8 @@ class RouteApp:
         """The body, or None if the client has left. A GET's fields are those in its path."""
         if self.route.method == "GET":
             return to_json(scope["path_params"]).encode()
-        limit, headers = self.settings.max_body_bytes, Headers(scope=scope)
+        limit = self.settings.body_limit(with_images=self.route.schema.takes_images)
+        headers = Headers(scope=scope)
         too_large = 413, "body_too_large", f"the body is over the limit of {limit} bytes"
         if int(headers.get("content-length", 0)) > limit:
             raise ApiError(*too_large)

@@ -7,16 +7,19 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.inputs import StepInputs
 from dunnock.backends.cpu.jit.compiler import toolchain
+from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.memory import CpuMemory
 from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import LateAddress, Plan
 from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
 from dunnock.backends.cpu.shortlist import Shortlist
 from dunnock.backends.cpu.weights import PackedWeights
+from dunnock.checks import ceil_div
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
+from dunnock.models.ops import Heads
 
 # Multiply-adds in one part of a step: a tenth of a second or less. Between two parts, a step can be
 # abandoned and other models get the threads.
@@ -44,7 +47,10 @@ class CpuExecutor:
         self._memory = CpuMemory(network, capacity, self._isa)
         self._inputs = StepInputs(network, capacity, self._memory)
         self._token_work = network.active_parameters
-        self._position_work = sum(4 * heads.count * heads.size for heads in network.caches)
+        # An encoder's step cannot be made shorter, so even one of its layers may be too long.
+        whole = [heads for heads in network.parts(Heads) if not (heads.causal or heads.window)]
+        self._position_work = sum(4 * h.count * h.size for h in (*network.caches, *whole))
+        self._whole_layers = len(whole)
 
         recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
         hidden = recorder.stored(record(network.body, recorder))
@@ -69,10 +75,15 @@ class CpuExecutor:
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
             self._plan.bind(self._logits_address, memory)
             self._logits = _floats(memory, self._network.vocabulary)
+        if step.embeddings is not None:
+            embeddings = np.append(step.embeddings, np.zeros(SLICE, np.float32))
+            self._plan.bind(self._inputs.embeddings_address, embeddings)
         work = len(step.tokens) * (
             self._token_work + self._position_work * int(step.positions.max())
         )
-        self._plan.run(1 + int(work // _PART_WORK), _GENERATING_WEIGHT if step.logits else 1)
+        parts = 1 + int(work // _PART_WORK)
+        slices = ceil_div(parts, self._whole_layers or parts)
+        self._plan.run(parts, _GENERATING_WEIGHT if step.logits else 1, slices)
         logits = self._network.finish_logits(self._logits[: step.logits])
         rows = self._shortlist(logits, step.top) if self._shortlist and step.top else Rows(logits)
         return StepResult(self._hidden[: len(step.outputs)], rows)

@@ -8,10 +8,11 @@ from dunnock import machine
 from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, AttentionTask, SpanMerge
 from dunnock.backends.cpu.kernels.recurrent import Segment
 from dunnock.backends.cpu.memory import CpuMemory
+from dunnock.backends.cpu.plan import LateAddress
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
-from dunnock.models.ops import Rope
+from dunnock.models.ops import Heads, Rope
 
 SPARE_PARTIALS = 512  # so also the most spans that get a task of their own
 _FEW_SEQUENCES = 8  # with more, there are enough items for all threads without splitting
@@ -40,6 +41,7 @@ class Queries:
 
     def __init__(self, most: int) -> None:
         self.count, self.positions = _ints(1), _ints(most)
+        self.rope_rows, self.horizons = _ints(most), _ints(most)  # only for layers that read them
         self.tasks = Records(most + SPARE_PARTIALS, AttentionTask._fields)
         self.merges = Records(_FEW_SEQUENCES, SpanMerge._fields)
 
@@ -77,14 +79,19 @@ class StepInputs:
         self.positions = self.every.positions
         self.outputs, self.ranks, self._network = _ints(tokens), _ints(tokens), network
         self.segments = Records(sequences, Segment._fields)
+        self.embeddings_shape, self.embedded = _ints(2), _ints(tokens)
+        self.embeddings_address = LateAddress()
+        self._looks_ahead = any(heads.looks_ahead for heads in network.parts(Heads))
 
         # For each set of pages: all sequences' pages, end to end; and each token's page.
         entries = sequences * ceil_div(network.max_length, PAGE_TOKENS) + 1
         sets = dict.fromkeys(pages for pages, _ in memory.attention.values())
         self.tables = {pages: (_ints(entries), _ints(tokens)) for pages in sets}
 
-        self._rope_positions = 0
-        rows = network.max_length + _ROPE_BLOCK
+        # A table has a row for each position, and then one for each token of a step with M-RoPE.
+        self._rope_positions, self._step_rows = 0, network.max_length + _ROPE_BLOCK
+        self._axial = [rope for rope in network.parts(Rope) if rope.axes is not None]
+        rows = self._step_rows + tokens
         self.rope_tables = {
             rope: _ints(rows * 2 * len(rope.frequencies)).view(np.float32).reshape(rows, 2, -1)
             for rope in network.parts(Rope)
@@ -120,6 +127,30 @@ class StepInputs:
         self.segments.fill(runs)
         self.every.fill(step.positions, wholes)
         self.wanted.fill(step.positions[step.outputs], _wanted(step, wholes))
+        self._fill_for_images(step)
+
+    def _fill_for_images(self, step: Step) -> None:
+        count, wanted = len(step.tokens), len(step.outputs)
+        self.embeddings_shape[0] = 0
+        if step.embeddings is not None and step.embedded is not None:
+            self.embeddings_shape[:] = step.embeddings.shape
+            self.embedded[: len(step.embeddings)] = step.embedded
+        if self._looks_ahead:
+            horizons = step.positions if step.horizons is None else step.horizons
+            self.every.horizons[:count] = horizons
+            self.wanted.horizons[:wanted] = horizons[step.outputs]
+        if self._axial:
+            rows = step.positions if step.rope_positions is None else self._gather_rope(step)
+            self.every.rope_rows[:count], self.wanted.rope_rows[:wanted] = rows, rows[step.outputs]
+
+    def _gather_rope(self, step: Step) -> Ints:
+        """Give each token a row whose pairs come from the rows of its three positions."""
+        assert step.rope_positions is not None
+        rows = np.arange(self._step_rows, self._step_rows + len(step.tokens), dtype=np.int32)
+        for rope in self._axial:
+            table, positions = self.rope_tables[rope], step.rope_positions[:, rope.axes]
+            table[rows] = np.take_along_axis(table, positions[:, None], axis=0)
+        return rows
 
     def _segment(self, step: Step, row: int, count: int, position: int, slot: int) -> Segment[int]:
         before = self._checkpoints[slot] if position else 0

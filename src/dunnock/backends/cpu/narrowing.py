@@ -13,7 +13,7 @@ from dunnock.backends.cpu.recorder import LazyRows, Recorder
 from dunnock.models.network import Backbone
 from dunnock.models.ops import Ops
 
-_FOR_EVERY_TOKEN = ("embed", "convolve", "delta", "scan")
+_FOR_EVERY_TOKEN = ("embed", "given", "splice", "convolve", "delta", "scan")
 
 
 @dataclass(frozen=True, eq=False)

@@ -99,7 +99,7 @@ class Plan:
         self._starts = np.cumsum([0, *map(len, self._stages)], dtype=np.int32)
         self._ticks = np.zeros(len(self._stages), np.int64)
         tables = [self._calls.ctypes.data, self._starts.ctypes.data]
-        self._replay = np.array([*tables, 0, 0, 0], np.int64)  # the arguments of `Replay`
+        self._replay = np.array([*tables, 0, 0, 0, 0, 1], np.int64)  # the arguments of `Replay`
         self._replay_address = self._replay.ctypes.data
         shared_pool()  # so that the first run has nothing left to compile
 
@@ -110,17 +110,24 @@ class Plan:
         """The caller must keep `array` alive."""
         self._words[self._late[late]] = array.ctypes.data
 
-    def run(self, parts: int, weight: float = 1) -> None:
-        """Between `parts`, the step can be abandoned and other models can use the threads."""
+    def run(self, parts: int, weight: float = 1, slices: int = 1) -> None:
+        """Between `parts`, the step can be abandoned and other models can use the threads.
+
+        With several `slices`, each stage is cut into so many parts instead.
+        """
         pool, stages = shared_pool(), len(self._stages)
         self._replay[3] = threads = min(self._threads or pool.default_threads, pool.size)
-        parts, observe, started = min(parts, stages), observer.get(), time.perf_counter()
-        self._replay[4] = self._ticks.ctypes.data if observe else 0
+        parts = stages if slices > 1 else min(parts, stages)
+        observe, started = observer.get(), time.perf_counter()
+        self._replay[4], self._replay[6] = 0, slices
+        if observe:
+            self._replay[4], self._ticks[:] = self._ticks.ctypes.data, 0
         for first, stop in pairwise(stages * part // parts for part in range(parts + 1)):
-            if first:
-                heed_stop()
-            self._replay[2] = stop
-            pool.replay(self._replay_address, first, threads, self._scratch_size, weight)
+            for slice in range(slices):
+                if first or slice:
+                    heed_stop()
+                self._replay[2], self._replay[5] = stop, slice
+                pool.replay(self._replay_address, first, threads, self._scratch_size, weight)
         if observe:
             tick = (time.perf_counter() - started) / max(1, self._ticks.sum())
             for stage, ticks in zip(self._stages, self._ticks.tolist(), strict=True):

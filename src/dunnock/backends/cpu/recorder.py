@@ -14,7 +14,14 @@ from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.matmul import GroupedMatmul
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
 from dunnock.backends.cpu.kernels.recurrent import CONV_COLUMNS, CausalConv
-from dunnock.backends.cpu.kernels.rows import ROW_GROUP, Embed, Function, HadamardTransform, MapRows
+from dunnock.backends.cpu.kernels.rows import (
+    ROW_GROUP,
+    Embed,
+    Function,
+    HadamardTransform,
+    MapRows,
+    SpliceRows,
+)
 from dunnock.backends.cpu.memory import CpuMemory, recurrence_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
@@ -108,6 +115,24 @@ class Recorder:
         )
         return out
 
+    def given(self, start: int, stop: int) -> LazyRows:
+        return self.splice(self._rows(self._inputs.every.count, stop - start), start, False)
+
+    def splice(self, x: LazyRows, start: int, adds: bool) -> LazyRows:
+        inputs, out = self._inputs, self._plain(x)
+        self._launch(
+            ("splice", inputs.embeddings_shape, ROW_GROUP, 1),
+            SpliceRows(self._isa, adds),
+            shape=inputs.embeddings_shape,
+            rows=inputs.embedded,
+            given=inputs.embeddings_address,
+            first_column=start,
+            width=x.width,
+            out=out.source,
+            out_stride=out.stride,
+        )
+        return out
+
     def norm(self, x: LazyRows, norm: Norm) -> LazyRows:
         function: Function = "layer_norm" if norm.centered else "rms_norm"
         parameters = np.pad(_norm_parameters(norm, SLICE), (0, 2 * (WIDEST_INPUT - SLICE)))
@@ -127,6 +152,10 @@ class Recorder:
 
     def scale(self, x: LazyRows, factor: float) -> LazyRows:
         return replace(self._plain(x), function="scale", parameters=np.array([factor], np.float32))
+
+    def clip(self, x: LazyRows, low: float, high: float) -> LazyRows:
+        bounds = np.array([low, high], np.float32)
+        return replace(self._plain(x), function="clip", parameters=bounds)
 
     def columns(self, x: LazyRows, start: int, stop: int) -> LazyRows:
         return replace(self._plain(x), width=stop - start, first_column=start)
@@ -282,6 +311,7 @@ class Recorder:
         unused = Norm(np.ones(heads.size, np.float32), 0.0)
         parameters = [_norm_parameters(norm or unused, heads.size) for norm in norms]
         pairs = len(heads.rope.frequencies) if heads.rope else 0
+        has_axes = heads.rope is not None and heads.rope.axes is not None
         for rows in dict.fromkeys([inputs.every if keys else querying, querying]):
             stores, rotates = rows is inputs.every, rows is querying
             self._launch(
@@ -300,11 +330,12 @@ class Recorder:
                 parameters=np.concatenate([[heads.scale], *parameters], dtype=np.float32),
                 query_scales=_padded(heads.query_scales, 1),
                 rope=inputs.rope_tables[heads.rope] if heads.rope else None,
+                rope_rows=rows.rope_rows if has_axes else rows.positions,
                 out=rotated,
             )
 
         bias, horizon = heads.distance_bias, (heads.window or _UNLIMITED) - 1
-        attend = Attend(cache, group, biased=bias is not None, score_cap=heads.score_cap)
+        attend = Attend(cache, group, bias is not None, heads.score_cap, heads.looks_ahead)
         out = self._rows(queries.count, queries.width)
         results: dict[str, Argument] = {
             "split_partials": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
@@ -325,6 +356,7 @@ class Recorder:
             kv_heads=heads.kv_count,
             behind=horizon,
             ahead=0 if heads.causal else horizon,
+            horizons=querying.horizons,
             bias=None if bias is None else _pad_edges(bias),
             reach=None if bias is None else bias.shape[1] // 2,
         )

@@ -112,9 +112,10 @@ class PackedWeights:
         matrices = _matrices(network, isa, exact)
         _report_conversions(matrices)
 
-        ends = np.cumsum([ceil_div(x.size, CACHE_LINE) * CACHE_LINE for x in matrices.values()])
+        sizes = [ceil_div(x.size, CACHE_LINE) * CACHE_LINE for x in matrices.values()]
+        ends = np.cumsum([0, *sizes])
         try:
-            memory = np.split(machine.allocate(int(ends[-1])), ends[:-1])
+            memory = np.split(machine.allocate(int(ends[-1])), ends[1:])[:-1]
         except OSError as error:
             size = ends[-1] / 1e9
             raise ModelLoaderError(f"there is no memory for {size:.1f} GB of weights") from error
@@ -130,7 +131,7 @@ class PackedWeights:
             for matrix, memory in self._packed.values()
             for piece in matrix.pieces()
         ]
-        step = ceil_div(len(pieces), _JOBS)
+        step = ceil_div(len(pieces), _JOBS) or 1
 
         def pack(first: int) -> None:
             for matrix, memory, piece in pieces[first : first + step]:

@@ -101,6 +101,8 @@ def load_model(source: Source, config: ModelConfig) -> LlamaModel:
 
 
 def _check(config: ModelConfig) -> None:
+    if config.mmproj is not None:
+        raise InvalidRequest("mmproj needs the cpu or torch backend", param="mmproj")
     if config.precision != "auto":
         raise InvalidRequest(
             "the llamacpp backend runs weights as they are stored, so precision must be 'auto', "

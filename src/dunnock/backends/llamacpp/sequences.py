@@ -99,7 +99,7 @@ class DecoderSequences:
         if original := self._live.get(source):
             self._copy(source, original, target)
 
-    def reuse(self, seq_id: int, tokens: Sequence[int]) -> int:
+    def reuse(self, seq_id: int, tokens: Sequence[int], spans: Sequence[object] = ()) -> int:
         known = {i: each for i, each in (self._live | self._finished).items() if each.is_held}
         wanted, unit = list(tokens), self.reuse_unit
         found = [(_common(s.tokens, wanted), i) for i, s in known.items() if s.remembered and unit]

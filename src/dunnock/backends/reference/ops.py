@@ -53,6 +53,16 @@ class NumpyOps:
         rows: Ints = ranks(step.tokens, step.offsets) if index == "ranks" else getattr(step, index)
         return self.weights[table][rows]
 
+    def given(self, start: int, stop: int) -> Floats:
+        assert self.step.embeddings is not None
+        return self.step.embeddings[:, start:stop]
+
+    def splice(self, x: Floats, start: int, adds: bool) -> Floats:
+        if (rows := self.step.embedded) is not None:
+            given = self.given(start, start + x.shape[1])
+            x[rows] = x[rows] + given if adds else given
+        return x
+
     def norm(self, x: Floats, norm: Norm) -> Floats:
         if norm.centered:
             x = x - x.mean(axis=-1, keepdims=True)
@@ -99,6 +109,9 @@ class NumpyOps:
     def scale(self, x: Floats, factor: float) -> Floats:
         return x * np.float32(factor)
 
+    def clip(self, x: Floats, low: float, high: float) -> Floats:
+        return np.clip(x, np.float32(low), np.float32(high))
+
     def columns(self, x: Floats, start: int, stop: int) -> Floats:
         return x[:, start:stop]
 
@@ -110,10 +123,13 @@ class NumpyOps:
             queries = queries * heads.query_scales[self.step.positions, None, None]
         if keys is not None and values is not None:
             self._store(keys, values, heads)
-        mixed = np.empty_like(queries)
+        mixed, positions = np.empty_like(queries), self.step.positions
+        horizons = self.step.horizons
+        if horizons is None or not heads.looks_ahead:
+            horizons = positions
         for sequence, rows in self._sequences():
             seen = self._seen[heads.source or heads, sequence]
-            mixed[rows] = _attend(queries[rows], self.step.positions[rows], seen, heads)
+            mixed[rows] = _attend(queries[rows], positions[rows], horizons[rows], seen, heads)
         return mixed.reshape(len(mixed), -1)
 
     def convolve(self, x: Floats, convolution: Convolution) -> Floats:
@@ -201,7 +217,8 @@ class NumpyOps:
             x = self.norm(x, norm)
         if rope is None:
             return x
-        table = rope.table(self.step.positions)
+        own = self.step.rope_positions
+        table = rope.table(self.step.positions if own is None or rope.axes is None else own)
         cos, sin = table[:, :1], table[:, 1:]
         first, second, rest = np.split(x, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
@@ -224,7 +241,7 @@ def _softmax(x: Floats) -> Floats:
     return shares
 
 
-def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Floats:
+def _attend(queries: Floats, positions: Ints, horizons: Ints, seen: Floats, heads: Heads) -> Floats:
     """One sequence's attention. `seen` holds its keys and values up to its last position."""
     keys, values = np.repeat(seen, heads.count // heads.kv_count, axis=2).transpose(1, 2, 0, 3)
     scores = queries.transpose(1, 0, 2) @ keys.transpose(0, 2, 1)  # [heads, queries, keys]
@@ -236,9 +253,9 @@ def _attend(queries: Floats, positions: Ints, seen: Floats, heads: Heads) -> Flo
         reach = heads.distance_bias.shape[1] // 2
         scores += heads.distance_bias[:, reach + np.clip(distance, -reach, reach)]
     if heads.causal:
-        scores[:, distance > 0] = -np.inf
+        scores[:, distance > (horizons - positions)[:, None]] = -np.inf
     if heads.window is not None:
-        scores[:, np.abs(distance) >= heads.window] = -np.inf
+        scores[:, (-distance if heads.causal else np.abs(distance)) >= heads.window] = -np.inf
     if heads.sinks is not None:
         scores = np.insert(scores, len(seen), heads.sinks[:, None], axis=-1)
     shares = _softmax(scores)[..., : len(seen)]

@@ -93,6 +93,9 @@ class TorchExecutor:
 
     def _upload(self, step: Step) -> inputs.Inputs:
         given = inputs.upload(step, self._device.place)
+        if step.embeddings is not None and step.embedded is not None:
+            embeddings, rows = map(self._device.upload, (step.embeddings, step.embedded))
+            given = replace(given, embeddings=embeddings, embedded=rows)
         if self._network.padding is None:
             return given
         ranks = self._network.ranks(step.tokens, step.offsets).astype(np.int32)

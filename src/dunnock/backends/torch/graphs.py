@@ -77,7 +77,7 @@ class Graphs:
 
     @staticmethod
     def takes(step: Step) -> bool:
-        return len(step.tokens) == len(step.slots) <= _SIZES[-1]
+        return len(step.tokens) == len(step.slots) <= _SIZES[-1] and step.embeddings is None
 
     def run(self, step: Step) -> torch.Tensor:
         """The hidden states of the step's outputs."""

@@ -1,6 +1,7 @@
 """A step's arrays on the device. They travel there together, in one copy."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,12 +19,16 @@ class Inputs:
     positions: torch.Tensor
     token_types: torch.Tensor
     owners: torch.Tensor  # [tokens]: the sequence of each
+    rope_positions: torch.Tensor
+    horizons: torch.Tensor
     outputs: torch.Tensor
     offsets: torch.Tensor
     slots: torch.Tensor
     pages: torch.Tensor  # [pages, sequences]: last and transposed, so a short step is a prefix
     longest: int  # the most tokens that one sequence has in the step
     ranks: torch.Tensor | None = None  # [tokens], for a network with `padding`
+    embeddings: torch.Tensor | None = None  # float32
+    embedded: torch.Tensor | None = None
 
 
 def upload(step: Step, place: torch.device) -> Inputs:
@@ -67,13 +72,20 @@ class PaddedInputs:
             slots=padded(step.slots, self._spare_slot),
             outputs=padded(step.outputs),
             logits=step.logits,
+            rope_positions=padded(_rope_positions(step)),
         )
+
+
+def _rope_positions(step: Step) -> Ints:
+    own = step.rope_positions
+    return np.repeat(step.positions[:, None], 3, axis=1) if own is None else own
 
 
 def _arrays(step: Step) -> list[Ints]:
     """In the order of `Inputs`."""
     owners = np.repeat(np.arange(len(step.slots), dtype=np.int32), np.diff(step.offsets))
-    by_token = [step.tokens, step.positions, step.token_types, owners]
+    by_token = [step.tokens, step.positions, step.token_types, owners, _rope_positions(step)]
+    by_token.append(step.positions if step.horizons is None else step.horizons)
     return [*by_token, step.outputs, step.offsets, step.slots, step.pages.T]
 
 
@@ -93,8 +105,8 @@ def _packed(arrays: list[Ints]) -> Ints:
 
 
 def _views(buffer: torch.Tensor, arrays: list[Ints], longest: int) -> Inputs:
-    tokens, positions, token_types, owners, outputs, offsets, slots, pages = (
+    views: list[Any] = [
         buffer[start : start + array.size].view(array.shape)
         for start, array in zip(_starts(arrays), arrays, strict=False)
-    )
-    return Inputs(tokens, positions, token_types, owners, outputs, offsets, slots, pages, longest)
+    ]
+    return Inputs(*[*views, longest])

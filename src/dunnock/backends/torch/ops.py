@@ -69,11 +69,23 @@ class StepOps(ABC):
     def logits(self, hidden: Value, head: Linear) -> Value:
         """In float32."""
 
+    def given(self, start: int, stop: int) -> Value:
+        assert self.inputs.embeddings is not None
+        return self.inputs.embeddings[:, start:stop]
+
+    def splice(self, x: Value, start: int, adds: bool) -> Value:
+        if (rows := self.inputs.embedded) is None:
+            return x
+        return x.float().index_put((rows,), self.given(start, start + x.shape[1]), adds)
+
     def add(self, x: Value, y: Value) -> Value:
         return x.float() + y
 
     def scale(self, x: Value, factor: float) -> Value:
         return x.float() * factor
+
+    def clip(self, x: Value, low: float, high: float) -> Value:
+        return x.float().clamp(low, high)
 
     def columns(self, x: Value, start: int, stop: int) -> Value:
         return x[:, start:stop]
@@ -84,6 +96,9 @@ class StepOps(ABC):
     def rope_table(self, rope: Rope) -> torch.Tensor:
         """`Rope.table` for the step's positions."""
         if rope not in self._rope_tables:
-            angles = self.inputs.positions[:, None] * self.weights.vector(rope.frequencies)
+            positions = self.inputs.positions[:, None]
+            if (axes := self.weights.vector(rope.axes)) is not None:
+                positions = self.inputs.rope_positions.index_select(1, axes.long())
+            angles = positions * self.weights.vector(rope.frequencies)
             self._rope_tables[rope] = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
         return self._rope_tables[rope]

@@ -111,7 +111,8 @@ class PlainOps(StepOps):
                 seen = new[rows]
             for piece in _pieces(rows):
                 distance = positions - self.inputs.positions[piece, None]
-                attended[piece] = self._attend(queries[piece], seen, distance, heads)
+                ahead = (self.inputs.horizons - self.inputs.positions)[piece, None]
+                attended[piece] = self._attend(queries[piece], seen, distance, ahead, heads)
         return attended.flatten(1)
 
     def convolve(self, x: Value, convolution: Convolution) -> Value:
@@ -222,14 +223,21 @@ class PlainOps(StepOps):
         return torch.cat([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
     def _attend(
-        self, queries: torch.Tensor, seen: torch.Tensor, distance: torch.Tensor, heads: Heads
+        self,
+        queries: torch.Tensor,
+        seen: torch.Tensor,
+        distance: torch.Tensor,
+        ahead: torch.Tensor,
+        heads: Heads,
     ) -> torch.Tensor:
         """`distance` is [queries, keys]: each key's position less each query's."""
         mask = torch.zeros_like(distance, dtype=torch.float32)
         if heads.causal:
-            mask.masked_fill_(distance > 0, -torch.inf)
+            mask.masked_fill_(distance > ahead * heads.looks_ahead, -torch.inf)
         if heads.window is not None:
-            mask.masked_fill_(distance.abs() >= heads.window, -torch.inf)
+            mask.masked_fill_(
+                (-distance if heads.causal else distance.abs()) >= heads.window, -torch.inf
+            )
         if (bias := self.weights.vector(heads.distance_bias)) is not None:
             reach = bias.shape[1] // 2
             mask = (mask + bias[:, reach + distance.clamp(-reach, reach)])[None]

@@ -39,10 +39,11 @@ def _variant(settings: ModelSettings) -> Variant:
 
 
 def _build(reader: Reader) -> Network:
-    layers = reader.layers(scaled_heads(reader))
+    causal = reader.variant.causal
+    layers = reader.layers(replace(each, looks_ahead=causal) for each in scaled_heads(reader))
     network = reader.network(layers, reader.embedding(reader.width**0.5))
     cap = reader.settings.optional("final_logit_softcapping")
-    family = "gemma3" if reader.variant.causal else "gemma-embedding"
+    family = "gemma3" if causal else "gemma-embedding"
     return replace(network, family=family, logit_cap=cap)
 
 

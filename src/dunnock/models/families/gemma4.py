@@ -30,7 +30,8 @@ def _shape(reader: Reader, index: int, suffix: str) -> Heads:
     settings.ignore("attention.head_count_kv", *(key + suffix for key in keys))
     count, size = settings.count("attention.head_count"), stored(f"{name}q_norm.weight").columns
     heads = reader.shape(count, stored(f"{name}k.weight").rows // (size or 1), size)
-    return replace(heads, scale=1.0, value_norm=Norm(np.ones(size, np.float32), reader.epsilon))
+    norm = Norm(np.ones(size, np.float32), reader.epsilon)
+    return replace(heads, scale=1.0, value_norm=norm, looks_ahead=bool(suffix))
 
 
 def _with_experts(reader: Reader, index: int, layer: Layer, mlp: Mlp) -> Layer:
@@ -107,6 +108,7 @@ _ROPES = {
     "sliding_attention": {},
 }
 _DEFAULTS = {"sliding_window": 512, "hidden_size_per_layer_input": 256, "rope_parameters": _ROPES}
+_UNIFIED = {"sliding_window": 1024, "hidden_size_per_layer_input": 0}
 _SETTINGS = {
     _SHARED: "num_kv_shared_layers",
     "embedding_length_per_layer_input": "hidden_size_per_layer_input",
@@ -133,7 +135,10 @@ _STEMS = {
 }
 GEMMA4 = Family(
     "gemma4",
-    {"gemma4_text": gemma3.DEFAULTS | _DEFAULTS},
+    {
+        "gemma4_text": gemma3.DEFAULTS | _DEFAULTS,
+        "gemma4_unified_text": gemma3.DEFAULTS | _DEFAULTS | _UNIFIED,
+    },
     replace(gemma3.VARIANT, norm_offset=0, mixture=MixtureVariant()),
     _build,
     {**gemma3.GEMMA3.settings, **_SETTINGS},

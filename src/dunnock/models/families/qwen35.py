@@ -19,7 +19,7 @@ _VARIANT = Variant(
     norm_offset=1,
     head_norms=True,
     mlp_norm="post_attention_norm",
-    rope=RopeVariant(partial=True),
+    rope=RopeVariant(partial=True, sections=(11, 11, 10)),
     mtp_layers=True,
 )
 
@@ -89,16 +89,9 @@ def _build(reader: Reader) -> Network:
         {"attention_bias": False, "attn_output_gate": True, "ssm.v_head_reordered": True}
     )
     settings.expect_layers("linear_attention", "full_attention")
-    # The tensors show which layers are recurrent, and M-RoPE's sections matter only for images.
-    settings.ignore(
-        *("attention.recurrent_layers", "full_attention_interval", "ssm.v_head_reordered"),
-        *(
-            "rope.dimension_sections",
-            "mrope_sections",
-            "rope.mrope_section",
-            "rope.mrope_interleaved",
-        ),
-    )
+    # The tensors show which layers are recurrent.
+    settings.ignore("attention.recurrent_layers", "full_attention_interval")
+    settings.ignore("ssm.v_head_reordered", "rope.mrope_interleaved")
     for index, heads in enumerate(reader.heads()):
         if f"blk.{index}.ssm_a" in reader.weights:
             layers.append(reader.layer(index, _delta_net(reader, index)))

@@ -17,7 +17,7 @@ from dunnock.models.loading.windows import WINDOW
 from dunnock.models.network import Network
 from dunnock.models.ops import Activation, Heads, Index, Norm
 
-_ACTIVATIONS: dict[str, Activation] = {
+ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu": "gelu",
@@ -52,7 +52,7 @@ class Reader:
         weights.skip(*(f"blk.{self.depth + index}." for index in range(min(extra, self.depth))))
         self.activation = variant.activation
         if "hidden_activation" in settings:
-            self.activation = _ACTIVATIONS[settings.choice("hidden_activation", _ACTIVATIONS)]
+            self.activation = ACTIVATIONS[settings.choice("hidden_activation", ACTIVATIONS)]
         if not variant.causal:
             settings.expect({"attention.causal": False})
             settings.ignore("attention.causal")

@@ -18,6 +18,7 @@ DIVISORS = "rope_freqs.weight"
 LONG_DIVISORS, SHORT_DIVISORS = "rope_factors_long.weight", "rope_factors_short.weight"
 _UNROTATED = 1e30  # GGUF's divisor for a pair that does not rotate
 YARN_BETAS = {"beta_fast": 32.0, "beta_slow": 1.0}
+_GGUF_SECTIONS = "rope.dimension_sections", "mrope_sections", "rope.mrope_section"
 _ORIGINAL = "original_max_position_embeddings"
 
 
@@ -31,6 +32,7 @@ class RopeVariant:
     local: bool = False  # sliding-window layers have a RoPE of their own
     local_scaling: bool = False  # the older `rope_scaling` holds for that one too
     query_growth: bool = False  # queries grow with each original length, as in Llama 4
+    sections: tuple[int, ...] = ()  # for M-RoPE: the usual numbers of pairs on its three axes
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class RopeSettings:
     divisors: tuple[float, ...] | None = None  # one for each frequency, as in Llama 3
     long_rope: LongRope | None = None
     query_growth: float = 0.0
+    sections: tuple[int, ...] = ()
 
     @property
     def stretched_length(self) -> int:
@@ -67,13 +70,18 @@ class RopeSettings:
         return min(int(self.yarn.original_length * self.factor), MAX_COUNT) if self.yarn else 0
 
     def build(self) -> Rope:
-        frequencies = _unscaled(self.size, self.theta)
+        frequencies = unscaled(self.size, self.theta)
         if self.divisors:
             divisors = np.array(self.divisors, np.float32)
             frequencies = np.where(divisors >= np.float32(_UNROTATED), 0, frequencies / divisors)
         slowed = self._ramp(self.yarn) if self.yarn else np.float32(1)
         frequencies = frequencies / np.float32(self.factor) * slowed + frequencies * (1 - slowed)
-        return Rope(frequencies, self.magnitude)
+        return Rope(frequencies, self.magnitude, self._axes() if self.sections else None)
+
+    def _axes(self) -> np.ndarray:
+        """The pairs are dealt out to the axes in turn. The first axis gets all that are left."""
+        laps, axes = np.divmod(np.arange(self.size // 2), 3)
+        return np.where(laps < np.array(self.sections)[axes], axes, 0)
 
     def query_scales(self, length: int) -> Floats | None:
         if not (self.yarn and self.query_growth) or length <= self.yarn.original_length:
@@ -122,7 +130,7 @@ def read_rope(
     return rope
 
 
-def _unscaled(size: int, theta: float) -> Floats:
+def unscaled(size: int, theta: float) -> Floats:
     """Rounded step by step as transformers does, since far positions magnify the last bit."""
     exponents = np.arange(0, size, 2, dtype=np.float32) / np.float32(size)
     return np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
@@ -167,7 +175,20 @@ def _from_gguf(
         rope = replace(rope, long_rope=LongRope(length, long, short))
     elif DIVISORS in weights:
         rope = replace(rope, divisors=tuple(weights.array(DIVISORS, size // 2)))
+    if variant.sections:
+        rope = replace(rope, sections=_sections(values, _GGUF_SECTIONS, variant))
     return replace(rope, magnitude=magnitude)
+
+
+def _sections(values: Values, keys: tuple[str, ...], variant: RopeVariant) -> tuple[int, ...]:
+    key, sections = keys[0], list(variant.sections)
+    for each in reversed(keys):
+        if each in values:
+            key, sections = each, values.get(each)
+    is_list = isinstance(sections, list) and len(sections) >= 3
+    if not is_list or not all(type(n) is int and 0 <= n <= MAX_COUNT for n in sections):
+        raise values.bad(key, "a list of three whole numbers")
+    return tuple(sections[:3])
 
 
 def _from_config(
@@ -202,8 +223,10 @@ def _from_config(
         if variant.query_growth and values.get("llama_4_scaling_beta"):
             rope = replace(rope, query_growth=values.number("llama_4_scaling_beta"))
     ignored = ["finetuned", "max_position_embeddings"]
-    if variant.partial:  # on text, M-RoPE has the same position on each of its axes
-        ignored += ["mrope_section", "mrope_interleaved"]
+    if variant.sections:
+        rope = replace(rope, sections=_sections(values, ("mrope_section",), variant))
+    if variant.partial or variant.sections:
+        ignored += ["mrope_section", "mrope_interleaved"]  # transformers always interleaves
     neutral = dict.fromkeys(ignored, ...)
     values.refuse_unread(None, partial_rotary_factor=1, factor=1, extrapolation_factor=1, **neutral)
     return rope
@@ -249,6 +272,6 @@ def _llama3_divisors(values: Values, rope: RopeSettings, original: int) -> tuple
     factor, low, high = map(values.number, ("factor", "low_freq_factor", "high_freq_factor"))
     if high < low:
         raise values.bad("high_freq_factor", "at least low_freq_factor")
-    rotations = _unscaled(rope.size, rope.theta).astype(np.float64) * original / (2 * math.pi)
+    rotations = unscaled(rope.size, rope.theta).astype(np.float64) * original / (2 * math.pi)
     kept = np.clip((rotations - low) / (high - low), 0, 1)
     return tuple(1 / ((1 - kept) / factor + kept))

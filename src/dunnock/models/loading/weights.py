@@ -21,8 +21,11 @@ from dunnock.models.ops import Linear
 _LAYER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _OLDER_ENDINGS = {"gamma": "weight", "beta": "bias"}
 _OLLAMA_NAMES = {"ssm_dt": "ssm_dt.bias", "ffn_gate_inp.per_expert_scale": "ffn_down_exps.scale"}
-_WRAPPER = "language_model."  # in a multimodal checkpoint
-_OTHER_MODALITIES = r"vision_tower|visual|multi_modal_projector|audio_tower|embed_(vision|audio)"
+_WRAPPER = re.compile(r"(language|text)_model\.")  # in a multimodal checkpoint
+TOWER_MODULES = (
+    "vision_(?:tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision"
+)
+_OTHER_MODALITIES = rf"{TOWER_MODULES}|audio_tower|embed_audio"
 
 
 @dataclass(frozen=True)
@@ -41,7 +44,7 @@ class TensorNames:
 
     def plain(self, name: str) -> str:
         """`name` without what differs between ways of saving one model."""
-        name = name.replace(_WRAPPER, "", 1)
+        name = _WRAPPER.sub("", name, 1)
         name = next((name.removeprefix(p) for p in self.prefixes if name.startswith(p)), name)
         stem, dot, ending = name.rpartition(".")
         return stem + dot + _OLDER_ENDINGS.get(ending, ending)
@@ -75,7 +78,7 @@ class ModelWeights:
             # Ollama's files also hold the towers for images and sound, and the draft head.
             self.skip("v.", "mm.", "a.", "model.vision_tower.", "mtp.")
         else:
-            own = (name.removeprefix(_WRAPPER) for name in self._tensors)
+            own = (name.removeprefix("language_model.") for name in self._tensors)
             self.bare = not any(name.startswith(names.prefixes) for name in own)
             self._tensors = {names.plain(name): tensor for name, tensor in self._tensors.items()}
             unused = re.compile(rf"{names.unused}|({_OTHER_MODALITIES})\.")
@@ -147,6 +150,10 @@ class ModelWeights:
                 self._parts[f"{part}.bias"] = bias.converted("F32").picked_columns(order)
             if f"{stem}.scale" in self:
                 self._parts[f"{part}.scale"] = self._checked(f"{stem}.scale", shape[:-2] or (1,))
+
+    def mark_transposed(self, pattern: str) -> None:
+        """For a family whose folders store these matrices in either way."""
+        self._names = replace(self._names, transposed=pattern)
 
     def skip(self, *starts: str) -> None:
         """Accept the tensors whose GGUF names start so, although the network does not run them."""

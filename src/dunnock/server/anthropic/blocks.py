@@ -3,6 +3,8 @@
 import json
 import re
 from collections.abc import Iterator
+from itertools import groupby
+from typing import Any
 
 from dunnock.checks import shown
 from dunnock.errors import InvalidRequest
@@ -24,9 +26,11 @@ def as_messages(system: object, given: object) -> list[Json]:
     """A system message among the others stays where it is, which keeps the prefix the same."""
     if not isinstance(given, list) or not given or not all(type(each) is dict for each in given):
         raise InvalidRequest("messages must be a list of objects, and not empty", param="messages")
-    parts = (_BILLING_LINE.sub("", text) for text in _texts(system or "", "system"))
+    if not all(isinstance(each, str) for each in _texts(system or "", "system")):
+        raise InvalidRequest("system has an image; put it in a user's message", param="system")
+    parts = (_BILLING_LINE.sub("", str(text)) for text in _texts(system or "", "system"))
     instructions = "\n\n".join(filter(None, parts))
-    messages = [{"role": "system", "content": instructions}] if instructions else []
+    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     names: dict[str, object] = {}  # of the tools that were called, by the call's id
     for index, message in enumerate(given):
         where, role = f"messages[{index}]", message.get("role")
@@ -78,8 +82,9 @@ def _answer(blocks: list[Json], where: str) -> Json:
 
 
 def _result(block: Json, names: dict[str, object], where: str) -> Json:
-    text, call = _joined(block.get("content") or "", where), block.get("tool_use_id")
-    content = f"Error: {text}" if block.get("is_error") else text
+    content, call = _joined(block.get("content") or "", where), block.get("tool_use_id")
+    if block.get("is_error"):
+        content = f"Error: {content}" if isinstance(content, str) else ["Error: ", *content]
     name = {"name": names[str(call)]} if str(call) in names else {}
     return {"role": "tool", "tool_call_id": call, "content": content, **name}
 
@@ -92,11 +97,16 @@ def _blocks(content: object, where: str) -> list[Json]:
     return [{"type": "text", "text": each} if type(each) is str else each for each in content]
 
 
-def _joined(content: object, where: str) -> str:
-    return "\n\n".join(filter(None, _texts(content, where)))
+def _joined(content: object, where: str) -> str | list[Any]:
+    """The blocks as one text, or with images, as those and the texts between them."""
+    parts: list[Any] = []
+    for is_text, run in groupby(filter(None, _texts(content, where)), lambda x: type(x) is str):
+        parts += ["\n\n".join(map(str, run))] if is_text else run
+    return parts if any(type(part) is dict for part in parts) else "".join(parts)
 
 
-def _texts(content: object, where: str) -> Iterator[str]:
+def _texts(content: object, where: str) -> Iterator[str | Json]:
+    """Each block's text, or the block itself if it is an image."""
     for block in _blocks(content, where):
         heading = (block.get(key) for key in ("title", "context"))
         match block:
@@ -107,12 +117,17 @@ def _texts(content: object, where: str) -> Iterator[str]:
                 | {"type": "document", "source": {"type": "content", "content": inner}}
                 | {"type": "search_result", "content": inner}
             ):
-                yield "\n".join([*map(str, filter(None, heading)), *_texts(inner, where)])
+                parts = [*map(str, filter(None, heading)), *_texts(inner, where)]
+                yield "\n".join(part for part in parts if isinstance(part, str))
+                yield from (part for part in parts if not isinstance(part, str))
             case {"type": "tool_reference", "tool_name": str(name)}:
                 yield f"The tool {name} is available."
-            case {"type": "image" | "document" as kind}:
-                why = f"{where} has a block of type {kind}, and dunnock reads only text"
-                raise InvalidRequest(f"{why}: send its text, or leave it out", param="messages")
+            case {"type": "image"}:
+                yield {"type": "image", "source": block.get("source")}
+            case {"type": "document"}:
+                why = f"{where} has a document that is not text"
+                way_out = "send its text, or its pages as images"
+                raise InvalidRequest(f"{why}: {way_out}", param="messages")
             case {"type": str(kind)} if kind != "text":
                 warn(f"blocks of type {kind:.64} are left out", "messages")
             case _:

@@ -59,6 +59,7 @@ class MessagesRequest(Body):
     output_format: dict[str, Any] | None = optional("The older place of `output_config.format`.")
     thread: dict[str, Any] | None = optional("No thread is held, so `continue` is a 404.")
 
+    takes_images = True
     grammar_fields = ("tools", "output_config", "output_format")
     inert = frozenset(
         {"metadata", "service_tier", "speed", "inference_geo", "cache_control", "diagnostics"}

@@ -10,8 +10,7 @@ from dunnock.stopping import heed_stop
 from dunnock.text.chat.messages import MAX_MESSAGES
 from dunnock.warning import warn
 
-NO_IMAGES = "dunnock reads only text, so leave them out"
-_KEPT_KEYS = ("role", "content", "thinking", "tool_calls", "tool_call_id")
+_KEPT_KEYS = ("role", "content", "images", "thinking", "tool_calls", "tool_call_id")
 
 
 def as_messages(given: object) -> list[Json]:
@@ -22,8 +21,6 @@ def as_messages(given: object) -> list[Json]:
     unanswered: list[Json] = []
     for index, own in enumerate(given[: MAX_MESSAGES + 1]):  # the template refuses so many
         own = {key.lower(): value for key, value in own.items() if value}
-        if "images" in own:
-            raise InvalidRequest(f"messages[{index}] has images; {NO_IMAGES}", param="messages")
         message: Json = {"content": ""} | {key: own[key] for key in _KEPT_KEYS if key in own}
         message["role"] = str(own.get("role")).lower()
         if isinstance(calls := own.get("tool_calls"), list):
@@ -68,7 +65,10 @@ def shortened(
     """
     ends = list(
         accumulate(
-            len(str(each["content"])) + len(str(each.get("tool_calls", ""))) for each in messages
+            len(str(each["content"]))
+            + len(str(each.get("tool_calls", "")))
+            + most * ("images" in each)  # an image is a stride by itself
+            for each in messages
         )
     )
     starts = [

@@ -11,7 +11,7 @@ from dunnock.checks import bad_param, token_ids
 from dunnock.engine.request import Request, prompt_requests
 from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
-from dunnock.errors import ContextLengthExceeded
+from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.logprobs import Logprob
@@ -20,9 +20,10 @@ from dunnock.sampling.params import SamplingParams
 from dunnock.server.answers import MAX_TOP_LOGPROBS, MORE_ROOM, Effort, finished, with_effort
 from dunnock.server.body import optional
 from dunnock.server.encoding import Json, encode
-from dunnock.server.ollama.conversations import NO_IMAGES, as_messages, shortened
+from dunnock.server.ollama.conversations import as_messages, shortened
 from dunnock.server.ollama.dialect import OLLAMA, ModelUse, Stopwatch, timestamp
 from dunnock.server.route import Exchange, Route, Stream
+from dunnock.text.chat.image_prompt import with_start
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.chat.reply import ReplyFormat
 from dunnock.text.infilling import infilling_of
@@ -44,6 +45,7 @@ class OllamaTurn(ModelUse):
     top_logprobs: int | None = optional("Rivals a token.", ge=0, le=MAX_TOP_LOGPROBS)
 
     grammar_fields: ClassVar[tuple[str, ...]] = ("format",)
+    takes_images = True
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {"shift": (False,)}
 
     def params(self, llm: AsyncLLM) -> SamplingParams:
@@ -94,9 +96,10 @@ class OllamaGenerateRequest(OllamaTurn):
     )
     raw: bool | None = optional("Skip the chat template.")
     context: SkipValidation[list[int] | None] = optional("An earlier reply's, to go on from it.")
+    images: SkipValidation[list[str] | None] = optional("Image files, each in base64.")
 
-    neutral: ClassVar = OllamaTurn.neutral | {"images": ([],), "template": (None,)}
-    refused: ClassVar = {"images": NO_IMAGES, "template": "render it yourself, and set raw"}
+    neutral: ClassVar = OllamaTurn.neutral | {"template": (None,)}
+    refused: ClassVar = {"template": "render it yourself, and set raw"}
 
     @classmethod
     def translated(cls, data: dict[str, Any]) -> dict[str, Any]:
@@ -115,13 +118,13 @@ async def chat(body: OllamaChatRequest, exchange: Exchange) -> Json | Stream:
 
 async def generate(body: OllamaGenerateRequest, exchange: Exchange) -> Json | Stream:
     """Answer one prompt, as Ollama's route does."""
-    if not (body.prompt or body.suffix):
+    if not (body.prompt or body.suffix or body.images):
         return await _only_load(body, exchange) | {"response": ""}
 
     def response(part: Part) -> Json:
         fields: Json = {"response": part.text} | _thinking(part)
         whole = part.completion if isinstance(part, Delta) else part
-        if whole is not None and not (body.raw or body.suffix):
+        if whole is not None and not (body.raw or body.suffix or body.images):  # ids hold no image
             fields["context"] = iter(whole.prompt_token_ids + whole.token_ids)
         return fields
 
@@ -149,6 +152,8 @@ def _chat_request(body: OllamaChatRequest, llm: AsyncLLM) -> Request:
 
 def _prompt_request(body: OllamaGenerateRequest, llm: AsyncLLM) -> Request:
     params, prompt, reply = body.params(llm), body.prompt or "", None
+    if (body.raw or body.suffix) and body.images:
+        raise InvalidRequest("images need the chat template; leave out raw and suffix", param="raw")
     if (body.raw or body.suffix) and (body.system or body.context):
         warn("system and context have no effect beside raw or suffix", "system")
     if body.suffix and not body.raw:
@@ -161,7 +166,9 @@ def _prompt_request(body: OllamaGenerateRequest, llm: AsyncLLM) -> Request:
         tokens = encode_prompt(llm.tokenizer, prompt)
     else:
         system = [{"role": "system", "content": body.system}] if body.system else []
-        tokens, reply = body.turn(llm, [*system, {"role": "user", "content": prompt}])
+        asked: Json = {"role": "user", "content": prompt}
+        asked |= {"images": body.images} if body.images else {}
+        tokens, reply = body.turn(llm, [*system, asked])
         if body.context:
             tokens = _after_context(body, llm, tokens, _most_tokens(llm, params))
     return prompt_requests(llm.engine.context, [tokens], params, reply=reply)[0]
@@ -176,7 +183,7 @@ def _after_context(
     if body.truncate is not False and (excess := len(earlier) + len(tokens) - most) > 0:
         warn("the start of context is left out, as it does not fit", "context")
         earlier = earlier[excess:]
-    return start + earlier + tokens[len(start) :]
+    return with_start(start + earlier, tokens, len(start))
 
 
 def _most_tokens(llm: AsyncLLM, params: SamplingParams) -> int:

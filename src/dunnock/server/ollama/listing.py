@@ -111,7 +111,7 @@ def _generates(about: Description) -> bool:
 def _capabilities(about: Description) -> list[str]:
     if not _generates(about):
         return ["embedding"] if "embed" in about.tasks else []
-    more = {"insert": about.fills_in, "thinking": can_reason(about.template)}
+    more = {"insert": about.fills_in, "vision": about.sees, "thinking": can_reason(about.template)}
     return ["completion", "tools", *filter(more.__getitem__, more)]
 
 

@@ -15,6 +15,7 @@ from dunnock.errors import InvalidPath, InvalidRequest
 from dunnock.formats import hub
 from dunnock.formats.checkpoint import download
 from dunnock.formats.hub_source import HubSource
+from dunnock.formats.mmproj import fetch_for_images
 from dunnock.library.entries import ModelEntry
 from dunnock.library.removing import plan_removal
 from dunnock.server.body import optional
@@ -119,7 +120,9 @@ def _download(source: HubSource, report: Callable[[Json], None]) -> str:
 
     hub.progress_bars.set(Reporter)
     preflight = partial(read_network, config=ModelConfig())
-    return str(download(source, source.repo, refresh=True, preflight=preflight))
+    path = download(source, source.repo, refresh=True, preflight=preflight)
+    fetch_for_images(source, path)
+    return str(path)
 
 
 ROUTES = (

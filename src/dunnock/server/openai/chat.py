@@ -49,6 +49,7 @@ class ChatRequest(shaping.TurnFields, GenerationRequest):
     )
 
     grammar_fields = (*GenerationRequest.grammar_fields, "tools")
+    takes_images = True
     aliases: ClassVar = GenerationRequest.aliases | {"function_call": "tool_choice"}
     inert = GenerationRequest.inert | {
         "prediction",

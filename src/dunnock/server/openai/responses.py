@@ -67,6 +67,7 @@ class ResponseRequest(shaping.TurnFields, SamplingFields):
         "`auto` drops the start of a prompt that is too long."
     )
 
+    takes_images = True
     grammar_fields = ("text", "tools")
     inert = frozenset(
         {"user", "client_metadata", "service_tier", "safety_identifier", "stream_options"}

@@ -38,6 +38,7 @@ class TokenizeRequest(Body):
     return_token_strs: bool | None = optional("Also give each token's text.")
     continue_final_message: bool | None = optional("For `messages`: leave the last one open.")
 
+    takes_images = True
     aliases: ClassVar = {"content": "prompt", "add_special": "add_special_tokens"}  # llama.cpp's
     neutral: ClassVar = {"with_pieces": (False,), "parse_special": (True,)}
 

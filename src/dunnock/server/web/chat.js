@@ -1,10 +1,12 @@
 import { stream } from "./api.js";
 import { counted, element, number } from "./dom.js";
+import { Attachments, picture } from "./pictures.js";
 
 const form = document.querySelector("#chat form");
 const fields = form.elements;
 const turns = document.getElementById("turns");
 const problem = form.querySelector(".error");
+const attached = new Attachments(form.querySelector(".attached"), (why) => (problem.textContent = why));
 
 let messages = [];
 let running = null; // the AbortController of the answer under way
@@ -78,9 +80,13 @@ function setRunning(controller) {
   fields.stop.hidden = running === null;
 }
 
-async function send(content) {
-  const asked = { role: "user", content };
+async function send(content, urls) {
+  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
+  const parts = [...images, { type: "text", text: content }];
+  const asked = { role: "user", content: urls.length ? parts : content };
   const question = element("div", "user text", content);
+  if (urls.length) question.prepend(element("div", "pictures", ...urls.map(picture)));
+  attached.set([]);
   const answer = new AnswerView();
   problem.textContent = fields.message.value = "";
   turns.append(question, answer.root);
@@ -101,6 +107,7 @@ async function send(content) {
     question.remove();
     answer.root.remove();
     fields.message.value = [content, fields.message.value].filter(Boolean).join("\n");
+    attached.set([...urls, ...attached.urls]);
     return;
   }
   messages.push(asked, { role: "assistant", content: answer.text.textContent });
@@ -108,10 +115,34 @@ async function send(content) {
   following(() => answer.note.append(note));
 }
 
-form.addEventListener("submit", (event) => {
+form.addEventListener("submit", async (event) => {
   event.preventDefault();
-  if (!running && fields.message.value.trim()) send(fields.message.value);
+  await attached.ready;
+  const hasContent = fields.message.value.trim() || attached.urls.length;
+  if (!running && hasContent) send(fields.message.value, attached.urls);
 });
+fields.attach.addEventListener("click", () => fields.files.click());
+fields.files.addEventListener("change", () => {
+  attached.add([...fields.files.files]);
+  fields.files.value = ""; // or the same file could not be chosen again
+  fields.message.focus();
+});
+fields.message.addEventListener("paste", (event) => {
+  // A spreadsheet copies its cells as a picture too, and then their text is what is meant.
+  const { files, types } = event.clipboardData;
+  const isRichText = types.includes("text/plain") && types.includes("text/html");
+  if (!files.length || isRichText) return;
+  event.preventDefault();
+  attached.add([...files]);
+});
+// Anywhere on the page, since a browser would otherwise leave it to show the file.
+for (const name of ["dragover", "drop"]) {
+  document.addEventListener(name, (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    if (name === "drop" && form.checkVisibility()) attached.add([...event.dataTransfer.files]);
+  });
+}
 // A browser cannot point at a bad value inside folded settings.
 form.addEventListener("invalid", () => (form.querySelector(".settings").open = true), true);
 form.addEventListener("keydown", (event) => {
@@ -127,6 +158,7 @@ fields.stop.addEventListener("click", () => running?.abort());
 fields.clear.addEventListener("click", () => {
   running?.abort();
   messages = [];
+  attached.set([]);
   turns.replaceChildren();
   problem.textContent = "";
   fields.message.focus();

@@ -17,7 +17,7 @@ MAX_MESSAGES = 10_000
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_NAMES = {"human": "user", "ai": "assistant", "model": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_MEDIA_PARTS = ("image", "image_url", "input_image", "input_audio", "input_file")
+_MEDIA_PARTS = ("image", "input_audio", "input_file")
 _READS_KEY = re.compile(r"""\.(\w+)\b(?!\()|(?:\[|get\()\s*['"](\w+)['"]""")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -36,7 +36,10 @@ class Parts(list[Json]):
 
 
 def read_messages(messages: object, source: str) -> list[Json]:
-    """The checked conversation, with the roles and text parts that the template `source` reads."""
+    """The checked conversation, with the roles and parts that the template `source` reads.
+
+    Its images are as `take_images` leaves them.
+    """
     if not isinstance(messages, list | tuple) or not messages:
         raise _invalid("messages", "must be a list with at least one message")
     if len(messages) > MAX_MESSAGES:
@@ -89,9 +92,10 @@ def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Part
         part = part if isinstance(part, dict) else {"text": part}
         kind = part.get("type") or "text"
         is_thought = role == "assistant" and kind in ("thinking", "reasoning")
-        if kind not in _TEXT_PARTS and not is_thought:
+        if kind not in (*_TEXT_PARTS, "image") and not is_thought:
             raise _invalid(
-                where, f"has a part of type {reprlib.repr(kind)}; only text is supported"
+                where,
+                f"has a part of type {reprlib.repr(kind)}; only text and images are supported",
             )
         if not isinstance(text := part.get("text", part.get(kind)), str):
             raise _invalid(where, 'has a part that is not like {"type": "text", "text": "..."}')
@@ -99,10 +103,10 @@ def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Part
             thoughts.append(text)
         else:
             own = {key: value for key, value in part.items() if key in part_keys}
-            parts.append(own | {"type": "text", "text": text})
+            parts.append(own | {"type": "image" if kind == "image" else "text", "text": text})
     if thoughts:
         message.setdefault("reasoning_content", "\n".join(thoughts))
-    if part_keys and (len(parts) > 1 or any(len(part) > 2 for part in parts)):
+    if part_keys and (len(parts) > 1 or any(len(p) > 2 or p["type"] == "image" for p in parts)):
         return parts
     return "\n".join(part["text"] for part in parts)
 

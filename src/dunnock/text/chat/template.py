@@ -9,7 +9,7 @@ import json
 import re
 import secrets
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import chain, islice, pairwise, takewhile, zip_longest
 from typing import TYPE_CHECKING, Any
@@ -17,9 +17,12 @@ from typing import TYPE_CHECKING, Any
 from dunnock.errors import BadModel, InvalidRequest
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint
 from dunnock.formats.gguf_header import TEMPLATE
+from dunnock.formats.pictures import read_pictures
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.chat.harmony_prompt import for_harmony, render_harmony
-from dunnock.text.chat.messages import read_messages
+from dunnock.text.chat.image_parts import GivenImage, take_images
+from dunnock.text.chat.image_prompt import IMAGE_MARKERS, Crop, Markup, Sight, expanded
+from dunnock.text.chat.messages import Parts, read_messages
 from dunnock.text.chat.reply import Thinking
 from dunnock.text.chat.reshaping import reshaped, sample, with_short_ids
 from dunnock.text.json_data import map_strings, plain
@@ -47,12 +50,18 @@ class ChatTemplate:
     """
 
     def __init__(
-        self, tokenizer: Tokenizer, model_name: str, source: str = "", opening: Messages = ()
+        self,
+        tokenizer: Tokenizer,
+        model_name: str,
+        source: str = "",
+        opening: Messages = (),
+        sight: Callable[[], Sight] | None = None,
     ) -> None:
         """`source` takes the place of the tokenizer's templates. `opening` starts each
-        conversation, though a system message there yields to the conversation's own.
+        conversation, though a system message there yields to the conversation's own. `sight` is
+        called for a conversation with images, and raises if the model cannot see.
         """
-        self.tokenizer, self.opening = tokenizer, opening
+        self.tokenizer, self.opening, self._sight = tokenizer, opening, sight
         self._own_source = source
         self._templates = {"default": source} if source else tokenizer._templates
         self.roles = tokenizer._roles  # "eos_token" and the like
@@ -63,8 +72,9 @@ class ChatTemplate:
         self._longest = max(map(len, markers), default=0)
         self._markers = sorted(markers)
         self._initials = {marker[0] for marker in markers if re.match(r"[^\w\s]", marker)}
-        unflagged = (tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special)
+        unflagged = [tokenizer._pieces[token] for token in tokenizer._added - tokenizer._special]
         self._tags = [piece for piece in unflagged if piece and piece in MARKERS]
+        self._image_tags = [piece for piece in IMAGE_MARKERS if piece in unflagged]
         is_chatml = self._templates["default"] == CHATML
         self.stop = ("<|im_end|>",) if is_chatml and "<|im_end|>" not in markers else ()
 
@@ -73,7 +83,8 @@ class ChatTemplate:
         opening = self.opening
         if system is not None:
             opening = _opening(system, [each for each in opening if each.get("role") != "system"])
-        return ChatTemplate(self.tokenizer, self._model_name, source or self._own_source, opening)
+        source = source or self._own_source
+        return ChatTemplate(self.tokenizer, self._model_name, source, opening, self._sight)
 
     def source(self, *, has_tools: bool) -> str:
         templates = self._templates
@@ -90,8 +101,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> str:
         """The prompt as text, in which a message can imitate the template's special tokens."""
+        messages, images = take_images(messages, sign := _new_wedge())
         source, given = self._read(messages, tools, chat_template_kwargs)
-        return self._render(source, given, add_generation_prompt)
+        text = self._render(source, given, add_generation_prompt)
+        return text.replace(sign, self._see().markup.written) if images else text
 
     def encode(
         self,
@@ -102,22 +115,28 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
     ) -> list[int]:
-        """The prompt as tokens. Only the template's own special tokens become special tokens."""
+        """The prompt as tokens. Only the template's own special tokens become special tokens.
+
+        With images, it is an `ImagePrompt`.
+        """
+        messages, images = take_images(messages, sign := _new_wedge())
         source, given = self._read(messages, tools, chat_template_kwargs)
         wedge = _new_wedge()
         given = map_strings(given, lambda text: self._wedged(text, wedge))
         for message in given["messages"] if self._tags else ():
             if message["role"] not in ("assistant", "system", "developer"):
                 message["content"] = map_strings(
-                    message["content"], lambda text: self._split_tags(text, wedge)
+                    message["content"], lambda text: _split_tags(text, self._tags, wedge)
                 )
+        if self._image_tags:
+            given = map_strings(given, lambda text: _split_inside(text, self._image_tags, wedge))
+        end = ""
         if continue_final_message:
             end = _mark_end(given["messages"][-1], dialect_of(source).is_harmony)
-            ids = self._tokens(source, given, False, wedge, end)
-        else:
-            ids = self._tokens(source, given, add_generation_prompt, wedge)
-        before = self.tokenizer._before
-        return ids if ids[: len(before)] == before else before + ids
+        text = partial(self._text, source, add_generation_prompt and not end, wedge, end)
+        if images:
+            return self._with_images(text, given, images, sign, wedge)
+        return self._begun(self._encode(text(given), wedge))
 
     def encode_turns(
         self, source: str, turns: Mapping[str, str], options: Mapping[str, Any]
@@ -126,12 +145,47 @@ class ChatTemplate:
         wedge = _new_wedge()
         messages = [{"role": r, "content": self._wedged(text, wedge)} for r, text in turns.items()]
         given = {"tools": None, **options, "messages": messages}
-        return self._tokens(source, given, bool(options.get("add_generation_prompt")), wedge)
+        text = self._text(source, bool(options.get("add_generation_prompt")), wedge, "", given)
+        return self._encode(text, wedge)
 
-    def _tokens(
-        self, source: str, given: Json, add_generation_prompt: bool, wedge: str, end: str = ""
+    def _begun(self, ids: list[int]) -> list[int]:
+        before = self.tokenizer._before
+        return ids if ids[: len(before)] == before else before + ids
+
+    def _see(self) -> Sight:
+        if self._sight is None:
+            why = "images need the cpu, torch or reference backend (--backend cpu)"
+            raise InvalidRequest(why, param="messages")
+        return self._sight()
+
+    def _with_images(
+        self,
+        text_of: Callable[[Json], str],
+        given: Json,
+        images: list[GivenImage],
+        sign: str,
+        wedge: str,
     ) -> list[int]:
-        """The tokens of the rendered text, up to `end` if that is given."""
+        sight = self._see()
+        markup, token_of = sight.markup, self.tokenizer._encoder.token_of
+        texts = _between_images(text_of, given, len(images), markup, sign)
+        pictures = read_pictures([(image.where, image.source) for image in images])
+        crops: list[Crop] = []
+        for index, (picture, image) in enumerate(zip(pictures, images, strict=True)):
+            pieces = sight.pieces(picture, is_low=image.is_low)
+            crops += [piece for piece in pieces if isinstance(piece, Crop)]
+            texts[index] += "".join(p if isinstance(p, str) else markup.marker for p in pieces)
+        ids = self._begun(self._encode("".join(texts), wedge))
+        if (marker := token_of(markup.marker)) is None or ids.count(marker) != len(crops):
+            why = f"{self._model_name} has no token {markup.marker}, so this mmproj is not its own"
+            raise InvalidRequest(why, param="messages")
+        placeholder = token_of(markup.placeholder) or 0  # Gemma 3's GGUF may end before it
+        return expanded(ids, marker, placeholder * (placeholder < self.tokenizer._rows), crops)
+
+    def _text(
+        self, source: str, add_generation_prompt: bool, wedge: str, end: str, given: Json
+    ) -> str:
+        """The rendered text with its wedges, up to `end` if that is given."""
         text = self._render_wedged(source, given, add_generation_prompt, wedge)
         # By deleting text, a template can form a special token that no string spelled out. A wedge
         # after every character that starts one prevents that, but also hides tags such as </think>
@@ -147,7 +201,7 @@ class ChatTemplate:
                 why = "the chat template leaves out the final message, so it cannot be continued"
                 raise InvalidRequest(why, param="continue_final_message")
             text = _without_empty_thought(text, dialect_of(source).thinking)
-        return self._encode(text, wedge)
+        return text
 
     def _read(self, messages: object, tools: object, kwargs: object) -> tuple[str, Json]:
         """The template for this request, and the variables that come from the caller."""
@@ -233,13 +287,6 @@ class ChatTemplate:
         edges = [0, *sorted(set(cuts)), len(text)]
         return wedge.join(text[start:stop] for start, stop in pairwise(edges))
 
-    def _split_tags(self, text: str, wedge: str) -> str:
-        """Mark tags such as <think> with a double wedge, so that their halves are encoded apart."""
-        for marker in self._tags:
-            text = text.replace(marker, marker[0] + 2 * wedge + marker[1:])
-        is_begun = any(text.endswith(m[:n]) for m in self._tags for n in range(1, len(m)))
-        return text + 2 * wedge if is_begun else text
-
     def _begins_marker(self, text: str) -> bool:
         index = bisect_right(self._markers, text)
         return index < len(self._markers) and self._markers[index].startswith(text)
@@ -267,6 +314,42 @@ class ChatTemplate:
             ids += chain.from_iterable(islice(encoded, len(stretch)))
             ids += [closing["id"]] if closing else []
         return ids
+
+
+def _split_inside(text: str, tags: list[str], wedge: str) -> str:
+    """Mark tags such as <think> with a double wedge, so that their halves are encoded apart."""
+    for tag in tags:
+        text = text.replace(tag, tag[0] + 2 * wedge + tag[1:])
+    return text
+
+
+def _split_tags(text: str, tags: list[str], wedge: str) -> str:
+    """Like `_split_inside`, also for a tag that the next string could complete."""
+    text = _split_inside(text, tags, wedge)
+    is_begun = any(text.endswith(tag[:n]) for tag in tags for n in range(1, len(tag)))
+    return text + 2 * wedge if is_begun else text
+
+
+def _between_images(
+    text_of: Callable[[Json], str], given: Json, count: int, markup: Markup, sign: str
+) -> list[str]:
+    """The rendered text around the images' markers.
+
+    Many templates drop or refuse an image in some roles. There it goes in as text instead.
+    """
+    failure = InvalidRequest("the chat template leaves out or repeats an image", param="messages")
+    for as_parts in (None, ("user",), ()):
+        for message in given["messages"] if as_parts is not None else ():
+            if message["role"] not in (as_parts or ()) and isinstance(message["content"], Parts):
+                message["content"] = Parts(part | {"type": "text"} for part in message["content"])
+        try:
+            text = text_of(given).replace(json.dumps(sign)[1:-1], sign)
+        except InvalidRequest as error:
+            failure = error
+            continue
+        if len(texts := text.replace(sign, markup.written).split(markup.marker)) == count + 1:
+            return texts
+    raise failure
 
 
 def _opening(system: str, messages: Messages) -> Messages:
@@ -308,10 +391,12 @@ def _new_wedge() -> str:
     return "".join(chr(0x20000 + secrets.randbelow(0xA000)) for _ in range(5))
 
 
-def read_chat_template(checkpoint: Checkpoint, tokenizer: Tokenizer) -> ChatTemplate:
+def read_chat_template(
+    checkpoint: Checkpoint, tokenizer: Tokenizer, sight: Callable[[], Sight] | None = None
+) -> ChatTemplate:
     """The chat template of the checkpoint that `tokenizer` was read from."""
     if not (isinstance(checkpoint, GgufCheckpoint) and (ollama := checkpoint.ollama)):
-        return ChatTemplate(tokenizer, checkpoint.name)
+        return ChatTemplate(tokenizer, checkpoint.name, sight=sight)
     source = "" if checkpoint.metadata.get(TEMPLATE) else _UNKNOWN_FORMAT
     opening = _opening(ollama.system, ollama.messages)
-    return ChatTemplate(tokenizer, checkpoint.name, source, opening)
+    return ChatTemplate(tokenizer, checkpoint.name, source, opening, sight)

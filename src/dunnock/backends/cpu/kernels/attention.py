@@ -119,6 +119,7 @@ class Attend:
     group: int
     biased: bool
     score_cap: float | None = None
+    looks_ahead: bool = False
 
     @property
     def isa(self) -> Isa:
@@ -148,6 +149,7 @@ class Attend:
         page_stride: Value,
         behind: Value,  # a token sees this many positions before its own,
         ahead: Value,  # and this many after
+        horizons: In,  # int32 [tokens]: if it `looks_ahead`, the last position that each sees
         bias: In,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
         sinks: In,  # float32 [heads]; may be null
@@ -168,8 +170,10 @@ class Attend:
 
         def visible(first_row: Value, last_row: Value, span: Value) -> tuple[Value, Value]:
             begin = maximum(position(first_row) - behind, span * SPAN)
-            end = minimum(position(last_row) + ahead + 1, task.length)
-            return begin, minimum(end, (span + 1) * SPAN)
+            last = position(last_row) + ahead
+            if self.looks_ahead:
+                last = horizons.load_int(task.row + last_row // group)
+            return begin, minimum(minimum(last + 1, task.length), (span + 1) * SPAN)
 
         def page_at(start: Value) -> Address:
             page = table.load_int(task.table + start // PAGE_TOKENS)

@@ -175,7 +175,8 @@ class StoreHeads:
         group: Value,  # query heads for each KV head; 0 if another call rotates them
         parameters: In,  # float32: the queries' scale, then each norm's parameters
         query_scales: In,  # float32 [positions]; may be null
-        rope: In,  # float32 [positions][2][pairs]
+        rope: In,  # float32 [rows][2][pairs]
+        rope_rows: In,  # int32 [tokens]
         cache: Out,  # this layer's share of page 0
         page_stride: Value,
         out: Out,
@@ -190,7 +191,7 @@ class StoreHeads:
 
         for token in loop(first, minimum(first + STORE_GROUP, count)):
             position = positions.load_int(token)
-            cos_sin = rope + position * (8 * self.pairs)
+            cos_sin = rope + rope_rows.load_int(token) * (8 * self.pairs)
             # Rows are too far apart for the hardware prefetcher.
             for line in loop(0, group * vector.size, CACHE_LINE):
                 ahead = queries + (token + 2) * query_stride + head * group * vector.size

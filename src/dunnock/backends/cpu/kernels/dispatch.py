@@ -95,11 +95,13 @@ class Replay:
         stages: In,  # int32 [stages + 1]: where each starts in `calls`
         stop: Value,
         threads: Value,
-        ticks: Out,  # int64 [stages]: how long each took; may be null
+        ticks: Out,  # int64 [stages]: each gains how long it took; may be null
+        slice: Value,  # only this share of each stage's items is run,
+        slices: Value,  # of so many
     ) -> None:
         for stage in loop(item, stop):
             with when(ticks.is_set):
-                ticks.store(_now(), stage)
+                ticks.store(ticks.load(I64, stage) - _now(), stage)
             first, items = stages.load_int(stage), Variable(0)
             board.store(calls + first * (8 * len(KernelCall._fields)), Board.CALLS)
             for index in loop(0, stages.load_int(stage + 1) - first):
@@ -108,19 +110,21 @@ class Replay:
                 per_item, times = at.load(I64, 3), at.load(I64, 4)
                 items.value += (count + per_item - 1) // per_item * times
                 board.store(items.value, index + Board.ENDS)
-            with when(items.value == 1):
-                _run(board, constant(I64, 0), constant(I64, 0))
-            with when(items.value > 1):
-                self._share(board, items.value, threads)
+            skipped = items.value * slice // slices
+            own = items.value * (slice + 1) // slices - skipped
+            with when(own == 1):
+                _run(board, skipped, constant(I64, 0))
+            with when(own > 1):
+                self._share(board, skipped, own, threads)
             with when(ticks.is_set):
-                ticks.store(_now() - ticks.load(I64, stage), stage)
+                ticks.store(ticks.load(I64, stage) + _now(), stage)
 
-    def _share(self, board: Address, items: Value, threads: Value) -> None:
+    def _share(self, board: Address, first: Value, items: Value, threads: Value) -> None:
         done = board + 8 * Board.DONE
         target = done.acquire() + items
         board.store(threads, Board.THREADS)
         for thread in loop(0, threads):
-            start, end = items * thread // threads, items * (thread + 1) // threads
+            start, end = (first + items * each // threads for each in (thread, thread + 1))
             _slot(board, thread).release(end << 32 | start)
             asleep = _slot(board, thread) + 8 * ThreadSlot.ASLEEP
             with when(asleep.acquire() > 0), when(asleep.atomic("xchg", 0) > 0):

@@ -26,7 +26,8 @@ from dunnock.models.ops import Activation, ClampedSwiglu
 
 ROW_GROUP = 4  # rows in an item
 
-Function = Literal["copy", "scale", "add", "rms_norm", "layer_norm"] | Activation | ClampedSwiglu
+_Plain = Literal["copy", "scale", "clip", "add", "rms_norm", "layer_norm"]
+Function = _Plain | Activation | ClampedSwiglu
 _Slices = Callable[[Value], Value]  # a row's 32 values from a column
 
 _SLICE = F32 * SLICE
@@ -65,7 +66,7 @@ class MapRows:
         other: In,
         other_stride: Value,
         width: Value,
-        parameters: In,  # a factor; or epsilon, then weights and biases, interleaved by slice
+        parameters: In,  # a factor; two bounds; or epsilon, then weights and biases by slice
         out: Out,
         out_stride: Value,
     ) -> None:
@@ -92,6 +93,9 @@ class MapRows:
                     return own
                 case "scale":
                     return lambda column: own(column) * parameters.load(F32)
+                case "clip":
+                    low, high = parameters.load(F32, 0), parameters.load(F32, 1)
+                    return lambda column: minimum(maximum(own(column), low), high)
                 case "add":
                     return lambda column: own(column) + others(column)
                 case "rms_norm" | "layer_norm":
@@ -130,6 +134,36 @@ class MapRows:
 def _clamped_swiglu(isa: Isa, gate: Value, up: Value, form: ClampedSwiglu) -> Value:
     gate, up = minimum(gate, form.limit), minimum(maximum(up, -form.limit), form.limit)
     return gate * activate(isa, gate * form.slope, "sigmoid") * (up + 1.0)
+
+
+@dataclass(frozen=True)
+class SpliceRows:
+    """Copy or add a step's embeddings to their rows, in whole slices."""
+
+    isa: Isa
+    adds: bool
+
+    scratch_size = 0
+
+    def run(
+        self,
+        item: Value,
+        scratch: Address,
+        *,
+        shape: In,  # int32: the rows and columns of `given`
+        rows: In,  # int32: where each goes in `out`
+        given: In,  # with a slice to spare at the end
+        first_column: Value,
+        width: Value,
+        out: Out,
+        out_stride: Value,
+    ) -> None:
+        for row in row_group(item, shape):
+            source = given + 4 * (row * shape.load_int(1) + first_column)
+            target = out + rows.load_int(row) * out_stride
+            for offset in loop(0, 4 * width, _SLICE.size):
+                values, to = (source + offset).load(_SLICE), target + offset
+                to.store(to.load(_SLICE) + values if self.adds else values)
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def _load_heads(cache, scales, place, SIZE: tl.constexpr, TILE: tl.constexpr):
 
 @triton.jit(do_not_specialize=["stride"])
 def _attend(
-    queries, positions, offsets, bias, sinks, scale, target, log_sum_exps,
+    queries, positions, horizons, offsets, bias, sinks, scale, target, log_sum_exps,
     cache, scales, table, stride, RING: tl.constexpr,
     KV: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr,
     CAUSAL: tl.constexpr, WINDOW: tl.constexpr, REACH: tl.constexpr, CAP: tl.constexpr,
@@ -55,11 +55,15 @@ def _attend(
         # The positions that any of these rows sees, and this split's share of them.
         last = start + tl.minimum((first_row + ROWS - 1) // GROUP, count - 1)
         low, high = start * 0, start + count
+        horizon = start + token
+        if horizons is not None:
+            horizon = tl.load(horizons + offset + token)
         if CAUSAL:
-            high = last + 1
+            high = tl.max(horizon) + 1
         if WINDOW > 0:
             low = tl.maximum(start + first_row // GROUP - WINDOW + 1, 0)
-            high = tl.minimum(high, last + WINDOW)
+            if not CAUSAL:
+                high = tl.minimum(high, last + WINDOW)
         share = tl.cdiv(high - low, SPLITS * KEYS) * KEYS
         low += split * share
         high = tl.minimum(high, low + share)
@@ -83,9 +87,9 @@ def _attend(
                 scores += tl.load(bias + head[:, None] * (2 * REACH + 1) + entry)
             visible = position[None, :] < high
             if CAUSAL:
-                visible = visible & (distance <= 0)
+                visible = visible & (position[None, :] <= horizon[:, None])
             if WINDOW > 0:
-                visible = visible & (tl.abs(distance) < WINDOW)
+                visible = visible & ((-distance if CAUSAL else tl.abs(distance)) < WINDOW)
             scores = tl.where(visible, scores, float("-inf"))
             new_max = tl.maximum(row_max, tl.max(scores, 1))
             rescale, weights = tl.exp(row_max - new_max), tl.exp(scores - new_max[:, None])
@@ -140,7 +144,8 @@ def attend(
         log_sum_exps = queries.new_empty((len(queries) * heads.count, splits), dtype=torch.float32)
         parts = log_sum_exps.new_empty((*log_sum_exps.shape, heads.size))
     _attend[(triton.cdiv(inputs.longest * group, rows), sequences, heads.kv_count * splits)](
-        *(queries, inputs.positions, inputs.offsets, bias, sinks, float(heads.scale)),
+        *(queries, inputs.positions, inputs.horizons if heads.looks_ahead else None),
+        *(inputs.offsets, bias, sinks, float(heads.scale)),
         *(parts, log_sum_exps, cache.values, cache.scales, *CellTable.of(cache, heads, inputs)),
         *(heads.kv_count, group, heads.size, heads.causal, min(heads.window or 0, 2**30)),
         *(0 if bias is None else bias.shape[1] // 2, heads.score_cap or 0.0),

@@ -1,0 +1,150 @@
+"""A model's sight. Nothing of its tower is read, or even imported, before its first image."""
+
+import hashlib
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dunnock.core.fingerprint import files_digest
+from dunnock.core.loaded import LoadOptions
+from dunnock.errors import InvalidRequest, ModelLoaderError
+from dunnock.formats.checkpoint import Checkpoint, open_checkpoint
+from dunnock.formats.files import File
+from dunnock.formats.mmproj import fetch_for_images, find_mmproj, on_hub
+from dunnock.formats.pictures import Picture
+from dunnock.models.network import Network
+from dunnock.text.chat.image_prompt import Crop, Markup, View
+from dunnock.warning import warn
+
+if TYPE_CHECKING:
+    from dunnock.models.vision.reader import TowerSource
+    from dunnock.models.vision.tower import Tower
+
+# Qwen's own limit is 16,384, at which one photo takes a small CPU a quarter of an hour.
+USUAL_IMAGE_TOKENS = 4096
+_BLOCK_TOKENS = 512  # the fewest that a step of an `LLM` holds
+
+
+@dataclass(frozen=True)
+class Vision:
+    """Implements `Sight`."""
+
+    tower: "Tower"
+    digest: bytes  # of all that decides a crop's embeddings, beside the model's own files
+    options: LoadOptions
+    files: list[File]
+
+    @property
+    def markup(self) -> Markup:
+        return self.tower.markup
+
+    def pieces(self, picture: Picture, *, is_low: bool) -> list[str | Crop]:
+        tower, asked = self.tower, self.options.max_image_tokens
+        most = min(tower.most_tokens, asked or tower.most_tokens)
+        pieces = self._pieces(picture, min(most, tower.low_tokens) if is_low else most)
+        tokens = sum(piece.tokens for piece in pieces if isinstance(piece, Crop))
+        if asked and tokens > asked:
+            warn(f"max_image_tokens is {asked}, but this model needs {tokens}", "messages")
+        if tower.is_block and tokens > _BLOCK_TOKENS:
+            warn(f"an image is scaled down to {_BLOCK_TOKENS} tokens, to fit a step", "messages")
+            return self._pieces(picture, _BLOCK_TOKENS)
+        if tokens > USUAL_IMAGE_TOKENS and not asked and self.options.precision != "f32":
+            why = f"an image is scaled down to {USUAL_IMAGE_TOKENS} tokens"
+            warn(f"{why}; --max-image-tokens sets another limit", "messages")
+            return self._pieces(picture, USUAL_IMAGE_TOKENS)
+        return pieces
+
+    def _pieces(self, picture: Picture, most: int) -> list[str | Crop]:
+        def crop(view: View) -> Crop:
+            digest = hashlib.sha256(self.digest + picture.digest + repr(view).encode()).digest()
+            return Crop(picture, view, self.tower.grid(view.size), digest, self.tower.is_block)
+
+        pieces = self.tower.tiling(picture.size, most)
+        return [piece if isinstance(piece, str) else crop(piece) for piece in pieces]
+
+
+def find_tower(
+    source: str, path: Path, mmproj: str | None
+) -> "tuple[TowerSource, Checkpoint] | None":
+    """The tower of the model at `path`: the one that `mmproj` names, or one on this machine."""
+    from dunnock.models.vision.registry import read_source
+
+    if not (place := mmproj or (path if path.is_dir() else find_mmproj(source, path))):
+        return None
+    checkpoint = open_checkpoint(place)
+    if not mmproj:
+        checkpoint = replace(checkpoint, name=source if path.is_dir() else Path(place).name)
+    found = read_source(checkpoint)
+    return (found, checkpoint) if found else None
+
+
+def usable_tower(checkpoint: Checkpoint, network: Network, options: LoadOptions) -> "Tower | None":
+    """The tower that an image would find on this machine now, with its weights yet unread."""
+    from dunnock.models.vision.registry import build_tower
+
+    with suppress(ModelLoaderError):
+        if found := find_tower(checkpoint.name, checkpoint.path, options.mmproj):
+            return build_tower(found[0], network, options.precision)
+    return None
+
+
+class LazyVision:
+    """Calling it gives the model's `Vision`, or refuses the request that needs one."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        network: Network,
+        options: LoadOptions,
+        check: Callable[[Network], None],
+    ) -> None:
+        """`check` may refuse each of the tower's networks."""
+        self._source, self._path = checkpoint.name, checkpoint.path
+        self._network, self._options, self._check = network, options, check
+        self._is_fused = any(name.startswith("v.") for name in checkpoint.tensors)
+        self._lock = threading.Lock()
+        self._vision: Vision | None = None
+        if options.mmproj is not None:  # a mistyped name should not wait for an image
+            self._vision = self._read()
+
+    def __call__(self) -> Vision:
+        with self._lock:
+            try:
+                self._vision = self._vision or self._read()
+            except ModelLoaderError as error:
+                why = str(error).replace(str(self._path), self._path.name)  # a client may read it
+                raise InvalidRequest(f"the model cannot see: {why}", param="messages") from None
+            return self._vision
+
+    def _read(self) -> Vision:
+        from PIL import __version__ as pillow
+
+        from dunnock.models.vision.registry import build_tower
+
+        options = self._options
+        if options.mmproj is None:
+            fetch_for_images(on_hub(self._source), self._path)
+        if (found := find_tower(self._source, self._path, options.mmproj)) is None:
+            raise InvalidRequest(self._why_blind(), param="messages")
+        source, checkpoint = found
+        tower = build_tower(source, self._network, options.precision)
+        for network in tower.networks:
+            self._check(network)
+        is_own = options.mmproj is None and self._path.is_dir()
+        files = files_digest([] if is_own else checkpoint.files)
+        digest = hashlib.sha256(files + f"{source.keys} {pillow}".encode()).digest()
+        for file in checkpoint.files:
+            file.close()
+        return Vision(tower, digest, options, list(checkpoint.files))
+
+    def _why_blind(self) -> str:
+        if self._path.is_dir():
+            return "this model reads only text; leave the images out, or choose one that can see"
+        fault = "no mmproj file is beside it"
+        if self._is_fused:
+            fault = "its vision tower is in Ollama's own layout, which dunnock does not read"
+        way_out = "leave the images out, or name its mmproj file with --mmproj"
+        return f"this model reads only text, because {fault}; {way_out}"

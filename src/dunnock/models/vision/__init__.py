@@ -1,0 +1,1 @@
+"""Vision towers, which turn a picture into embeddings for a language model."""
