@@ -3,6 +3,7 @@
     python benchmarks/shapes.py qwen35 qwen35-f16.gguf
     llama-quantize qwen35-f16.gguf qwen35-Q4_K_M.gguf Q4_K_M
     python benchmarks/shapes.py qwen35-35b large.gguf --type IQ3_XXS
+    python benchmarks/shapes.py qwen35 qwen35.gguf --type Q8_0 --tower
 
 The types in `MIXES` are written straight as random blocks, which needs no larger file first.
 Speed depends on shapes and types, and on how evenly tokens choose experts, but not on values. The
@@ -23,10 +24,12 @@ from typing import Any
 import numpy as np
 
 from dunnock.backends.cpu.weights import LAYOUTS
+from dunnock.export.mmproj import mmproj_header, mmproj_path
 from dunnock.export.quantize import as_gguf, choose_kinds, write_checkpoint, write_tensors
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import FolderCheckpoint, locate
 from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.models.vision.reader import TowerSource
 
 Config = dict[str, Any]
 Shapes = dict[str, tuple[int, ...]]
@@ -287,10 +290,41 @@ def write_blocks(checkpoint: FolderCheckpoint, out: Path, mix: dict[str, str]) -
     write_tensors(writer, tensors, kinds, out, "Writing blocks")
 
 
-def write_shape(name: str, config: Config, out: Path, kind: str = "F16") -> None:
+def write_tower(out: Path, kind: str) -> None:
+    """The mmproj file of Qwen3.5-0.8B's shape."""
+    width, inner, depth = 768, 3072, 12
+    layer = {"attn_qkv": (3 * width, width), "attn_out": (width, width), "ln1": (width,)}
+    layer |= {"ffn_up": (inner, width), "ffn_down": (width, inner), "ln2": (width,)}
+    stems = {f"v.blk.{i}.{stem}": shape for i in range(depth) for stem, shape in layer.items()}
+    stems |= {"v.patch_embd": (width, 3, 16, 16), "v.post_ln": (width,)}
+    stems |= {"mm.0": (4 * width, 4 * width), "mm.2": (1024, 4 * width)}
+    shapes = {f"{stem}.weight": shape for stem, shape in stems.items()}
+    shapes |= {f"{stem}.bias": shape[:1] for stem, shape in stems.items()}
+    shapes |= {"v.patch_embd.weight.1": (width, 3, 16, 16), "v.position_embd.weight": (2304, width)}
+    noise = (0.02 * np.random.default_rng(0).standard_normal(1 << 22)).astype(np.float16)
+    tensors = {
+        name: random_matrix(name, shape, noise)
+        if len(shape) > 1
+        else Tensor.of(name, np.full(shape, name.endswith("weight"), np.float32))
+        for name, shape in shapes.items()
+    }
+    keys = {"embedding_length": width, "feed_forward_length": inner, "block_count": depth}
+    keys |= {"attention.head_count": 12, "attention.layer_norm_epsilon": 1e-6}
+    keys |= {"patch_size": 16, "image_size": 768, "projection_dim": 1024}
+    keys |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    writer, kinds = mmproj_header(TowerSource(out.name, "qwen3vl_merger", keys, tensors), kind)
+    write_tensors(writer, tensors, kinds, mmproj_path(out), "Writing the tower")
+
+
+def write_shape(
+    name: str, config: Config, out: Path, kind: str = "F16", markers: tuple[str, ...] = ()
+) -> None:
     source = locate(VOCABULARY, weights=False)
     tokenizer = json.loads((source / "tokenizer.json").read_bytes())
     table = tokenizer["model"]["vocab"]
+    for marker in markers:
+        table[marker] = len(table)
+        tokenizer["added_tokens"].append({"id": table[marker], "content": marker, "special": True})
     table |= {f"pad{token}": token for token in range(len(table), config["vocab_size"])}
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)
@@ -310,5 +344,9 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=CONFIGS)
     parser.add_argument("out", type=Path)
     parser.add_argument("--type", default="F16")
+    parser.add_argument("--tower", action="store_true", help="For qwen35, write an mmproj too.")
     arguments = parser.parse_args()
-    write_shape(arguments.shape, CONFIGS[arguments.shape], arguments.out, arguments.type)
+    markers = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>") if arguments.tower else ()
+    write_shape(arguments.shape, CONFIGS[arguments.shape], arguments.out, arguments.type, markers)
+    if arguments.tower:
+        write_tower(arguments.out, arguments.type)
