@@ -31,7 +31,10 @@ _SEEDS = count()
 
 def post(port: int, content: Any, **fields: Any) -> Any:
     body = {"messages": [{"role": "user", "content": content}], "temperature": 0, **fields}
-    url, headers = f"http://127.0.0.1:{port}/v1/chat/completions", {"Content-Type": "application/json"}
+    url, headers = (
+        f"http://127.0.0.1:{port}/v1/chat/completions",
+        {"Content-Type": "application/json"},
+    )
     return _DIRECT.open(urllib.request.Request(url, json.dumps(body).encode(), headers))
 
 
@@ -98,7 +101,17 @@ if __name__ == "__main__":
         own = serving(*DUNNOCK, "serve", arguments.model, *tower, "--speculate", "off")
         ports = {"dunnock": servers.enter_context(own)}
         for attention in ("on", "off") if arguments.llama_server else ():
-            flags = "-m", arguments.model, *tower, "-t", usable_cores(), "-c", 8192, "-fa", attention
+            flags = (
+                "-m",
+                arguments.model,
+                *tower,
+                "-t",
+                usable_cores(),
+                "-c",
+                8192,
+                "-fa",
+                attention,
+            )
             peer = serving(arguments.llama_server, *flags)
             ports[f"llama-server -fa {attention}"] = servers.enter_context(peer)
         if arguments.llama_server:

@@ -22,6 +22,8 @@ def value(item):
     if isinstance(item, str):
         return struct.pack("<I", 8) + string(item)
     if isinstance(item, np.ndarray):  # llama.cpp takes some arrays only as signed integers
+        if item.dtype.kind == "f":
+            return value(item.tolist())
         return struct.pack("<IIQ", 9, 5, len(item)) + item.astype("<i4").tobytes()
     if isinstance(item, list):
         items = [value(one) for one in item]

@@ -43,7 +43,9 @@ def add_markers(folder, kind, *, special=True):
     """Give the tokenizer of `tests.tiny` every family's markers, and a template for images."""
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
     added = [{"id": id, "content": text, "special": special, **flags} for text, id in IDS.items()]
-    change_json(folder / "tokenizer.json", lambda old: {"added_tokens": old["added_tokens"] + added})
+    change_json(
+        folder / "tokenizer.json", lambda old: {"added_tokens": old["added_tokens"] + added}
+    )
     template = _TEMPLATE.replace("IMAGE", WRITTEN[kind])
     change_json(folder / "tokenizer_config.json", lambda old: {"chat_template": template})
 

@@ -1,5 +1,6 @@
 """Every row of docs/limits.md, tried just past the value that the page gives."""
 
+import http.client
 import io
 import json
 import re
@@ -17,17 +18,21 @@ from dunnock import LLM, ModelConfig, PoolerConfig, SamplingParams, Tokenizer
 from dunnock.cli import perplexity
 from dunnock.errors import DunnockError, InvalidRequest
 from dunnock.formats.checkpoint import open_checkpoint
+from dunnock.formats.pictures import read_pictures
+from dunnock.jobs import batch_input
 from dunnock.jobs.texts import read_texts
 from dunnock.library.config import config_tables
 from dunnock.sampling.grammars import grammar_of
 from dunnock.server import connection, models
 from dunnock.server.settings import ServerSettings
+from dunnock.text.chat import image_parts
 from dunnock.text.chat.prompting import next_turn
 from dunnock.text.jinja import budget
 from dunnock.text.jinja.sandbox import Template
 from tests import gguf_files
 from tests.contexts import load, tiny_folder
-from tests.server.serving import HELLO, JSON, TEXT, Served, serving
+from tests.seeing import asking
+from tests.server.serving import CHAT, HELLO, JSON, TEXT, Served, serving
 from tests.text.vocabularies import MARKERS, byte_level, write_folder
 from tests.tiny import tiny_model
 
@@ -106,6 +111,20 @@ def tools(count, **more):
     return [{"name": name, **more} for name in words(count)]
 
 
+def look(*sizes):
+    """Each file is only the header of a BMP."""
+    headers = (struct.pack("<2s8xIIiiHH24x", b"BM", 54, 40, *size, 1, 24) for size in sizes)
+    read_pictures([("it", header) for header in headers])
+
+
+def claim_a_body(rig, size):
+    with rig.served.send_bytes(CHAT, b"", f"Content-Length: {size}") as connection:
+        reply = http.client.HTTPResponse(connection)
+        reply.begin()
+        assert reply.status == 413
+        raise InvalidRequest(reply.read().decode())
+
+
 def render(source):
     Template(source).render({})
 
@@ -180,7 +199,12 @@ TRIALS = {
         lambda _, n: render(f"{{{{ '%{n}d' % 1 }}}}"),
         "1000 or more",
     ),
-    "Bytes in a body": lambda rig, n: rig.post(TEXT, 413, size=n, prompt="a"),
+    "Images in a conversation": lambda rig, n: rig.chat([asking(*[b""] * n)]),
+    "Pixels in an image": lambda _, n: look((8000, n // 8000 + 1)),
+    "Pixels on an image's side": lambda _, n: look((n, 1)),
+    "Pixels in all of a conversation's images": lambda _, n: look(*[(4000, 5000)] * 50, (1, 1)),
+    "Bytes in a body, less its images": lambda rig, n: rig.post(CHAT, 413, size=n, messages=HELLO),
+    "Bytes in a body with images": claim_a_body,
     "Nesting in a field of the body": lambda rig, n: rig.post(
         TEXT, prompt="a", user=nested(n, value=[])[0]
     ),
@@ -233,6 +257,14 @@ TRIALS = {
 }
 # For each row: the value in the code, and the file whose tests pass it or a lower one.
 ELSEWHERE = {
+    "Bytes in an image file that is named by its path": (
+        image_parts.MAX_FILE_BYTES,
+        "vision/test_ways_in",
+    ),
+    "Characters in a line of `dunnock batch` with images": (
+        batch_input.MAX_WITH_IMAGES,
+        "vision/test_ways_in",
+    ),
     "Seconds of CPU time for one render of the template": (budget.MAX_SECONDS, "text/test_sandbox"),
     "Bytes of headers, while more are to come": (
         connection.MAX_HEAD_BYTES,

@@ -10,11 +10,12 @@ from tests.server.serving import serving
 MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
 ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
 LLM = f"{ENGINE} --speculate --draft-model --prefix-cache-dir --prefix-cache-gb"
+LLM += " --mmproj --max-image-tokens"
 JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
-    --no-think --reasoning-effort --config"""
+    --no-think --reasoning-effort --config --image"""
 COMMANDS = {
     "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
     "chat MODEL": f"{LLM} {ANSWER}",

@@ -63,7 +63,7 @@ def test_all_three_places_are_listed_without_asking_the_hub(own_hub, types, stor
         "org/repo:Q4_0": ("hub", "Q4_0", ["generate"]),
         "tiny:1b": ("ollama", "F16", ["generate"]),
     }
-    assert rows["org/repo:Q4_0"]["size"] == len(tiny_gguf("Q4_0"))
+    assert rows["org/repo:Q4_0"]["size"] == len(tiny_gguf("Q4_0")) + len(b"GGUF")  # its mmproj
     assert rows["cut"]["size"] == len(tiny_gguf()) - 9
     causes = {"cut": "cut off", "odd": "rwkv7", "big:cloud": "cloud"}
     assert all(cause in rows[name]["problem"] for name, cause in causes.items()) and len(rows) == 8

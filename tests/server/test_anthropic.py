@@ -270,7 +270,7 @@ def test_what_has_no_effect_is_named(served, fields, word):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        (user({"type": "image", "source": {}}), "only text"),
+        (user({"type": "image", "source": {}}), "in place of an image"),
         (user({"type": "text"}), "a block with a type and text"),
         ({"messages": []}, "not empty"),
         ({"messages": [{"role": "robot", "content": "Hi"}]}, "role"),

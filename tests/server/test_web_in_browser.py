@@ -11,6 +11,7 @@ import pytest
 from dunnock.errors import InferenceError
 from dunnock.library.catalog import Catalog
 from dunnock.server.on_demand import OnDemandModels
+from tests.seeing import data_url, png, tiny_seer
 from tests.server.serving import PATIENCE, TEXT, Steps, serving, serving_models, until
 from tests.talking import THINKER, script, talker
 from tests.tiny import tiny_model
@@ -72,18 +73,18 @@ def served(folders):
 @contextmanager
 def opened(browser, served, **options):
     """The page, which must raise nothing, break no policy and call no other server."""
-    faults = []
+    faults, own = [], (served.server.url, "data:")
     with browser.new_context(**options) as context:
         context.set_default_timeout(1000 * PATIENCE)
         page = context.new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda m: "Failed to load" in m.text or faults.append(m.text))
-        page.on("request", lambda r: r.url.startswith(served.server.url) or faults.append(r.url))
+        page.on("request", lambda r: r.url.startswith(own) or faults.append(r.url))
         page.goto(served.server.url)
         page.locator("option").first.wait_for(state="attached")
         yield page
         assert page.title() == "dunnock"
-        assert page.locator("main :is(img, script)").count() == 0
+        assert page.locator("main :is(img:not(.pictures img), script)").count() == 0
     assert not faults
 
 
@@ -237,7 +238,18 @@ def test_the_keyboard_reaches_everything(page, expect):
     expect(page.locator("#embed tbody tr")).to_have_count(3)
     assert [press("Shift+Tab") for _ in range(4)][-1] == "embed-tab"
     assert press("Home") == "chat-tab"
-    order = ["A", "model", "clear", "SUMMARY", "turns", "message", "send", "pause", "requests"]
+    order = [
+        "A",
+        "model",
+        "clear",
+        "SUMMARY",
+        "turns",
+        "attach",
+        "message",
+        "send",
+        "pause",
+        "requests",
+    ]
     assert [press("Tab") for _ in order] == order
 
 
@@ -286,3 +298,46 @@ def test_the_chosen_model_stays_chosen_when_it_is_loaded_on_demand(
             say(page, "Hi")
         expect(page.locator("#caches")).to_contain_text("b")
         expect(picker).to_have_value("b")
+
+
+_BRING = """([name, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+  const options = { bubbles: true, cancelable: true, clipboardData: data, dataTransfer: data };
+  const event = name === "paste" ? new ClipboardEvent(name, options) : new DragEvent(name, options);
+  document.querySelector("[name=message]").dispatchEvent(event);
+}"""
+
+
+def test_pictures_are_attached_pasted_and_dropped(browser, expect, tmp_path):
+    files = [png(20, 20, seed) for seed in range(4)]
+
+    def choose(name, kind, data):
+        with page.expect_file_chooser() as chooser:
+            page.get_by_label("Attach a picture").click()
+        chooser.value.set_files({"name": name, "mimeType": kind, "buffer": data})
+
+    with serving(tiny_seer(tmp_path)) as served, opened(browser, served) as page:
+        page.get_by_text("Settings").click()
+        page.get_by_label("Longest answer").fill("3")
+        choose("a.txt", "text/plain", b"a")
+        expect(page.locator("#chat .error")).to_have_text("a.txt is not a picture.")
+        choose("a.png", "image/png", files[0])
+        for name, data in zip(("paste", "drop", "drop"), files[1:], strict=True):
+            page.evaluate(_BRING, [name, list(data)])
+        expect(page.locator(".attached img")).to_have_count(4)
+        page.get_by_label("Remove picture 3").click()
+        *images, text = say(page, "What?")["messages"][0]["content"]
+        assert [part["image_url"]["url"] for part in images] == [
+            data_url(files[i]) for i in (0, 1, 3)
+        ]
+        expect(page.locator(".answer .hint")).to_contain_text("token")
+        expect(page.locator(".user img").first).to_have_js_property("naturalWidth", 20)
+        assert text["text"] == "What?" and say(page, "And?")["messages"][0]["content"][:3] == images
+        expect(page.locator(".answer .hint").last).to_contain_text("token")
+
+        choose("cut.png", "image/png", files[0][:200])
+        say(page, "This?")
+        expect(page.locator("#chat .error")).to_contain_text("is damaged")
+        expect(page.locator(".attached img")).to_have_count(1)
+        expect(page.get_by_label("Message", exact=True)).to_have_value("This?")

@@ -238,7 +238,7 @@ def nested(depth):
         ([user("")] * 10_001, {}, "limit"),
         ([{"role": "end", "content": ""}], {}, "role 'end'"),
         ([user(None)], {}, r"messages\[0\].content"),
-        ([user([{"type": "image_url"}])], {}, "image_url.*only text"),
+        ([user([{"type": "input_audio"}])], {}, "input_audio.*only text and images"),
         ([user([{"type": "text"}])], {}, "not like"),
         ([user("\ud800")], {}, "surrogate"),
         ([user("") | {"name": object()}], {}, "JSON data"),

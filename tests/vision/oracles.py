@@ -11,7 +11,7 @@ _TEXT |= {"max_position_embeddings": 1024}
 _GEMMA = {"layer_types": ["sliding_attention", "full_attention"] * 2}
 _GEMMA |= _TEXT | {"sliding_window": 24, "num_hidden_layers": 4}
 _GEMMA4 = _GEMMA | {"global_head_dim": 64, "vocab_size_per_layer_input": VOCABULARY}
-_GEMMA4_TOWER = SIGLIP | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 256}
+_GEMMA4_TOWER = SIGLIP | {"num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 1024}
 _DELTA = {"linear_num_key_heads": 2, "linear_num_value_heads": 4, "full_attention_interval": 2}
 _DELTA |= {"linear_key_head_dim": 16, "linear_value_head_dim": 16}
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
@@ -92,10 +92,11 @@ LFM2_PROCESSOR |= {"min_image_tokens": 4, "max_image_tokens": 16}
 class Oracle:
     """Saves a model in `folder`. `processor` is None for LFM2, whose own needs torchvision."""
 
-    def __init__(self, folder, name):
+    def __init__(self, folder, name, **vision):
         import torch
 
         prefix, self.kind, config = MODELS[name]
+        config = config | {"vision_config": config["vision_config"] | vision}
         self.folder, self.name = folder, name
         self.model = made(folder, f"{prefix}ForConditionalGeneration", **config)
         for key, buffer in self.model.named_buffers():

@@ -78,7 +78,9 @@ def test_files_of_every_sort(oracle_of, name):
     with LLM(oracle.folder, precision="f32") as llm:
         for data in _files().values():
             image = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
-            assert_agrees(llm, oracle, [asking(data, "What?")], oracle.inputs([asking(image, "What?")]))
+            assert_agrees(
+                llm, oracle, [asking(data, "What?")], oracle.inputs([asking(image, "What?")])
+            )
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -120,7 +122,9 @@ def test_lfm2(oracle_of, backend, tmp_path):
             image, crops, text = noise(*size), [], ""
             stretched = image.resize((32 * columns, 32 * rows), Image.BILINEAR)
             for row, column in np.ndindex(rows, columns) if rows * columns > 1 else ():
-                crops.append(stretched.crop((32 * column, 32 * row, 32 * column + 32, 32 * row + 32)))
+                crops.append(
+                    stretched.crop((32 * column, 32 * row, 32 * column + 32, 32 * row + 32))
+                )
                 text += f"<|img_row_{row + 1}_col_{column + 1}|>" + "<image>" * 16
             text += "<|img_thumbnail|>" * bool(crops) + "<image>" * (whole[0] * whole[1] // 64)
             crops.append(image.resize(whole, Image.BILINEAR))
@@ -134,5 +138,9 @@ def test_lfm2(oracle_of, backend, tmp_path):
                 [asking(content)], add_generation_prompt=True, return_tensors="pt"
             )
             shapes = torch.tensor([(crop.height // 4, crop.width // 4) for crop in crops])
-            inputs |= {"pixel_values": pixels, "pixel_attention_mask": mask, "spatial_shapes": shapes}
+            inputs |= {
+                "pixel_values": pixels,
+                "pixel_attention_mask": mask,
+                "spatial_shapes": shapes,
+            }
             assert_agrees(llm, oracle, [asking(image, "What?")], inputs)

@@ -12,7 +12,7 @@ from dunnock.formats.hub_files import gguf_models, type_in
 from dunnock.formats.hub_source import HubSource
 
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
-_TYPES = ("Q8_0", "BF16", "F16", "F32")  # the fastest first
+_TYPES = ("Q8_0", "BF16", "F16", "F32")  # the fastest first, where none has the type of the model
 _NO_NAME = re.compile(r"-[0-9]{5}-of-[0-9]{5}|\.gguf$|mmproj|model|vision|[\W_]")
 
 
@@ -57,8 +57,8 @@ def choose_mmproj(model: str, files: Collection[str]) -> str | None:
         return 2 if not other else 3 if len(models) <= 1 else 4
 
     def rank(name: str) -> tuple[int, int, str]:
-        kind = type_in(name).upper()
-        return distance(name), _TYPES.index(kind) if kind in _TYPES else len(_TYPES), name
+        kinds = [type_in(model).upper(), *_TYPES, type_in(name).upper()]
+        return distance(name), kinds.index(kinds[-1]), name
 
     found = [name for name in files if "mmproj" in name.lower() and name.lower().endswith(".gguf")]
     return min((name for name in found if distance(name) < 4), key=rank, default=None)

@@ -13,7 +13,7 @@ from dunnock.jobs.lines import MAX_ROW_CHARACTERS, TOO_LONG, Row, decoded, read_
 from dunnock.jobs.texts import open_text
 from dunnock.text.chat.image_parts import image_bytes
 
-_MOST_WITH_IMAGES = 1 << 26  # characters in a line
+MAX_WITH_IMAGES = 1 << 26  # characters in a line
 _KEYS = ("custom_id", "method", "url", "body")
 _LEADING_ID = re.compile(r'\{\s*"custom_id"\s*:\s*("(?:[^"\\]|\\.)+")')
 
@@ -31,7 +31,7 @@ class InputLine:
 def request_lines(path: Path) -> Iterator[Row]:
     """The lines that are not blank, stripped of spaces and byte-order marks."""
     with open_text(path) as file:
-        for line in read_lines(file, kept=4096, most=_MOST_WITH_IMAGES):
+        for line in read_lines(file, kept=4096, most=MAX_WITH_IMAGES):
             # Files that were joined end to end have a byte-order mark at each seam.
             text = line.text.strip("\ufeff \t\n")
             if text or line.error:

@@ -23,7 +23,8 @@ from dunnock.backends.cpu.kernels.layouts_grid import GRIDS
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.checks import ceil_div
 from dunnock.errors import ModelLoaderError
-from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.formats import quants
+from dunnock.formats.tensor import Bytes, Floats, Tensor
 from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 from dunnock.progress import track
@@ -79,7 +80,7 @@ class PackedMatrix:
         height, size = self.panel_rows, self.layout.size()
         rows = self.tensor.read(expert * self.rows + start, expert * self.rows + stop)
         if self.layout is Int16:
-            rows = _as_int16(rows)
+            rows = _as_int16(quants.decode(rows, self.tensor.kind))
         padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
@@ -153,6 +154,11 @@ def packed_size(network: Network, isa: Isa, exact: bool) -> int:
 
 def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMatrix]:
     multiplied = {linear.weight for linear in network.parts(Linear)}
+    as_words = []  # the types that run as 16-bit integers
+    if isa.fast_words and not exact:
+        # An encoder or a vision tower never decodes, so its speed is that of its dot products.
+        halves = [] if network.is_causal else ["F16"] if isa.fast_bfloat else ["F16", "BF16"]
+        as_words = ["F32", *halves]
 
     def matrix(tensor: Tensor, is_multiplied: bool) -> PackedMatrix:
         if tensor.kind not in LAYOUTS:
@@ -160,7 +166,7 @@ def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMat
         layout = LAYOUTS[tensor.kind]
         if not is_multiplied:
             return PackedMatrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
-        if tensor.kind == "F32" and isa.fast_words and not exact:
+        if tensor.kind in as_words:
             layout = Int16
         planes = Matmul(microkernel_for(isa, layout, exact), layout).planes
         return PackedMatrix(tensor, layout, planes.rows, len(planes.sizes))
@@ -179,8 +185,7 @@ def _report_conversions(matrices: dict[Tensor, PackedMatrix]) -> None:
         )
 
 
-def _as_int16(stored: Bytes) -> Bytes:
-    values = stored.view(np.float32)
+def _as_int16(values: Floats) -> Bytes:
     blocks = np.pad(values, ((0, 0), (0, -values.shape[1] % Int16.columns)))
     blocks, tiny = blocks.reshape(-1, Int16.columns), np.finfo(np.float32).tiny
     with np.errstate(all="ignore"):  # if a value is not finite, neither is its scale

@@ -101,7 +101,8 @@ def _joined(content: object, where: str) -> str | list[Any]:
     """The blocks as one text, or with images, as those and the texts between them."""
     parts: list[Any] = []
     for is_text, run in groupby(filter(None, _texts(content, where)), lambda x: type(x) is str):
-        parts += ["\n\n".join(map(str, run))] if is_text else run
+        found = list(run)
+        parts += ["\n\n".join(map(str, found))] if is_text else found
     return parts if any(type(part) is dict for part in parts) else "".join(parts)
 
 
