@@ -31,7 +31,7 @@ from dunnock.text.jinja import budget
 from dunnock.text.jinja.sandbox import Template
 from tests import gguf_files
 from tests.contexts import load, tiny_folder
-from tests.seeing import asking
+from tests.seeing import asking, noise, saved
 from tests.server.serving import CHAT, HELLO, JSON, TEXT, Served, serving
 from tests.text.vocabularies import MARKERS, byte_level, write_folder
 from tests.tiny import tiny_model
@@ -199,10 +199,13 @@ TRIALS = {
         lambda _, n: render(f"{{{{ '%{n}d' % 1 }}}}"),
         "1000 or more",
     ),
-    "Images in a conversation": lambda rig, n: rig.chat([asking(*[b""] * n)]),
+    "Images in a conversation": lambda rig, n: rig.chat([asking(*[b"a"] * n)]),
     "Pixels in an image": lambda _, n: look((8000, n // 8000 + 1)),
     "Pixels on an image's side": lambda _, n: look((n, 1)),
     "Pixels in all of a conversation's images": lambda _, n: look(*[(4000, 5000)] * 50, (1, 1)),
+    "Scans in a progressive JPEG": lambda _, n: read_pictures(
+        [("it", saved(noise(), "JPEG") + b"\xff\xda\0\x08\x01" * (n - 1))]
+    ),
     "Bytes in a body, less its images": lambda rig, n: rig.post(CHAT, 413, size=n, messages=HELLO),
     "Bytes in a body with images": claim_a_body,
     "Nesting in a field of the body": lambda rig, n: rig.post(

@@ -1,6 +1,8 @@
 """Images beside the prefix cache, other requests, drafts and failures."""
 
+import gc
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
@@ -8,17 +10,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from dunnock import LLM, SamplingParams
+from dunnock import LLM, SamplingParams, Scheduler
 from dunnock.backends.cpu import executor
 from dunnock.core import image_encoder
 from dunnock.engine.budget import Budget
 from dunnock.engine.request import chat_request
 from dunnock.engine.stream import ResultStream
-from dunnock.errors import InferenceError
+from dunnock.errors import InferenceError, InvalidRequest
 from dunnock.export.quantize import write_gguf
 from dunnock.models.vision.tower import Tower
 from dunnock.stopping import heed_stop
-from tests.seeing import asking, png, tiny_seer
+from tests.seeing import asking, change_json, png, tiny_seer
 from tests.server.serving import PATIENCE, until
 
 every_kind = pytest.mark.parametrize("kind", ["idefics3", "qwen", "gemma3"])
@@ -179,6 +181,7 @@ def test_closing_stops_the_tower(seer, monkeypatch):
 def test_a_tower_that_fails_fails_only_its_request(seer, monkeypatch):
     with LLM(seer()) as llm:
         with monkeypatch.context() as patch:
+            patch.setattr(llm.model.images, "rows", None)  # the engine must not wait there
             patch.setattr(Tower, "embed", lambda *arguments: np.empty(1 << 50))
             with pytest.raises(InferenceError, match="vision tower failed: MemoryError"):
                 llm.chat(question(), PARAMS)
@@ -193,3 +196,48 @@ def test_the_backends_agree(seer, kind):
         with LLM(seer(kind), precision=precision) as llm:
             tops = [dict(each.logprobs[0].top) for each in (expected, llm.chat(question(), PARAMS))]
         assert tops[1] == pytest.approx(tops[0], abs=tolerance)
+
+
+@pytest.fixture(scope="module")
+def large_blocks(tmp_path_factory):
+    """Gemma 3 with images of 144 tokens, which span several pages as the published 256 do."""
+    folder = tiny_seer(tmp_path_factory.mktemp("blocks"), "gemma3")
+    change_json(folder / "config.json", lambda old: {"mm_tokens_per_image": 144})
+    return folder
+
+
+@pytest.mark.parametrize("before", [0, 100, 420])
+@pytest.mark.parametrize("after", [1, 80])
+def test_a_follow_up_starts_past_a_block_wherever_that_lies(large_blocks, before, after):
+    messages = [asking("x" * before, png(), "y" * after)]
+    with LLM(large_blocks, speculate="off") as llm:
+        prompt = llm.model.chat_template.encode(messages)
+        [first] = llm.generate(prompt, replace(PARAMS, max_tokens=40))
+        prompt += first.token_ids
+        [second] = llm.generate(prompt, PARAMS)
+    with LLM(large_blocks, speculate="off") as llm:
+        assert bits(second) == bits(llm.generate(prompt, PARAMS)[0])
+    assert second.cached_tokens >= prompt.spans[0].stop
+
+
+def test_a_model_sees_after_its_llm_has_closed_but_not_in_too_small_a_step(large_blocks):
+    with LLM(large_blocks) as llm:
+        model = llm.model
+        llm.chat([asking(png())], PARAMS)
+    prompt = model.chat_template.encode([asking(png(seed=1))])
+    with pytest.raises(InvalidRequest, match="144 tokens must fit in one step"):
+        Scheduler(model.context().with_n_batch(128).build()).submit(prompt)
+    scheduler = Scheduler(model.context().build())
+    scheduler.submit(prompt, PARAMS)
+    assert scheduler.run_to_completion()[0].finish_reason == "length"
+
+
+def test_closing_frees_the_tower_at_once(seer):
+    gc.disable()
+    try:
+        with LLM(seer()) as llm:
+            llm.chat(question(), PARAMS)
+            encoder = weakref.ref(llm.model.images)
+        assert encoder() is None
+    finally:
+        gc.enable()

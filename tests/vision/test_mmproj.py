@@ -132,3 +132,16 @@ def test_any_setting_of_a_tower_works_or_is_refused_clearly(seer, kind, tmp_path
                 assert len(top(folder)) == 3
             except DunnockError as error:
                 assert isinstance(error, InvalidRequest), (key, values[index])
+
+
+def test_a_message_about_a_damaged_mmproj_names_no_folder(written):
+    with LLM(written[0], backend="reference") as llm:
+        whole = written[1].read_bytes()
+        written[1].write_bytes(whole[:-100])
+        with pytest.raises(InvalidRequest, match=r"see: mmproj-tiny-F32\.gguf is cut off"):
+            llm.chat([asking(png())])
+        written[1].write_bytes(whole)
+        llm.model.chat_template.encode([asking(png())])
+        written[1].unlink()
+        with pytest.raises(DunnockError, match=r"failed: mmproj-tiny-F32\.gguf is not a file"):
+            llm.chat([asking(png())])

@@ -59,7 +59,9 @@ def test_every_form_of_an_image_gives_one_answer(llm, tmp_path):
     parts += [{"type": "input_image", "image_url": url, "detail": "HIGH"}]
     parts += [{"type": "image", "source": {"type": "base64", "data": encoded(data)}}]
     messages = [{"role": "user", "content": [part, "What?"]} for part in parts]
-    messages += [{"role": "user", "content": "What?", "images": [path]}]
+    messages += [{"role": "user", "content": [{"image": path}, "What?"]}]
+    for listed in (path, {"type": "image_url", "image_url": {"url": f" {url}"}}):
+        messages += [{"role": "user", "content": "What?", "images": [listed]}]
     expected = llm.chat([asking(data, "What?")], PARAMS)
     for message in messages:
         answer = llm.chat([message], PARAMS)
@@ -113,6 +115,24 @@ def test_no_template_loses_an_image(llm, source):
     prompt = llm.model.chat_template.changed(source, None).encode(messages)
     assert list(dict.fromkeys(span.crop.picture.source for span in prompt.spans)) == files
     assert prompt.count(IDS["<image>"]) == image_tokens(prompt)
+
+
+def test_each_image_is_where_a_template_that_reorders_them_puts_it(llm):
+    source = (
+        "{% for m in messages | reverse %}{% for p in m.content %}"
+        "{{ p.text if p.type == 'text' else '<image>' }}{% endfor %}{% endfor %}"
+    )
+    files = png(), png(seed=1)
+    messages = [asking("a", files[0]), asking("b", files[1], role="assistant")]
+    prompt = llm.model.chat_template.changed(source, None).encode(messages)
+    assert (prompt.spans[-1].crop.picture.source, prompt.spans[0].crop.picture.source) == files
+
+
+def test_a_tools_own_data_is_no_image(llm, tmp_path):
+    (path := tmp_path / "a.png").write_bytes(png())
+    data = [{"type": "folder"}, {"type": "image", "path": str(path)}]
+    answer = llm.chat([asking("a"), CALL, {"role": "tool", "content": data}], PARAMS)
+    assert "a.png" in llm.tokenizer.decode(answer.prompt_token_ids)
 
 
 def test_a_template_that_leaves_out_the_message_is_refused(llm):
@@ -179,6 +199,12 @@ def test_16_bit_greys_keep_their_shades():
         assert (pixels(saved(Image.fromarray(shades * 257), format)) == shades[..., None]).all()
 
 
+def test_damaged_exif_and_32_bit_greys():
+    assert (pixels(saved(noise(), exif=b"Exif\0\0garbage!")) == np.asarray(noise())).all()
+    grey = noise().convert("L")
+    assert (pixels(grey.convert("I"))[..., 0] == np.asarray(grey)).all()
+
+
 def test_black_on_clear_can_be_read():
     image = Image.new("RGBA", (2, 1))
     image.putpixel((0, 0), (0, 0, 0, 255))
@@ -205,8 +231,9 @@ def test_a_damaged_file_is_refused_before_it_is_queued(format):
     ("part", "cause"),
     [
         ({"image": "no such file.png"}, "no such file.png cannot be read"),
-        ({"image": "https://example.invalid/a.png"}, "an address or a path, which is not opened"),
-        ({"image": b""}, "is not a JPEG"),
+        ({"image": "https://example.invalid/a.png"}, "dunnock downloads no images"),
+        ({"image": b""}, "image 1 is empty"),
+        ({"file_id": b"file-1"}, "stores no files"),
         ({"image": b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n"}, "is not a JPEG"),
         ({"image": io.StringIO()}, "in place of an image"),
         ({"image": "data:image/png;base64,\u00e9"}, "not valid base64"),

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from dunnock import LLM, SamplingParams
+from dunnock.server.anthropic.blocks import as_messages
 from dunnock.server.settings import ServerSettings
 from tests.cli.commands import typed
 from tests.seeing import asking, data_url, encoded, noise, png, saved
@@ -77,7 +78,8 @@ def test_ollama(served, expected):
     reply = served.ollama.chat(messages=messages, **options)
     assert (reply.message.content, reply.prompt_eval_count) == expected
     reply = served.ollama.generate(prompt="What?", images=[PICTURE], **options)
-    assert (reply.response, reply.prompt_eval_count) == expected and reply.context is None
+    assert (reply.response, reply.prompt_eval_count) == expected
+    assert len(reply.context) == expected[1] - 80 + 8  # without the picture's tokens
     assert "vision" in served.ollama.show("tiny").capabilities
 
 
@@ -205,3 +207,39 @@ def test_a_file_or_a_line_past_its_limit_is_refused(seer, tmp_path, monkeypatch)
     (tmp_path / "in.jsonl").write_text(json.dumps(line))
     typed("batch", seer(), tmp_path / "in.jsonl", "-o", tmp_path / "out.jsonl", *FLAGS[:2])
     assert json.loads((tmp_path / "out.jsonl").read_text())["error"]["code"] == "line_too_long"
+
+
+def test_text_that_has_the_form_of_images_is_held_to_the_limit_on_text(served):
+    result = {"role": "tool", "content": {"images": ["a " * 2_500_000]}}
+    body = {"messages": [{"role": "user", "content": "Hi"}, result]}
+    assert "characters of text" in error_of(served.http.post(CHAT, json=body), 400)["message"]
+
+
+def test_a_chain_of_responses_holds_each_photo_once(served, monkeypatch):
+    monkeypatch.setattr("dunnock.server.recent.MAX_ENTRY_BYTES", len(PICTURE))
+    previous, counts = {}, []
+    for seed in range(3):
+        image = {"type": "input_image", "image_url": data_url(png(seed=seed))}
+        items = [{"role": "user", "content": [image]}]
+        reply = served.client.responses.create(
+            model="tiny", input=items, max_output_tokens=1, **previous
+        )
+        previous = {"previous_response_id": reply.id}
+        counts.append(reply.usage.input_tokens)
+    assert counts[2] > 3 * 80
+
+
+def test_a_long_ollama_history_loses_its_oldest_images(seer):
+    turn = {"role": "user", "content": "a", "images": [encoded(png(8, 8))] * 3}
+    body = {"messages": [turn] * 34, "options": {"num_predict": 1}, "stream": False}
+    with serving(seer("qwen")) as served:
+        reply = served.http.post("/api/chat", json=body)
+    assert reply.status_code == 200 and "latest 100 images" in reply.headers["dunnock-warning"]
+
+
+def test_an_anthropic_document_keeps_its_images_in_place():
+    image = anthropic_image(PICTURE)
+    blocks = [{"type": "text", "text": "a"}, image, {"type": "text", "text": "b"}]
+    document = {"type": "document", "source": {"type": "content", "content": blocks}}
+    [message] = as_messages(None, [{"role": "user", "content": [document]}])
+    assert message["content"] == ["a", image, "b"]

@@ -75,6 +75,8 @@ def chat(
                     if not interactive:
                         raise
                     notice(str(error) or "stopped")
+        if conversation.images:
+            notice("no message followed the last picture, so the model has not seen it")
 
 
 def _file_named(typed: str) -> str:

@@ -11,14 +11,14 @@ from collections import OrderedDict, deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import lru_cache
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dunnock import machine
 from dunnock.core.executor import Capacity, Executor, Program, Step
-from dunnock.core.vision import Vision
+from dunnock.core.vision import Vision, without_folders
 from dunnock.errors import DunnockError, InferenceError
 from dunnock.formats.pictures import Picture, Size
 from dunnock.formats.tensor import Floats
@@ -53,7 +53,7 @@ class ImageEncoder:
         self._recent_bytes = 0
         self._queue: deque[tuple[Crop, weakref.ref[Encoding]]] = deque()
         self._thread: threading.Thread | None = None
-        self._is_closing = False
+        self._lingers = True
 
     def request(self, crop: Crop) -> Encoding:
         with self._changed:
@@ -66,7 +66,7 @@ class ImageEncoder:
                 if self._thread is None:
                     thread = threading.Thread(target=self._main, name="dunnock-tower", daemon=True)
                     thread.start()
-                    self._thread = thread
+                    self._thread, self._lingers = thread, True
             return encoding
 
     def rows(self, crop: Crop) -> Floats:
@@ -75,14 +75,16 @@ class ImageEncoder:
         while not encoding.done.wait(WAKE_SECONDS):
             heed_stop()
         if encoding.rows is None:
-            self._held.pop(crop.digest, None)  # a later request tries again
             raise InferenceError(encoding.failure)
         return encoding.rows
 
-    def close(self) -> None:
-        """Stop the thread. No kernel may be running when the interpreter ends."""
+    def join(self) -> None:
+        """Wait for the thread, which ends once nobody holds an unfinished encoding.
+
+        No kernel may be running when the interpreter ends.
+        """
         with self._changed:
-            self._is_closing, thread = True, self._thread
+            self._lingers, thread = False, self._thread
             self._changed.notify()
         if thread is not None:
             thread.join()
@@ -91,15 +93,15 @@ class ImageEncoder:
         worker = _Worker(self.vision(), self._program)
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._queue or self._is_closing, _LINGER_SECONDS)
-                if not self._queue or self._is_closing:
+                self._changed.wait_for(lambda: self._queue or not self._lingers, _LINGER_SECONDS)
+                if not self._queue:
                     self._thread = None
                     break
                 crop, wanted = self._queue.popleft()
-            is_stopping.set(lambda wanted=wanted: self._is_closing or wanted() is None)  # type: ignore[misc]
+            is_stopping.set(partial(_is_dropped, wanted))
             with suppress(Stopped):
-                self._finish(crop, wanted, *_attempt(worker, crop))
-        worker.close()
+                self._finish(crop, wanted, *worker.attempt(crop))
+        del worker
         machine.release_freed_memory()
 
     def _program(self, network: Network) -> Program:
@@ -120,54 +122,57 @@ class ImageEncoder:
                 self.encoded += 1
                 self._recent[crop.digest] = encoding
                 self._recent_bytes += rows.nbytes
+            else:
+                del self._held[crop.digest]  # a later request tries again
             while self._recent_bytes > EMBEDDING_CACHE_BYTES and len(self._recent) > 1:
                 oldest = self._recent.popitem(last=False)[1].rows
                 self._recent_bytes -= 0 if oldest is None else oldest.nbytes
         encoding.done.set()
 
 
-def _attempt(worker: "_Worker", crop: Crop) -> tuple[Floats | None, str]:
-    """The crop's embeddings, or why there are none."""
-    try:
-        heed_stop()
-        return worker.embed(crop), ""
-    except DunnockError as error:
-        return None, str(error)
-    except Exception as error:
-        logging.getLogger(__name__).exception("the vision tower failed")
-        return None, f"the vision tower failed: {type(error).__name__}: {error}"
+def _is_dropped(wanted: weakref.ref[Encoding]) -> bool:
+    return wanted() is None
 
 
 class _Worker:
     """What the tiles of one picture share: its resized copies, and the tower's scratch memory."""
 
     def __init__(self, vision: Vision, program: Callable[[Network], Program]) -> None:
-        self._tower, self._program = vision.tower, program
-        self._is_exact = vision.options.precision == "f32"
-        self._resized = lru_cache(2)(self._resize)
+        self._vision, self._program = vision, program
+        self._resized: dict[tuple[bytes, tuple[Size, ...]], Image] = {}
         self._executors: dict[tuple[int, int], Executor] = {}
 
-    def embed(self, crop: Crop) -> Floats:
+    def attempt(self, crop: Crop) -> tuple[Floats | None, str]:
+        """The crop's embeddings, or why there are none."""
         sizes, size, left, top = crop.view
-        box = left, top, left + size.width, top + size.height
-        return self._tower.embed(
-            np.asarray(self._resized(crop.picture, sizes).crop(box)), self._run
-        )
-
-    def close(self) -> None:
-        self._resized.cache_clear()
-        self._executors.clear()
+        try:
+            heed_stop()
+            image = self._resize(crop.picture, sizes)
+            pixels = np.asarray(image.crop((left, top, left + size.width, top + size.height)))
+            return self._vision.tower.embed(pixels, self._run), ""
+        except Exception as error:
+            logging.getLogger(__name__).exception("the vision tower failed")
+            cause = (
+                str(error)
+                if isinstance(error, DunnockError)
+                else f"{type(error).__name__}: {error}"
+            )
+            paths = (file.path for file in self._vision.files)
+            return None, f"the vision tower failed: {without_folders(cause, paths)}"
 
     def _resize(self, picture: Picture, sizes: tuple[Size, ...]) -> "Image":
-        source = self._resized(picture, sizes[:-1]) if sizes[1:] else picture.rgb()
-        heed_stop()
-        return source.resize(sizes[-1], self._tower.resample)
+        if (key := (picture.digest, sizes)) not in self._resized:
+            source = self._resize(picture, sizes[:-1]) if sizes[1:] else picture.rgb()
+            heed_stop()
+            self._resized = {key: source.resize(sizes[-1], self._vision.tower.resample)}
+        return self._resized[key]
 
     def _run(self, network: Network, rows: Floats, places: np.ndarray | None) -> Floats:
         if (key := (id(network), len(rows))) not in self._executors:
             if len(self._executors) == 2:  # an encoder's and a projector's
                 del self._executors[next(iter(self._executors))]
-            capacity = Capacity(len(rows), 1, 0, "f32" if self._is_exact else "f16")
+            is_exact = self._vision.options.precision == "f32"
+            capacity = Capacity(len(rows), 1, 0, "f32" if is_exact else "f16")
             self._executors[key] = self._program(network).executor(capacity)
         heed_stop()
         every, zeros = np.arange(len(rows), dtype=np.int32), np.zeros(len(rows), np.int32)

@@ -58,7 +58,12 @@ class Slots:
         slot = self._catch_up(chunk.seq_id, history)
         # The prefix cache can use only a snapshot that ends with a page.
         is_useful = not chunk.remember or slot.checkpoint % PAGE_TOKENS == 0
-        if slot.checkpoint >= next_interval(slot.saved) and is_useful:
+        # A prompt that ends soon after an image may have had no place for a snapshot past it.
+        follows_block = any(
+            span.crop.is_block and slot.saved < span.stop <= slot.checkpoint
+            for span in chunk.spans[-1:]
+        )
+        if (follows_block or slot.checkpoint >= next_interval(slot.saved)) and is_useful:
             self._save(chunk.seq_id, history)
         if not chunk.drafts or self._executor.rolls_back:
             slot.before_drafts = None

@@ -1,8 +1,9 @@
 """A model's sight. Nothing of its tower is read, or even imported, before its first image."""
 
 import hashlib
+import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 # Qwen's own limit is 16,384, at which one photo takes a small CPU a quarter of an hour.
 USUAL_IMAGE_TOKENS = 4096
-_BLOCK_TOKENS = 512  # the fewest that a step of an `LLM` holds
+_BLOCK_TOKENS = 384  # an `LLM` has steps of at least 512, and its streams need some of them
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,13 @@ def usable_tower(checkpoint: Checkpoint, network: Network, options: LoadOptions)
     return None
 
 
+def without_folders(message: str, paths: Iterable[Path]) -> str:
+    """A client may read the message, and must not learn where these files are."""
+    for path in paths:
+        message = message.replace(f"{path.parent}{os.sep}", "") if path.parent.name else message
+    return message
+
+
 class LazyVision:
     """Calling it gives the model's `Vision`, or refuses the request that needs one."""
 
@@ -115,7 +123,7 @@ class LazyVision:
             try:
                 self._vision = self._vision or self._read()
             except ModelLoaderError as error:
-                why = str(error).replace(str(self._path), self._path.name)  # a client may read it
+                why = without_folders(str(error), [self._path, self._path.parent])
                 raise InvalidRequest(f"the model cannot see: {why}", param="messages") from None
             return self._vision
 

@@ -69,6 +69,10 @@ class Batcher:
             report, awaited = self._report, None
             with self.context.lock:
                 self._apply_cancellations()
+                for failed in [
+                    each for each in self.policy.running if each.encodings and each.image_failure
+                ]:
+                    self._finish(failed, "error", failed.image_failure)
                 if plan := self.policy.plan():
                     self._totals["total_steps"] += 1
                     self._run(plan)
@@ -106,7 +110,7 @@ class Batcher:
             self._kv_tokens = (0, 0)
             self._publish()
         if self.policy.images is not None:
-            self.policy.images.close()
+            self.policy.images.join()
         if self.policy.disk is not None:
             self.policy.disk.close()
 

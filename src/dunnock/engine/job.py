@@ -45,6 +45,11 @@ class Job(ABC):
         return self.request.max_tokens - len(self.status.generated_tokens)
 
     @property
+    def image_failure(self) -> str | None:
+        """Why the tower could not encode one of its images."""
+        return next((each.failure for each in self.encodings if each.failure), None)
+
+    @property
     def is_slow(self) -> bool:
         """Whether `advance` is likely to take long enough for other requests to notice."""
         return False

@@ -95,7 +95,7 @@ class Policy:
                 continue
             chunk = self._prompt_chunk(job, min(tokens, ready), rows)
             if len(chunk.tokens) > most:  # an image that cannot be split waits for room
-                continue
+                break
             plan.append((job, chunk))
             most -= len(chunk.tokens)
             tokens -= len(chunk.tokens)
@@ -140,10 +140,8 @@ class Policy:
         if self._snapshots and chunk.remember:
             stop = self._snapshots.next(job, self.waiting[: self.max_running])
             if stop <= chunk.start + len(chunk.tokens):
-                shorter = self._chunk(job, stop - chunk.start, rows)
-                if chunk.start + len(shorter.tokens) == stop:  # not inside an image
-                    self._snapshots.taken_at[job] = stop
-                    return shorter._replace(snapshot=True)
+                self._snapshots.taken_at[job] = stop
+                return self._chunk(job, stop - chunk.start, rows)._replace(snapshot=True)
         return chunk
 
     def _ready_tokens(self, job: Job) -> int:
@@ -153,9 +151,11 @@ class Policy:
         start, most = job.computed, self._context.max_batch_len
         if self.images is None or not job.request.spans:
             return most
+        if job.image_failure:
+            return 0
         spans = overlapping(job.request.spans, start, start + most)
         job.encodings = [self.images.request(span.crop) for span in spans]
-        if all(encoding.done.is_set() for encoding in job.encodings):
+        if all(encoding.rows is not None for encoding in job.encodings):
             return most
         return max(spans[0].start - start, 0)
 

@@ -76,6 +76,7 @@ def prompt_requests(
         try:
             own = with_default_ends(checked_params(given), model.sampling_defaults)
             tokens, max_tokens = checked_prompt(model, longest_sequence(context), prompt, own)
+            _check_blocks(spans_of(prompt), context.max_batch_len)
             if id(given) not in prepared:
                 resolved = resolve(own, model.sampling_defaults, model.vocabulary)
                 prepared[id(given)] = resolved, _compile(own, reply, model.tokenizer)
@@ -139,6 +140,12 @@ def checked_params(params: object) -> SamplingParams:
 def checked_priority(priority: object) -> Priority:
     refusal = partial(InvalidRequest, param="priority")
     return Priority(whole("priority", priority, int(min(Priority)), int(max(Priority)), refusal))
+
+
+def _check_blocks(spans: Sequence[Span], most: int) -> None:
+    if (block := max((s.crop.tokens for s in spans if s.crop.is_block), default=0)) > most:
+        why = f"an image's {block} tokens must fit in one step, and n_batch is {most}"
+        raise InvalidRequest(f"{why}; raise it, or lower max_image_tokens", param="prompt")
 
 
 def _compile(

@@ -8,6 +8,7 @@ import numpy as np
 
 from dunnock.core.executor import Ints
 from dunnock.core.snapshots import next_interval
+from dunnock.core.spans import chunk_stop
 from dunnock.engine.job import Job
 
 # A stop costs a step and a copy of the states, so it must save at least this many tokens.
@@ -42,10 +43,12 @@ class SnapshotPlanner:
         prompt, last = self._prompt(job), self.taken_at[job]
         places = [*self._places[job], *(_shared(prompt, self._prompt(each)) for each in waiting)]
         rounded = [self._round(min(place, len(prompt) - 1)) for place in places]
+        rounded = [self._clear(job, place, -self._unit) for place in rounded]
         useful = [
             place for place in rounded if place > job.computed and place - last >= _LEAST_GAIN
         ]
-        return min([*useful, max(next_interval(last), self._round(job.computed) + self._unit)])
+        due = max(next_interval(last), self._round(job.computed) + self._unit)
+        return min([*useful, self._clear(job, due, self._unit)])
 
     def is_coming(self, job: Job, found: int, running: Sequence[Job]) -> bool:
         """Whether a running job will stop well past the `found` tokens that this one can reuse."""
@@ -53,9 +56,16 @@ class SnapshotPlanner:
             if not other.is_decoding:
                 shared = _shared(self._prompt(job), self._prompt(other))
                 stop = self._round(min(shared, job.reusable(), len(self._prompt(other)) - 1))
+                stop = self._clear(other, stop, -self._unit)
                 if stop > other.computed and stop - found >= _LEAST_GAIN:
                     return True
         return False
+
+    def _clear(self, job: Job, place: int, step: int) -> int:
+        """The nearest place, in such steps, that is not among tokens which see one another."""
+        while chunk_stop(job.request.spans, 0, place) != place:
+            place += step
+        return place
 
     def _round(self, length: int) -> int:
         return length - length % self._unit

@@ -2,11 +2,13 @@
 
 import hashlib
 import io
+import re
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from itertools import islice
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 import numpy as np
 
@@ -20,11 +22,13 @@ MAX_IMAGES = 100  # in one request
 MAX_PIXELS = 80_000_000  # in one image
 MAX_TOTAL_PIXELS = 1_000_000_000  # in one request
 MAX_SIDE = 65_535
+MAX_SCANS = 100  # of a progressive JPEG, which usually has ten; each is a pass over all of it
 # Pillow knows more, but some of its other readers start outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
 
 _ORIENTATION = 0x0112  # the EXIF tag
 _TRANSPOSITIONS = {2: 0, 3: 3, 4: 1, 5: 5, 6: 4, 7: 6, 8: 2}  # from its values to Pillow's
+_SCAN = re.compile(rb"\xff\xda\x00(?:\x08\x01|\x0a\x02|\x0c\x03|\x0e\x04)")
 _LARGE_PIXELS = 16_000_000  # larger images are decoded one at a time
 _MOST_REMEMBERED = 4096
 
@@ -60,6 +64,10 @@ def read_pictures(sources: Sequence[tuple[str, "bytes | Image"]]) -> list[Pictur
             width, height = image.size
         if not (0 < width * height <= MAX_PIXELS and max(width, height) <= MAX_SIDE):
             raise _too_large(where, f"is {width} by {height} pixels")
+        is_jpeg = isinstance(source, bytes) and image.format in ("JPEG", "MPO")
+        if is_jpeg and next(islice(_SCAN.finditer(cast(bytes, source)), MAX_SCANS, None), None):
+            why = f"{where} is a JPEG of over {MAX_SCANS} scans; save it again"
+            raise InvalidRequest(why, param="messages")
         pixels += width * height
     if pixels > MAX_TOTAL_PIXELS:
         why = f"the images have {pixels:,} pixels in all, and the limit is {MAX_TOTAL_PIXELS:,}"
@@ -81,7 +89,7 @@ def _decoded(where: str, source: "bytes | Image") -> Picture:
             is_reduced = image.draft(None, (1, 1))  # a JPEG is checked faster at a smaller size
             image.load()
             width, height = whole if is_reduced else image.size
-            is_turned = image.getexif().get(_ORIENTATION) in (5, 6, 7, 8)
+            is_turned = _orientation(image) in (5, 6, 7, 8)
         if len(_sound) >= _MOST_REMEMBERED:
             _sound.clear()
         size = _sound[digest] = Size(height, width) if is_turned else Size(width, height)
@@ -120,14 +128,21 @@ def _upright_rgb(image: "Image") -> "Image":
     from PIL import Image
 
     image.load()
-    turn = _TRANSPOSITIONS.get(image.getexif().get(_ORIENTATION, 1))
-    if image.mode.startswith("I"):  # Pillow would clip 16-bit greys at 255
+    turn = _TRANSPOSITIONS.get(_orientation(image))
+    # Pillow would clip 16-bit greys at 255.
+    if image.mode.startswith("I;16") or (image.mode == "I" and np.asarray(image).max() > 255):
         image = Image.fromarray((np.asarray(image).clip(0, 0xFFFF) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     image = image.convert("RGB")
     return image if turn is None else image.transpose(Image.Transpose(turn))
+
+
+def _orientation(image: "Image") -> int:
+    with suppress(Exception):  # a viewer shows the picture even if its EXIF is damaged
+        return int(image.getexif().get(_ORIENTATION, 1))
+    return 1
 
 
 def _too_large(where: str, fault: str) -> InvalidRequest:

@@ -1,7 +1,6 @@
 """The server's routes without the server, for any number of requests."""
 
 import asyncio
-import sys
 from asyncio import FIRST_COMPLETED
 from collections.abc import Generator, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -21,7 +20,7 @@ from dunnock.stopping import WAKE_SECONDS, deferring_signals
 _ROUTES = {
     route.path: route for route in ROUTES if (route.dialect, route.method) == (OPENAI, "POST")
 }
-_SETTINGS = ServerSettings(max_body_bytes=sys.maxsize)  # a line has a limit of its own
+_SETTINGS = ServerSettings()
 _LEAST_OPEN = 128  # requests, enough to fill a step with short texts to embed
 _MOST_OPEN_BYTES = 256 << 20  # of their bodies, which may hold images
 
@@ -88,7 +87,7 @@ class Responder:
                 raise ApiError(404, "route_not_found", why)
             body = request.body.encode(errors="surrogatepass")
             reply, _ = await respond(
-                self._models, _SETTINGS, _ROUTES[request.url], body, request_id
+                self._models, _SETTINGS, _ROUTES[request.url], body, request_id, is_limited=True
             )
             if isinstance(reply, Stream):
                 reply.cancel()

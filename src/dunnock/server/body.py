@@ -139,7 +139,9 @@ def parse_json(body: bytes) -> object:
 def read_body(schema: type[R], body: bytes, text_limit: int | None = None) -> R:
     """Raises `InvalidRequest`, with the field at fault as its `param`."""
     data = parse_json(body)
-    if text_limit and len(body) > text_limit and len(body) - image_bytes(data) > text_limit:
+    # Some writers escape each slash of base64, or its line breaks.
+    excess = len(body) - (text_limit or len(body))
+    if excess > 0 and excess > image_bytes(data) * 17 // 16:
         why = f"the body is over the limit of {text_limit} bytes, even without its images"
         raise ApiError(413, "body_too_large", why)
     if not isinstance(data, dict):

@@ -11,8 +11,10 @@ from dunnock.server.body import Fields, read_body
 from dunnock.server.encoding import Json, JsonReply, encode
 from dunnock.server.errors import ApiError
 from dunnock.server.models import Models, ServedModel
+from dunnock.server.recent import MAX_ENTRY_BYTES
 from dunnock.server.settings import ServerSettings
 from dunnock.server.workers import SMALL_BODY_BYTES
+from dunnock.text.chat.image_parts import most_text
 from dunnock.warning import collecting_warnings
 
 T = TypeVar("T")
@@ -86,14 +88,26 @@ Respond = Callable[[Route, bytes, str], Awaitable[RouteReply]]
 
 
 async def respond(
-    models: Models, settings: ServerSettings, route: Route, data: bytes, request_id: str
+    models: Models,
+    settings: ServerSettings,
+    route: Route,
+    data: bytes,
+    request_id: str,
+    *,
+    is_limited: bool = False,
 ) -> RouteReply:
     """The reply to a JSON body. Cancelling this cancels the work.
 
-    Whatever refuses a request, or warns of it, does so before any stream starts.
+    Whatever refuses a request, or warns of it, does so before any stream starts. With `is_limited`,
+    the caller has its own limit on the body.
     """
     text_limit = settings.body_limit(with_images=False)
-    read, size = partial(read_body, route.schema, data, text_limit), len(data)
+    read, size = (
+        partial(read_body, route.schema, data, None if is_limited else text_limit),
+        len(data),
+    )
+    # A small body may refer to earlier responses.
+    most_text.set(text_limit + (MAX_ENTRY_BYTES if size <= text_limit else 0))
     with ExitStack() as held:
         with collecting_warnings(is_strict=settings.strict) as warnings:
             body = read() if size <= SMALL_BODY_BYTES else await models.workers.run(read, size)

@@ -15,6 +15,7 @@ from dunnock.export.quantize import write_gguf
 from tests import logits, tiny
 from tests.contexts import before_each_pass, feed, load, new_context, tiny_folder
 from tests.models import test_encoders as encoders
+from tests.seeing import asking, png, tiny_seer
 
 pytestmark = pytest.mark.heavy
 TEXTS = ["Hello world", "Once upon a time the bird sings every morning"]
@@ -219,3 +220,17 @@ def test_the_benchmark_runs_with_no_file_server_or_grammar():
     report = subprocess.check_output([sys.executable, "-c", code], text=True).splitlines()
     assert float(report[3].split()[-1]) < 1e-3  # its KL divergence from transformers
     assert [line.split()[0] for line in report[4:]] == ["streams", "1", "3"]
+
+
+@pytest.mark.parametrize("kind", ["qwen", "gemma3"])
+def test_an_image_on_the_kernels_equals_the_reference(kind, fused, tmp_path, monkeypatch):
+    monkeypatch.setattr("dunnock.backends.torch.model.choose", lambda config: fused(graphs=True))
+    folder, tops = tiny_seer(tmp_path, kind), []
+    params = SamplingParams(temperature=0, max_tokens=2, logprobs=5, ignore_eos=True)
+    for backend in ("torch", "reference"):
+        with LLM(folder, backend=backend, precision="f32", kv_cache_tokens=2048) as llm:
+            prompt = llm.model.chat_template.encode([asking(png(24, 16))])
+            llm.model.images.rows(prompt.spans[0].crop)  # the interpreter cannot share two threads
+            [answer] = llm.generate(prompt, params)
+            tops.append([logprob for entry in answer.logprobs for _, logprob in entry.top])
+    np.testing.assert_allclose(*tops, atol=1e-3)

@@ -15,6 +15,7 @@ from dunnock.formats.tensor import Floats
 from dunnock.models.blocks import Layer, Mlp
 from dunnock.models.network import Network
 from dunnock.models.ops import Linear, Norm, Ops, T
+from dunnock.stopping import heed_stop
 from dunnock.text.chat.image_prompt import Markup, View
 
 MAX_PATCHES = 1 << 16  # in one crop
@@ -54,6 +55,7 @@ class Encoder:
         x = ops.given(0, self.start) if isinstance(self.start, int) else self.start(ops)
         inner = cast(Ops[T], _Clipping(ops, self.clipped)) if self.clipped else ops
         for layer in self.layers:
+            heed_stop()  # for the backends that compute each call at once
             x = layer(inner, x, last=False)
         return ops.outputs(ops.norm(x, self.norm) if self.norm else x)
 

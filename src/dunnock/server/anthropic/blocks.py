@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import Any
 
@@ -99,11 +99,17 @@ def _blocks(content: object, where: str) -> list[Json]:
 
 def _joined(content: object, where: str) -> str | list[Any]:
     """The blocks as one text, or with images, as those and the texts between them."""
-    parts: list[Any] = []
-    for is_text, run in groupby(filter(None, _texts(content, where)), lambda x: type(x) is str):
-        found = list(run)
-        parts += ["\n\n".join(map(str, found))] if is_text else found
+    parts = _merged(filter(None, _texts(content, where)), "\n\n")
     return parts if any(type(part) is dict for part in parts) else "".join(parts)
+
+
+def _merged(parts: Iterable[str | Json], separator: str) -> list[Any]:
+    """With each run of texts as one."""
+    merged: list[Any] = []
+    for is_text, run in groupby(parts, lambda part: type(part) is str):
+        found = list(run)
+        merged += [separator.join(map(str, found))] if is_text else found
+    return merged
 
 
 def _texts(content: object, where: str) -> Iterator[str | Json]:
@@ -119,8 +125,7 @@ def _texts(content: object, where: str) -> Iterator[str | Json]:
                 | {"type": "search_result", "content": inner}
             ):
                 parts = [*map(str, filter(None, heading)), *_texts(inner, where)]
-                yield "\n".join(part for part in parts if isinstance(part, str))
-                yield from (part for part in parts if not isinstance(part, str))
+                yield from _merged(parts, "\n")
             case {"type": "tool_reference", "tool_name": str(name)}:
                 yield f"The tool {name} is available."
             case {"type": "image"}:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from itertools import accumulate, pairwise
 
 from dunnock.errors import InvalidRequest
+from dunnock.formats.pictures import MAX_IMAGES
 from dunnock.server.encoding import Json
 from dunnock.stopping import heed_stop
 from dunnock.text.chat.messages import MAX_MESSAGES
@@ -32,6 +33,18 @@ def as_messages(given: object) -> list[Json]:
             message |= _origin(own, unanswered)
         messages.append(message)
     return messages
+
+
+def with_latest_images(messages: list[Json]) -> list[Json]:
+    """A client sends its whole history, which in time has more images than a request may."""
+    kept, count = list[Json](), 0
+    for message in reversed(messages):
+        count += len(images) if isinstance(images := message.get("images"), list) else 0
+        if count > MAX_IMAGES and kept and images:
+            warn(f"only the latest {MAX_IMAGES} images are shown to the model", "messages")
+            message = message | {"images": []}
+        kept.append(message)
+    return kept[::-1]
 
 
 def _call(call: object, spare_id: str) -> Json:

@@ -20,7 +20,7 @@ from dunnock.sampling.params import SamplingParams
 from dunnock.server.answers import MAX_TOP_LOGPROBS, MORE_ROOM, Effort, finished, with_effort
 from dunnock.server.body import optional
 from dunnock.server.encoding import Json, encode
-from dunnock.server.ollama.conversations import as_messages, shortened
+from dunnock.server.ollama.conversations import as_messages, shortened, with_latest_images
 from dunnock.server.ollama.dialect import OLLAMA, ModelUse, Stopwatch, timestamp
 from dunnock.server.route import Exchange, Route, Stream
 from dunnock.text.chat.image_prompt import with_start
@@ -121,14 +121,23 @@ async def generate(body: OllamaGenerateRequest, exchange: Exchange) -> Json | St
     if not (body.prompt or body.suffix or body.images):
         return await _only_load(body, exchange) | {"response": ""}
 
+    context: list[int] = []
+
+    def prepare(body: OllamaGenerateRequest, llm: AsyncLLM) -> Request:
+        request = _prompt_request(body, llm)
+        context[:] = request.tokens
+        for span in reversed(request.spans):  # as in Ollama, a context holds no image
+            del context[span.start : span.stop]
+        return request
+
     def response(part: Part) -> Json:
         fields: Json = {"response": part.text} | _thinking(part)
         whole = part.completion if isinstance(part, Delta) else part
-        if whole is not None and not (body.raw or body.suffix or body.images):  # ids hold no image
-            fields["context"] = iter(whole.prompt_token_ids + whole.token_ids)
+        if whole is not None and not (body.raw or body.suffix):
+            fields["context"] = iter(context + whole.token_ids)
         return fields
 
-    return await _answer(body, exchange, _prompt_request, response)
+    return await _answer(body, exchange, prepare, response)
 
 
 async def _only_load(body: OllamaTurn, exchange: Exchange) -> Json:
@@ -142,6 +151,7 @@ async def _only_load(body: OllamaTurn, exchange: Exchange) -> Json:
 
 def _chat_request(body: OllamaChatRequest, llm: AsyncLLM) -> Request:
     messages, params = as_messages(body.messages), body.params(llm)
+    messages = messages if body.truncate is False else with_latest_images(messages)
     tokens, reply = body.turn(llm, messages, body.tools)
     if body.truncate is not False and len(tokens) > (most := _most_tokens(llm, params)):
         kept = shortened(messages, lambda some: len(body.turn(llm, some, body.tools)[0]), most)

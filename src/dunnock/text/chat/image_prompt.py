@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from dunnock.formats.pictures import Picture, Size
+from dunnock.warning import warn
 
 # Some files leave these unflagged, and a message must not spell them either.
 IMAGE_MARKERS = (
@@ -88,6 +89,8 @@ def with_start(head: list[int], prompt: list[int], cut: int) -> list[int]:
     spans = spans_of(prompt)
     cut = max([cut, *(span.stop for span in spans if span.start < cut)])
     moved = [Span(start + len(head) - cut, crop) for start, crop in spans if start >= cut]
+    if len(moved) < len(spans):
+        warn("truncation leaves out an image, or a part of one", "messages")
     return ImagePrompt(head + prompt[cut:], moved) if moved else head + prompt[cut:]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 from dunnock.errors import InvalidRequest
 from dunnock.text.json_data import plain
 from dunnock.text.tokenizer.vocabulary import Json
+from dunnock.warning import warn
 
 MAX_MESSAGES = 10_000
 
@@ -17,7 +18,8 @@ MAX_MESSAGES = 10_000
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _OTHER_NAMES = {"human": "user", "ai": "assistant", "model": "assistant"}
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal")
-_MEDIA_PARTS = ("image", "input_audio", "input_file")
+IMAGE_PARTS = ("image", "image_url", "input_image")
+_MEDIA_PARTS = (*IMAGE_PARTS, "input_audio", "input_file")
 _READS_KEY = re.compile(r"""\.(\w+)\b(?!\()|(?:\[|get\()\s*['"](\w+)['"]""")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 
@@ -83,7 +85,7 @@ def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Part
     if isinstance(content, str) or (content is None and role in ("assistant", "tool")):
         return content or ""
     listed = [content] if isinstance(content, dict) else content
-    if role == "tool" and not (isinstance(listed, list) and all(map(_is_part, listed))):
+    if role == "tool" and not (isinstance(listed, list) and all(map(is_part, listed))):
         return json.dumps(content, ensure_ascii=False)
     if not isinstance(listed, list):
         raise _invalid(where, "must be a string or a list of text parts")
@@ -99,6 +101,8 @@ def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Part
             )
         if not isinstance(text := part.get("text", part.get(kind)), str):
             raise _invalid(where, 'has a part that is not like {"type": "text", "text": "..."}')
+        if part.get("image") or part.get("image_url"):
+            warn("an image inside a text part is left out; give it a part of its own", "messages")
         if is_thought:
             thoughts.append(text)
         else:
@@ -111,7 +115,7 @@ def _content(message: Json, where: str, part_keys: frozenset[str]) -> str | Part
     return "\n".join(part["text"] for part in parts)
 
 
-def _is_part(value: object) -> bool:
+def is_part(value: object) -> bool:
     """Whether an item of a tool's result is a content part, as opposed to the tool's own data."""
     is_typed = isinstance(value, dict) and value.get("type") in (*_TEXT_PARTS, *_MEDIA_PARTS)
     return is_typed or isinstance(value, str)

@@ -20,9 +20,10 @@ from dunnock.formats.gguf_header import TEMPLATE
 from dunnock.formats.pictures import read_pictures
 from dunnock.text.chat.dialect import MARKERS, dialect_of, with_tools_as_text
 from dunnock.text.chat.harmony_prompt import for_harmony, render_harmony
-from dunnock.text.chat.image_parts import GivenImage, take_images
-from dunnock.text.chat.image_prompt import IMAGE_MARKERS, Crop, Markup, Sight, expanded
-from dunnock.text.chat.messages import Parts, read_messages
+from dunnock.text.chat.image_parts import GivenImage, check_text_size, take_images
+from dunnock.text.chat.image_placing import between_images, with_markers
+from dunnock.text.chat.image_prompt import IMAGE_MARKERS, Crop, Sight, expanded
+from dunnock.text.chat.messages import read_messages
 from dunnock.text.chat.reply import Thinking
 from dunnock.text.chat.reshaping import reshaped, sample, with_short_ids
 from dunnock.text.json_data import map_strings, plain
@@ -101,10 +102,10 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
     ) -> str:
         """The prompt as text, in which a message can imitate the template's special tokens."""
-        messages, images = take_images(messages, sign := _new_wedge())
+        messages, images = take_images(messages, _new_wedge)
         source, given = self._read(messages, tools, chat_template_kwargs)
         text = self._render(source, given, add_generation_prompt)
-        return text.replace(sign, self._see().markup.written) if images else text
+        return with_markers(text, images, self._see().markup) if images else text
 
     def encode(
         self,
@@ -119,7 +120,8 @@ class ChatTemplate:
 
         With images, it is an `ImagePrompt`.
         """
-        messages, images = take_images(messages, sign := _new_wedge())
+        messages, images = take_images(messages, _new_wedge)
+        check_text_size([messages, tools, chat_template_kwargs])
         source, given = self._read(messages, tools, chat_template_kwargs)
         wedge = _new_wedge()
         given = map_strings(given, lambda text: self._wedged(text, wedge))
@@ -135,7 +137,7 @@ class ChatTemplate:
             end = _mark_end(given["messages"][-1], dialect_of(source).is_harmony)
         text = partial(self._text, source, add_generation_prompt and not end, wedge, end)
         if images:
-            return self._with_images(text, given, images, sign, wedge)
+            return self._with_images(text, given, images, wedge)
         return self._begun(self._encode(text(given), wedge))
 
     def encode_turns(
@@ -163,13 +165,12 @@ class ChatTemplate:
         text_of: Callable[[Json], str],
         given: Json,
         images: list[GivenImage],
-        sign: str,
         wedge: str,
     ) -> list[int]:
         sight = self._see()
         markup, token_of = sight.markup, self.tokenizer._encoder.token_of
-        texts = _between_images(text_of, given, len(images), markup, sign)
-        pictures = read_pictures([(image.where, image.source) for image in images])
+        texts, images = between_images(text_of, given, images, markup)
+        pictures = read_pictures([(image.name, image.source) for image in images])
         crops: list[Crop] = []
         for index, (picture, image) in enumerate(zip(pictures, images, strict=True)):
             pieces = sight.pieces(picture, is_low=image.is_low)
@@ -328,28 +329,6 @@ def _split_tags(text: str, tags: list[str], wedge: str) -> str:
     text = _split_inside(text, tags, wedge)
     is_begun = any(text.endswith(tag[:n]) for tag in tags for n in range(1, len(tag)))
     return text + 2 * wedge if is_begun else text
-
-
-def _between_images(
-    text_of: Callable[[Json], str], given: Json, count: int, markup: Markup, sign: str
-) -> list[str]:
-    """The rendered text around the images' markers.
-
-    Many templates drop or refuse an image in some roles. There it goes in as text instead.
-    """
-    failure = InvalidRequest("the chat template leaves out or repeats an image", param="messages")
-    for as_parts in (None, ("user",), ()):
-        for message in given["messages"] if as_parts is not None else ():
-            if message["role"] not in (as_parts or ()) and isinstance(message["content"], Parts):
-                message["content"] = Parts(part | {"type": "text"} for part in message["content"])
-        try:
-            text = text_of(given).replace(json.dumps(sign)[1:-1], sign)
-        except InvalidRequest as error:
-            failure = error
-            continue
-        if len(texts := text.replace(sign, markup.written).split(markup.marker)) == count + 1:
-            return texts
-    raise failure
 
 
 def _opening(system: str, messages: Messages) -> Messages:
