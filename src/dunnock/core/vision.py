@@ -14,7 +14,7 @@ from dunnock.core.loaded import LoadOptions
 from dunnock.errors import InvalidRequest, ModelLoaderError
 from dunnock.formats.checkpoint import Checkpoint, open_checkpoint
 from dunnock.formats.files import File
-from dunnock.formats.mmproj import fetch_for_images, find_mmproj, on_hub
+from dunnock.formats.mmproj import fetch_for_images, find_mmproj, may_hold_tower, on_hub
 from dunnock.formats.pictures import Picture
 from dunnock.models.network import Network
 from dunnock.text.chat.image_prompt import Crop, Markup, View
@@ -68,16 +68,17 @@ class Vision:
 
 
 def find_tower(
-    source: str, path: Path, mmproj: str | None
+    source: str, path: Path, mmproj: str | None, has_own: bool
 ) -> "tuple[TowerSource, Checkpoint] | None":
-    """The tower of the model at `path`: the one that `mmproj` names, or one on this machine."""
+    """The tower of the model at `path`: the one that `mmproj` names, one beside it, or its own."""
     from dunnock.models.vision.registry import read_source
 
-    if not (place := mmproj or (path if path.is_dir() else find_mmproj(source, path))):
+    place = mmproj or (None if path.is_dir() else find_mmproj(source, path))
+    if not (place or has_own):
         return None
-    checkpoint = open_checkpoint(place)
+    checkpoint = open_checkpoint(place or path)
     if not mmproj:
-        checkpoint = replace(checkpoint, name=source if path.is_dir() else Path(place).name)
+        checkpoint = replace(checkpoint, name=Path(place).name if place else source)
     found = read_source(checkpoint)
     return (found, checkpoint) if found else None
 
@@ -87,7 +88,8 @@ def usable_tower(checkpoint: Checkpoint, network: Network, options: LoadOptions)
     from dunnock.models.vision.registry import build_tower
 
     with suppress(ModelLoaderError):
-        if found := find_tower(checkpoint.name, checkpoint.path, options.mmproj):
+        has_own = may_hold_tower(checkpoint)
+        if found := find_tower(checkpoint.name, checkpoint.path, options.mmproj, has_own):
             return build_tower(found[0], network, options.precision)
     return None
 
@@ -112,7 +114,7 @@ class LazyVision:
         """`check` may refuse each of the tower's networks."""
         self._source, self._path = checkpoint.name, checkpoint.path
         self._network, self._options, self._check = network, options, check
-        self._is_fused = any(name.startswith("v.") for name in checkpoint.tensors)
+        self._has_own = may_hold_tower(checkpoint)
         self._lock = threading.Lock()
         self._vision: Vision | None = None
         if options.mmproj is not None:  # a mistyped name should not wait for an image
@@ -135,14 +137,13 @@ class LazyVision:
         options = self._options
         if options.mmproj is None:
             fetch_for_images(on_hub(self._source), self._path)
-        if (found := find_tower(self._source, self._path, options.mmproj)) is None:
+        if (found := find_tower(self._source, self._path, options.mmproj, self._has_own)) is None:
             raise InvalidRequest(self._why_blind(), param="messages")
         source, checkpoint = found
         tower = build_tower(source, self._network, options.precision)
         for network in tower.networks:
             self._check(network)
-        is_own = options.mmproj is None and self._path.is_dir()
-        files = files_digest([] if is_own else checkpoint.files)
+        files = files_digest([] if checkpoint.path == self._path else checkpoint.files)
         digest = hashlib.sha256(files + f"{source.keys} {pillow}".encode()).digest()
         for file in checkpoint.files:
             file.close()
@@ -151,8 +152,5 @@ class LazyVision:
     def _why_blind(self) -> str:
         if self._path.is_dir():
             return "this model reads only text; leave the images out, or choose one that can see"
-        fault = "no mmproj file is beside it"
-        if self._is_fused:
-            fault = "its vision tower is in Ollama's own layout, which dunnock does not read"
         way_out = "leave the images out, or name its mmproj file with --mmproj"
-        return f"this model reads only text, because {fault}; {way_out}"
+        return f"this model reads only text, because no mmproj file is beside it; {way_out}"

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from dunnock.formats import hub
-from dunnock.formats.checkpoint import ollama_model
+from dunnock.formats.checkpoint import Checkpoint, ollama_model
 from dunnock.formats.hub_files import gguf_models, type_in
 from dunnock.formats.hub_source import HubSource
 
@@ -21,6 +21,11 @@ def find_mmproj(source: str, path: Path) -> Path | None:
     if ollama := ollama_model(source):
         return ollama.projector
     return _beside(path)
+
+
+def may_hold_tower(checkpoint: Checkpoint) -> bool:
+    """A folder may, and so do the GGUFs that Ollama builds."""
+    return checkpoint.path.is_dir() or any(name.startswith("v.") for name in checkpoint.tensors)
 
 
 def fetch_for_images(source: HubSource | None, path: Path) -> None:

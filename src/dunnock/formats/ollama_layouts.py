@@ -5,9 +5,12 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from dunnock.formats.tensor import Tensor
 
 _PRE = "tokenizer.ggml.pre"
+_TAPS = "vision.deepstack_visual_indexes"
 _GPT_OSS_NAMES = {
     "attn_out": "attn_output",
     "attn_sinks": "attn_sinks.weight",
@@ -30,6 +33,9 @@ def in_usual_layout(metadata: dict[str, Any], tensors: Mapping[str, Tensor]) -> 
     elif architecture == "gemma3" and "dense.0.weight" in tensors:
         _rename_keys(metadata, architecture, "gemma-embedding")
         names = _EMBEDDING_GEMMA_NAMES
+    elif architecture.startswith("qwen3vl"):
+        if isinstance(taps := metadata.get(f"{architecture}.{_TAPS}"), np.ndarray):
+            metadata.setdefault(f"{architecture}.n_deepstack_layers", taps.size)
     elif architecture == "llama" and str(metadata.get(_PRE, "default")) == "default":
         tokens = metadata.get("tokenizer.ggml.tokens")
         if isinstance(tokens, list) and tokens[_LLAMA3_HEADER:][:1] == ["<|start_header_id|>"]:

@@ -38,8 +38,11 @@ def _translate(config: Values, vision: Values, processor: Values) -> Keys:
     keys = folders.sizes(vision, (768, 3072, 12, 12, 16, 224)) | folders.pixels(processor)
     processor.refuse_unread(["do_pan_and_scan"], do_pan_and_scan=False)
     patches = keys["image_size"] // (keys["patch_size"] or 1)
-    tokens = math.isqrt(config.count("mm_tokens_per_image", 256))
-    return keys | {"projector.scale_factor": patches // tokens}
+    return keys | scale_factor(patches, config.count("mm_tokens_per_image", 256))
+
+
+def scale_factor(patches_across: int, tokens: int) -> Keys:
+    return {"projector.scale_factor": patches_across // math.isqrt(tokens)}
 
 
 def _rearrange(tensors: Tensors, keys: Keys) -> None:

@@ -98,13 +98,18 @@ def _translate(config: Values, vision: Values, processor: Values) -> Keys:
     for key, side, usual in (("min", "shortest", _LEAST_PIXELS), ("max", "longest", _MOST_PIXELS)):
         usual = min(size.number(f"{side}_edge", usual), 1 << 24)  # type: ignore[assignment]
         keys[f"image_{key}_pixels"] = int(min(processor.number(f"{key}_pixels", usual), 1 << 24))
-    has_taps = str(config.get("model_type")).startswith("qwen3_vl")
-    taps = vision.get("deepstack_visual_indexes", [8, 16, 24]) if has_taps else []
-    if not isinstance(taps, list):
-        raise vision.bad("deepstack_visual_indexes", "a list of layers")
-    keys[_TAPS] = [index in taps for index in range(min(keys["block_count"], 1024))]
+    if str(config.get("model_type")).startswith("qwen3_vl"):
+        keys |= tap_flags(vision, [8, 16, 24], keys["block_count"])
+    else:
+        keys[_TAPS] = [False] * min(keys["block_count"], 1024)
     merge = vision.count("spatial_merge_size", 2)
     return keys | folders.theta(vision, 1e4) | {"spatial_merge_size": merge}
+
+
+def tap_flags(vision: Values, usual: list[int], depth: int) -> Keys:
+    if not isinstance(taps := vision.get("deepstack_visual_indexes", usual), list):
+        raise vision.bad("deepstack_visual_indexes", "a list of layers")
+    return {_TAPS: [index in taps for index in range(min(depth, 1024))]}
 
 
 def _rearrange(tensors: Tensors, keys: Keys) -> None:

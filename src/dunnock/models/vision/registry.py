@@ -1,16 +1,17 @@
-"""From a folder or an mmproj file to a tower."""
+"""From a folder or a GGUF to a tower."""
 
 import re
 from functools import partial
 
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, FolderCheckpoint, GgufCheckpoint
+from dunnock.formats.mmproj import may_hold_tower
 from dunnock.models.blocks import Stack
 from dunnock.models.loading.values import Values
 from dunnock.models.loading.weights import TOWER_MODULES
 from dunnock.models.network import Network
 from dunnock.models.registry import shrunk
-from dunnock.models.vision import folders, gemma3, gemma4, idefics3, lfm2, qwen3vl
+from dunnock.models.vision import folders, gemma3, gemma4, idefics3, lfm2, ollama, qwen3vl
 from dunnock.models.vision.reader import PREFIX, Tensors, TowerKind, TowerReader, TowerSource
 from dunnock.models.vision.tower import Tower
 
@@ -20,8 +21,11 @@ _IN_TOWER = re.compile(rf"(?:model\.)?(?:(?:{TOWER_MODULES})\.)+(.*)")
 
 
 def read_source(checkpoint: Checkpoint) -> TowerSource | None:
-    """The tower of a folder, or None if it has none; or that of an mmproj file."""
+    """The tower of a folder, or None if it has none; or that of a GGUF."""
     if isinstance(checkpoint, GgufCheckpoint):
+        is_model = checkpoint.metadata.get("general.architecture") != "clip"
+        if is_model and may_hold_tower(checkpoint):
+            return ollama.tower_within(checkpoint)
         return _of_mmproj(checkpoint)
     found = {name: _IN_TOWER.fullmatch(name) for name in checkpoint.tensors}
     tensors = {match[1]: checkpoint.tensors[name] for name, match in found.items() if match}
