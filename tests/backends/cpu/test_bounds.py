@@ -116,13 +116,18 @@ def guards(side, short=None, threads=2):
                 return super()._resolve(argument, word)
             return address + shift * (id(argument) in self.short)
 
+        def bind(self, address, memory):
+            is_embeddings = memory.ndim == 1 and memory.dtype == np.float32
+            super().bind(address, copied(memory) if is_embeddings else memory)
+
         def view(self, buffer):
             return self.own[buffer][: buffer.size]
 
-        def run(self, parts, weight=1):
-            """A stage at a time, each with just the scratch memory that it asks for."""
-            scratches[:] = [max(x.kernel.scratch_size for x in stage) for stage in self._stages]
-            super().run(len(self._stages))
+        def run(self, parts, weight=1, slices=1):
+            """Half a stage at a time, each with just the scratch memory that it asks for."""
+            sizes = [max(x.kernel.scratch_size for x in stage) for stage in self._stages]
+            scratches[:] = np.repeat(sizes, 2).tolist()
+            super().run(len(self._stages), slices=2)
             seen.update(type(x.kernel) for stage in self._stages for x in stage if x.count[0])
             for buffer, memory in self.own.items():
                 assert (memory[buffer.size :] == stale).all(), "the spare lines were written"
@@ -224,6 +229,19 @@ def split_spans(isa):
     return [program.executor(Capacity(count, count, pages.size, "f16")).forward(step).hidden.copy()]
 
 
+def image_rows(width, isa):
+    """Embeddings replace the first and last rows, and their second half is then added."""
+
+    def body(ops, x):
+        return ops.clip(ops.splice(ops.splice(x, 0, False), width, True), -1.0, 1.0)
+
+    random, each = np.random.default_rng(0), np.arange(9, dtype=np.int32)
+    program = cpu(network(normal(random, 9, width), width, body), isa)
+    step = Step(each, each, each * 0, each[[0, -1]] + each[:2], each[None, :1], each[:1], each, 0)
+    step = replace(step, embeddings=normal(random, 2, 2 * width), embedded=each[[0, -1]])
+    return [program.executor(Capacity(9, 1, 1, "f16")).forward(step).hidden.copy()]
+
+
 def recurrence(net, isa):
     program = cpu(net, isa)
     drafted = run(program, [np.arange(35)], 9, wrong=3)  # this uses every entry of a journal
@@ -275,6 +293,7 @@ def cases(isa, folder):
     found |= {name: partial(experts, net, isa) for name, net in MIXTURES.items()}
     found["rotations"] = lambda: fed(cpu(rotated(64, 192), isa), ([1], None), ([9], None))
     found |= {"split spans": partial(split_spans, isa), "ceilings": partial(ceilings, isa)}
+    found |= {f"image rows {width}": partial(image_rows, width, isa) for width in (1, 33, 64)}
     found["shortlists"] = partial(shortlists, isa)
     if isa == supported()[0]:
         found |= {f"model {x}": partial(whole_model, folder, x) for x in ("auto", "q4_0")}
