@@ -5,8 +5,9 @@ import gc
 import logging
 import shutil
 import threading
+import time
 import weakref
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
 import psutil
@@ -258,7 +259,12 @@ def test_a_small_model_passes_a_load_that_waits_for_a_busy_one(on_demand, root):
         text_of(running.result()), text_of(other.result())
 
 
-def test_a_failed_load_frees_its_weights_at_once(on_demand, root):
+def test_a_failed_load_frees_its_weights_at_once(on_demand, root, monkeypatch):
+    def linger(future, error, report=Future.set_exception):
+        report(future, error)
+        time.sleep(0.3)  # as a thread does that loses its core, with the error in hand
+
+    monkeypatch.setattr(Future, "set_exception", linger)
     path = root / "b" / "tokenizer.json"
     path.write_text(path.read_text().replace('"merges": [', '"merges": [["no", "such"], '))
     gc.collect()

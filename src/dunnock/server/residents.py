@@ -5,6 +5,7 @@ import gc
 import logging
 import math
 import time
+import traceback
 from collections.abc import Callable, Coroutine, Iterator, Sequence
 from contextlib import ExitStack
 from contextvars import Context
@@ -165,8 +166,8 @@ class Residents:
                 _log.info(news, entry.name, time.monotonic() - started, plan.size / 1e9)
         except Exception as error:
             failure = _failure(entry, error)
+            traceback.clear_frames(error.__traceback__)  # other threads may still hold the error
         if failure and resident.size:
-            await asyncio.sleep(0)  # the loop still holds the failed call, and so its traceback
             await asyncio.to_thread(_free, [])
         if resident.model is None:
             del self._residents[entry.name]
