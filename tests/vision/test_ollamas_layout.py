@@ -7,6 +7,7 @@ from safetensors.numpy import load_file
 from dunnock.errors import InvalidRequest
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
+from dunnock.formats.ollama_layouts import in_usual_layout
 from tests import gguf_files
 from tests.library.stores import add_to_ollama
 from tests.vision.test_mmproj import top
@@ -73,3 +74,10 @@ def test_a_damaged_tower_refuses_only_images(add, kind, change):
     add(kind, **change)
     with pytest.raises(InvalidRequest, match="the model cannot see: seer"):
         top("seer")
+
+
+def test_qwen3_vl_takes_as_many_embeddings_as_its_tower_gives():
+    keys = {"general.architecture": "qwen3vl"}
+    keys["qwen3vl.vision.deepstack_visual_indexes"] = np.array([0, 2], np.int32)
+    in_usual_layout(keys, {})
+    assert keys["qwen3vl.n_deepstack_layers"] == 2
