@@ -67,20 +67,23 @@ class Vision:
         return [piece if isinstance(piece, str) else crop(piece) for piece in pieces]
 
 
-def find_tower(
-    source: str, path: Path, mmproj: str | None, has_own: bool
-) -> "tuple[TowerSource, Checkpoint] | None":
-    """The tower of the model at `path`: the one that `mmproj` names, one beside it, or its own."""
+def find_tower(model: Checkpoint, mmproj: str | None) -> "tuple[TowerSource, Checkpoint] | None":
+    """The model's tower: the one that `mmproj` names, one beside it, or its own."""
+    own = model if may_hold_tower(model) else None
+    return _tower_in(_open_mmproj(model.name, model.path, mmproj) or own)
+
+
+def _open_mmproj(source: str, path: Path, mmproj: str | None) -> Checkpoint | None:
+    if mmproj:
+        return open_checkpoint(mmproj)
+    beside = None if path.is_dir() else find_mmproj(source, path)
+    return replace(open_checkpoint(beside), name=beside.name) if beside else None
+
+
+def _tower_in(checkpoint: Checkpoint | None) -> "tuple[TowerSource, Checkpoint] | None":
     from dunnock.models.vision.registry import read_source
 
-    place = mmproj or (None if path.is_dir() else find_mmproj(source, path))
-    if not (place or has_own):
-        return None
-    checkpoint = open_checkpoint(place or path)
-    if not mmproj:
-        checkpoint = replace(checkpoint, name=Path(place).name if place else source)
-    found = read_source(checkpoint)
-    return (found, checkpoint) if found else None
+    return (found, checkpoint) if checkpoint and (found := read_source(checkpoint)) else None
 
 
 def usable_tower(checkpoint: Checkpoint, network: Network, options: LoadOptions) -> "Tower | None":
@@ -88,8 +91,7 @@ def usable_tower(checkpoint: Checkpoint, network: Network, options: LoadOptions)
     from dunnock.models.vision.registry import build_tower
 
     with suppress(ModelLoaderError):
-        has_own = may_hold_tower(checkpoint)
-        if found := find_tower(checkpoint.name, checkpoint.path, options.mmproj, has_own):
+        if found := find_tower(checkpoint, options.mmproj):
             return build_tower(found[0], network, options.precision)
     return None
 
@@ -137,7 +139,10 @@ class LazyVision:
         options = self._options
         if options.mmproj is None:
             fetch_for_images(on_hub(self._source), self._path)
-        if (found := find_tower(self._source, self._path, options.mmproj, self._has_own)) is None:
+        holder = _open_mmproj(self._source, self._path, options.mmproj)
+        if holder is None and self._has_own:  # the model's header was too large to keep
+            holder = replace(open_checkpoint(self._path), name=self._source)
+        if (found := _tower_in(holder)) is None:
             raise InvalidRequest(self._why_blind(), param="messages")
         source, checkpoint = found
         tower = build_tower(source, self._network, options.precision)

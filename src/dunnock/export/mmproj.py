@@ -11,7 +11,7 @@ from dunnock.core.vision import find_tower
 from dunnock.errors import ModelLoaderError
 from dunnock.export.metadata import add_keys
 from dunnock.formats.checkpoint import Checkpoint
-from dunnock.formats.mmproj import fetch_for_images, may_hold_tower, on_hub
+from dunnock.formats.mmproj import fetch_for_images, on_hub
 from dunnock.models.registry import build_network
 from dunnock.models.vision.reader import PREFIX, TowerSource
 from dunnock.models.vision.registry import build_tower
@@ -30,7 +30,7 @@ def tower_to_write(checkpoint: Checkpoint) -> tuple[TowerSource, Checkpoint] | N
     """The model's tower and the files that hold it. A model is still of use without one."""
     try:
         fetch_for_images(on_hub(checkpoint.name), checkpoint.path)
-        if found := find_tower(checkpoint.name, checkpoint.path, None, may_hold_tower(checkpoint)):
+        if found := find_tower(checkpoint, None):
             build_tower(found[0], build_network(checkpoint))
     except ModelLoaderError as error:
         logging.getLogger(__name__).warning("No mmproj file is written: %s", error)

@@ -111,7 +111,7 @@ class PlainOps(StepOps):
                 seen = new[rows]
             for piece in _pieces(rows):
                 distance = positions - self.inputs.positions[piece, None]
-                ahead = (self.inputs.horizons - self.inputs.positions)[piece, None]
+                ahead = self.inputs.horizons[piece, None] - self.inputs.positions[piece, None]
                 attended[piece] = self._attend(queries[piece], seen, distance, ahead, heads)
         return attended.flatten(1)
 

@@ -18,7 +18,7 @@ def _build(reader: TowerReader) -> Tower:
     merge = reader.bounded("projector.scale_factor", 256, 4)
     square = reader.side("image_size", merge)
     side, view = square // reader.patch, View.whole(Size(square, square))
-    grid = reader.array("v.position_embd.weight", side**2, reader.width).reshape(side, side, -1)
+    grid = reader.position_grid(side)
     weight = Tensor.of(_PROJECTION, reader.array(_PROJECTION, reader.width, reader.output_width).T)
     return reader.tower(
         [(reader.siglip(), Projector(reader.norm(_NORM), Linear(weight)))],

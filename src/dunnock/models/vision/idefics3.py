@@ -50,7 +50,7 @@ def _build(reader: TowerReader) -> Tower:
     merge = reader.bounded("projector.scale_factor", 16, 2)
     tile = reader.side("image_size", merge)
     side = tile // reader.patch
-    grid = reader.array("v.position_embd.weight", side**2, reader.width).reshape(side, side, -1)
+    grid = reader.position_grid(side)
     longest = min(reader.settings.count("preproc_image_size", 4 * tile), _LONGEST_EDGE)
     tiles = reader.settings.count("preproc_max_tiles", ceil_div(longest, tile) ** 2)
     tokens = (side // merge) ** 2

@@ -125,9 +125,9 @@ class TowerReader:
         weight = self.take("v.patch_embd.weight", self.width, 3 * self.patch**2)
         return Patches(Linear(weight, self.bias("v.patch_embd", self.width)))
 
-    def position_grid(self) -> Floats:
-        """[side, side, width]"""
-        side = math.isqrt(self.stored("v.position_embd.weight").rows)
+    def position_grid(self, side: int = 0) -> Floats:
+        """[side, side, width]. By default, the side is whatever the file has."""
+        side = side or math.isqrt(self.stored("v.position_embd.weight").rows)
         return self.array("v.position_embd.weight", side**2, self.width).reshape(side, side, -1)
 
     def heads(self, size: int = 0) -> Heads:

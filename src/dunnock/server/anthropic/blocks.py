@@ -26,9 +26,10 @@ def as_messages(system: object, given: object) -> list[Json]:
     """A system message among the others stays where it is, which keeps the prefix the same."""
     if not isinstance(given, list) or not given or not all(type(each) is dict for each in given):
         raise InvalidRequest("messages must be a list of objects, and not empty", param="messages")
-    if not all(isinstance(each, str) for each in _texts(system or "", "system")):
+    texts = list(_texts(system or "", "system"))
+    if not all(isinstance(each, str) for each in texts):
         raise InvalidRequest("system has an image; put it in a user's message", param="system")
-    parts = (_BILLING_LINE.sub("", str(text)) for text in _texts(system or "", "system"))
+    parts = (_BILLING_LINE.sub("", str(text)) for text in texts)
     instructions = "\n\n".join(filter(None, parts))
     messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
     names: dict[str, object] = {}  # of the tools that were called, by the call's id
