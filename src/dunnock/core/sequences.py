@@ -15,7 +15,7 @@ from dunnock.text.chat.image_prompt import Span
 VERSION = 3
 MOST_DRAFTS = 15  # at the end of one sequence
 
-KvType = Literal["f32", "f16", "q8_0"]
+KvType = Literal["f32", "f16", "q8_0", "q4_0"]
 
 
 @dataclass(frozen=True)
