@@ -12,10 +12,13 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 
 from dunnock.backends.cpu.jit.isa import choose
+from tests.contexts import random_tokens
 from tests.server.serving import PATIENCE, TEXT, until
+from tests.tiny import tiny_model
 
 SERVE = [sys.executable, "-m", "dunnock", "serve"]
 HEALTH = b"GET /health HTTP/1.1\r\nHost: localhost\r\n\r\n"
@@ -70,10 +73,10 @@ def test_a_port_in_use_is_one_message(folder):
 
 
 @contextmanager
-def running(folder, prelude):
+def running(folder, prelude, backend="reference"):
     """A server that first runs the statements in `prelude`. Gives its process, address and log."""
     program = f"{prelude}\nfrom dunnock.cli import main\nmain()"
-    flags = ["--port=0", "--backend=reference", "--drain-seconds=1"]
+    flags = ["--port=0", f"--backend={backend}", "--drain-seconds=1"]
     with tempfile.TemporaryDirectory() as logs, (log := Path(logs, "log")).open("w") as file:
         command = [sys.executable, "-c", program, "serve", folder, *flags]
         with subprocess.Popen(command, stderr=file) as process:
@@ -143,3 +146,26 @@ def test_work_that_cannot_be_stopped_does_not_delay_the_exit(folder):
             until(lambda: "held" in log.read_text())
         process.terminate()
         assert process.wait(PATIENCE) == 0
+
+
+@pytest.mark.heavy
+def test_swapping_returns_the_memory(tmp_path, own_hub, monkeypatch):
+    # glibc keeps up to 64 MB at the top of each thread's arena. That would look like a leak.
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "1")
+    for name in "de":
+        tiny_model(tmp_path / name, hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
+    with (
+        running(f"--models-dir={tmp_path}", "", "cpu") as (process, (host, port), log),
+        httpx.Client(base_url=f"http://{host}:{port}", timeout=PATIENCE, trust_env=False) as http,
+    ):
+
+        def memory_after(swaps):
+            for name in "de" * swaps:
+                body = {"model": name, "prompt": random_tokens(100), "max_tokens": 4}
+                http.post(TEXT, json=body).raise_for_status()
+                http.post("/api/generate", json={"model": name, "keep_alive": 0}).raise_for_status()
+            until(lambda: (text := log.read_text()).count(" unloaded ") == text.count(" loaded "))
+            return psutil.Process(process.pid).memory_info().rss
+
+        before = memory_after(2)
+        assert memory_after(10) - before < (tmp_path / "d" / "model.safetensors").stat().st_size / 2

@@ -10,7 +10,6 @@ import weakref
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 
-import psutil
 import pytest
 
 from dunnock import LLM, SamplingParams
@@ -406,19 +405,3 @@ def test_anything_else_is_no_time(given):
 )
 def test_a_bad_flag_is_refused_at_the_start(flags, cause):
     assert cause in typed("serve", "--port=0", *flags.split()).err
-
-
-@pytest.mark.heavy
-def test_swapping_returns_the_memory(on_demand, root):
-    for name in "de":
-        tiny_model(root / name, hidden_size=512, intermediate_size=2048, num_hidden_layers=4)
-    with on_demand(keep_alive=0, flags={}) as served:
-
-        def memory_after(swaps):
-            for name in "de" * swaps:
-                text_of(served.ask(name, prompt=random_tokens(100)))
-            until(lambda: not served.models._residents._residents)
-            return psutil.Process().memory_info().rss
-
-        before = memory_after(2)
-        assert memory_after(10) - before < (root / "d" / "model.safetensors").stat().st_size / 2
