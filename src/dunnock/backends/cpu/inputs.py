@@ -1,21 +1,19 @@
 """The arrays through which a plan sees each step. Their addresses never change."""
 
-from itertools import chain, pairwise
+from itertools import pairwise
 
 import numpy as np
 
 from dunnock import machine
-from dunnock.backends.cpu.kernels.attention import SPAN, TASK_TOKENS, AttentionTask, SpanMerge
+from dunnock.backends.cpu.attention_tasks import AttentionTasks, Records, Run
 from dunnock.backends.cpu.kernels.recurrent import Segment
-from dunnock.backends.cpu.memory import CpuMemory
+from dunnock.backends.cpu.memory import CpuMemory, PageStore
 from dunnock.backends.cpu.plan import LateAddress
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, Step
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Rope
 
-SPARE_PARTIALS = 512  # so also the most spans that get a task of their own
-_FEW_SEQUENCES = 8  # with more, there are enough items for all threads without splitting
 _ROPE_BLOCK = 256  # positions
 
 
@@ -23,60 +21,25 @@ def _ints(count: int) -> Ints:
     return machine.allocate(4 * count).view(np.int32)
 
 
-class Records:
-    """A list of named tuples, as kernels read one."""
-
-    def __init__(self, most: int, fields: tuple[str, ...]) -> None:
-        self.count, self.values = _ints(1), _ints(most * len(fields))
-
-    def fill(
-        self, records: list[Segment[int]] | list[AttentionTask[int]] | list[SpanMerge[int]]
-    ) -> None:
-        values = list(chain.from_iterable(records))
-        self.count[0], self.values[: len(values)] = len(records), values
-
-
 class Queries:
-    """Some rows of a step, and their attention cut into tasks."""
+    """Some rows of a step, and their attention's tasks for each set of pages."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, tables: dict[PageStore, tuple[Ints, Ints]]) -> None:
         self.count, self.positions = _ints(1), _ints(most)
         self.rope_rows, self.horizons = _ints(most), _ints(most)  # only for layers that read them
-        self.tasks = Records(most + SPARE_PARTIALS, AttentionTask._fields)
-        self.merges = Records(_FEW_SEQUENCES, SpanMerge._fields)
+        self.attention = {pages: AttentionTasks(most, x) for pages, (x, _) in tables.items()}
 
-    def fill(self, positions: Ints, runs: list[AttentionTask[int]]) -> None:
-        """Each of `runs` is all the attention of some adjacent rows."""
+    def fill(self, positions: Ints, runs: list[Run]) -> None:
         self.count[0], self.positions[: len(positions)] = len(positions), positions
-        tasks: list[AttentionTask[int]] = []
-        merges: list[SpanMerge[int]] = []
-        spare, few = 0, len(runs) <= _FEW_SEQUENCES
-        for run in runs:
-            if few and run.tokens == 1 and 1 < (spans := run.stop_span) <= SPARE_PARTIALS - spare:
-                merges.append(SpanMerge(run.row, spare, spare + spans))
-                tasks += (
-                    AttentionTask(*run[:5], span, span + 1, spare + span) for span in range(spans)
-                )
-                spare += spans
-            elif run.tokens <= TASK_TOKENS:
-                tasks.append(run)
-            else:
-                for done in range(0, run.tokens, TASK_TOKENS):
-                    tokens = min(TASK_TOKENS, run.tokens - done)
-                    tasks.append(
-                        AttentionTask(run.row + done, tokens, run.position + done, *run[3:])
-                    )
-        self.tasks.fill(tasks)
-        self.merges.fill(merges)
+        for tasks in self.attention.values():
+            tasks.fill(runs)
 
 
 class StepInputs:
     def __init__(self, network: Network, capacity: Capacity, memory: CpuMemory) -> None:
         tokens, sequences = capacity.tokens, min(capacity.sequences, capacity.tokens)
         self._paged, self._checkpoints = memory.paged, memory.checkpoints
-        self.every, self.wanted, self.logit_count = Queries(tokens), Queries(tokens), _ints(1)
-        self.tokens, self.token_types = _ints(tokens), _ints(tokens)
-        self.positions = self.every.positions
+        self.tokens, self.token_types, self.logit_count = _ints(tokens), _ints(tokens), _ints(1)
         self.outputs, self.ranks, self._network = _ints(tokens), _ints(tokens), network
         self.segments = Records(sequences, Segment._fields)
         self.embeddings_shape, self.embedded = _ints(2), _ints(tokens)
@@ -87,6 +50,8 @@ class StepInputs:
         entries = sequences * ceil_div(network.max_length, PAGE_TOKENS) + 1
         sets = dict.fromkeys(pages for pages, _ in memory.attention.values())
         self.tables = {pages: (_ints(entries), _ints(tokens)) for pages in sets}
+        self.every, self.wanted = Queries(tokens, self.tables), Queries(tokens, self.tables)
+        self.positions = self.every.positions
 
         # A table has a row for each position, and then one for each token of a step with M-RoPE.
         self._rope_positions, self._step_rows = 0, network.max_length + _ROPE_BLOCK
@@ -110,19 +75,14 @@ class StepInputs:
             self._segment(step, start, stop - start, positions[start], slot)
             for (start, stop), slot in zip(rows, step.slots.tolist(), strict=True)
         ]
-        wholes: list[AttentionTask[int]] = []
+        wholes: list[Run] = []
         table = 0
         for sequence, run in enumerate(runs):
             length = run.position + run.tokens
-            entries, spans = (
-                range(table, table + ceil_div(length, PAGE_TOKENS)),
-                ceil_div(length, SPAN),
-            )
+            entries = range(table, table + ceil_div(length, PAGE_TOKENS))
             self._fill_pages(step, sequence, run, entries)
             self._extend_rope(length)
-            wholes.append(
-                AttentionTask(run.row, run.tokens, run.position, length, table, 0, spans, -1)
-            )
+            wholes.append(Run(run.row, run.tokens, run.position, length, table))
             table = entries.stop
         self.segments.fill(runs)
         self.every.fill(step.positions, wholes)
@@ -179,14 +139,14 @@ class StepInputs:
             self._rope_positions += _ROPE_BLOCK
 
 
-def _wanted(step: Step, wholes: list[AttentionTask[int]]) -> list[AttentionTask[int]]:
-    """The stretches of `step.outputs` that are adjacent rows of one sequence, as tasks."""
-    rows, tasks, first = step.outputs.tolist(), [], 0
+def _wanted(step: Step, wholes: list[Run]) -> list[Run]:
+    """The stretches of `step.outputs` that are adjacent rows of one sequence."""
+    rows, runs, first = step.outputs.tolist(), [], 0
     sequences = step.offsets[1:].searchsorted(step.outputs, "right").tolist()
     for stop, (row, sequence) in enumerate(zip(rows, sequences, strict=True), 1):
         if stop == len(rows) or (rows[stop], sequences[stop]) != (row + 1, sequence):
             whole = wholes[sequence]
             position = whole.position + rows[first] - whole.row
-            tasks.append(AttentionTask(first, stop - first, position, *whole[3:]))
+            runs.append(Run(first, stop - first, position, whole.length, whole.table))
             first = stop
-    return tasks
+    return runs

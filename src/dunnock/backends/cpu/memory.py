@@ -7,17 +7,21 @@ import numpy as np
 
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import Isa
-from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache
+from dunnock.backends.cpu.kernels.cache import FloatCache, HeadCache
+from dunnock.backends.cpu.kernels.cache_quantized import QuantizedCache
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.recurrent import JOURNAL_TOKENS, LinearAttention, ring_rows
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Capacity, ring_pages
+from dunnock.core.kv_blocks import BLOCK_TYPES
 from dunnock.core.sequences import KvType
 from dunnock.formats.tensor import Bytes
 from dunnock.models.network import Network
 from dunnock.models.ops import Convolution, DeltaRule, Heads, Recurrence
 
-_DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
+
+def head_cache(isa: Isa, size: int, kv_type: KvType) -> HeadCache:
+    return (QuantizedCache if kv_type in BLOCK_TYPES else FloatCache)(isa, size, kv_type)
 
 
 class PageStore:
@@ -29,7 +33,7 @@ class PageStore:
         self.ring, self.stride = ring, 0
         self._layers: dict[Heads, tuple[HeadCache, slice]] = {}
         for heads in layers:
-            cache = HeadCache(isa, heads.size, kv_type)
+            cache = head_cache(isa, heads.size, kv_type)
             share = slice(self.stride, self.stride + heads.kv_count * cache.nbytes)
             self._layers[heads], self.stride = (cache, share), share.stop
         self._reservation = machine.Reservation(count * self.stride)
@@ -48,29 +52,24 @@ class PageStore:
         return self.memory[page, self._layers[heads][1]]
 
     def read(self, heads: Heads, page: int) -> np.ndarray:
-        halves = [np.concatenate(parts, axis=-1) for parts in self._views(heads, page)]
+        shape, views = self._views(heads, page)
+        halves = [np.concatenate([x.reshape(shape) for x in fields], axis=-1) for fields in views]
         return np.stack(halves).reshape(2, PAGE_TOKENS, heads.kv_count, -1)
 
     def write(self, heads: Heads, page: int, layer: np.ndarray) -> None:
-        for parts, half in zip(self._views(heads, page), layer, strict=True):
-            blocks = half.reshape(*parts[0].shape[:-1], -1)
-            for part in parts:
-                part[:], blocks = np.split(blocks, [part.shape[-1]], axis=-1)
+        shape, views = self._views(heads, page)
+        for fields, half in zip(views, layer, strict=True):
+            blocks = half.reshape(shape)
+            for field in fields:
+                own, blocks = np.split(blocks, [field.size // len(blocks)], axis=1)
+                field[:] = own.reshape(field.shape)
 
-    def _views(self, heads: Heads, page: int) -> list[list[np.ndarray]]:
-        """Keys and values, each as the parts of [PAGE_TOKENS, KV heads, blocks, block]."""
+    def _views(self, heads: Heads, page: int) -> tuple[tuple[int, int], list[list[np.ndarray]]]:
+        """The shape with a row for each block, and the fields as `HeadCache.views` gives them."""
         self.prepare([page])
         cache, count = self._layers[heads][0], heads.kv_count
-        halves = self.share(heads, page).reshape(count, 2, -1)
-        codes = halves[..., : cache.scales_offset].view(_DTYPES[cache.kv_type])
-        block = KV_BLOCK if cache.blocks else heads.size
-        keys = [codes[:, 0].reshape(count, -1, block, PAGE_TOKENS).transpose(3, 0, 1, 2)]
-        values = [codes[:, 1].reshape(count, PAGE_TOKENS, -1, block).swapaxes(0, 1)]
-        if cache.blocks:
-            scales = halves[..., cache.scales_offset :]
-            keys.insert(0, scales[:, 0].reshape(count, -1, PAGE_TOKENS, 2).transpose(2, 0, 1, 3))
-            values.insert(0, scales[:, 1].reshape(count, PAGE_TOKENS, -1, 2).swapaxes(0, 1))
-        return [keys, values]
+        views = cache.views(self.share(heads, page).reshape(count, -1))
+        return (PAGE_TOKENS * count * cache.blocks, -1), views
 
 
 class CpuMemory:

@@ -5,11 +5,12 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from dunnock import machine
-from dunnock.backends.cpu.inputs import SPARE_PARTIALS, StepInputs
+from dunnock.backends.cpu.attention_tasks import SPARE_PARTIALS
+from dunnock.backends.cpu.inputs import StepInputs
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans
-from dunnock.backends.cpu.kernels.cache import STORE_GROUP, HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.experts import ChooseExperts, ExpertTask, SortChoices, SumExperts
+from dunnock.backends.cpu.kernels.heads import STORE_GROUP, StoreHeads
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.matmul import GroupedMatmul
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT, DotFloat32, MicroKernel
@@ -22,7 +23,7 @@ from dunnock.backends.cpu.kernels.rows import (
     MapRows,
     SpliceRows,
 )
-from dunnock.backends.cpu.memory import CpuMemory, recurrence_kernel
+from dunnock.backends.cpu.memory import CpuMemory, head_cache, recurrence_kernel
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress, Launch, PlannedKernel
 from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
 from dunnock.checks import ceil_div
@@ -300,11 +301,11 @@ class Recorder:
         self, queries: LazyRows, keys: LazyRows | None, values: LazyRows | None, heads: Heads
     ) -> LazyRows:
         inputs, group = self._inputs, heads.count // heads.kv_count
-        cache = HeadCache(self._isa, heads.size, self._capacity.kv_type)
+        cache = head_cache(self._isa, heads.size, self._capacity.kv_type)
         pages, owner = self._memory.attention[heads]
         table, token_pages = inputs.tables[pages]
         querying = inputs.every if queries.count is inputs.every.count else inputs.wanted
-        rotated = Buffer(self._capacity.tokens * 4 * queries.width)
+        rotated = Buffer(self._capacity.tokens * heads.count * cache.query_size)
         common: dict[str, Argument] = {"cache": pages.share(owner), "page_stride": pages.stride}
 
         norms = heads.query_norm, heads.key_norm, heads.value_norm
@@ -336,7 +337,7 @@ class Recorder:
 
         bias, horizon = heads.distance_bias, (heads.window or _UNLIMITED) - 1
         attend = Attend(cache, group, bias is not None, heads.score_cap, heads.looks_ahead)
-        out = self._rows(queries.count, queries.width)
+        out, work = self._rows(queries.count, queries.width), querying.attention[pages]
         results: dict[str, Argument] = {
             "split_partials": Buffer(SPARE_PARTIALS * heads.count * attend.partials.nbytes),
             "sinks": _padded(heads.sinks, 1),
@@ -344,14 +345,16 @@ class Recorder:
             "out_stride": out.stride,
         }
         self._launch(
-            ("attention", querying.tasks.count, 1, heads.kv_count),
+            ("attention", work.tasks.count, 1, heads.kv_count),
             attend,
             **common,
             **results,
             tokens=querying.count,
             rotated=rotated,
-            task_count=querying.tasks.count,
-            tasks=querying.tasks.values,
+            task_count=work.tasks.count,
+            tasks=work.tasks.values,
+            members=work.members.values,
+            positions=querying.positions,
             table=table,
             kv_heads=heads.kv_count,
             behind=horizon,
@@ -361,10 +364,10 @@ class Recorder:
             reach=None if bias is None else bias.shape[1] // 2,
         )
         self._launch(
-            ("merge spans", querying.merges.count, 1, heads.count),
+            ("merge spans", work.merges.count, 1, heads.count),
             MergeSpans(attend.partials),
             **results,
-            merges=querying.merges.values,
+            merges=work.merges.values,
             heads=heads.count,
         )
         return out

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from dunnock.core import kv_blocks
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, ring_pages
 from dunnock.formats import quants
 from dunnock.formats.tensor import Floats
@@ -11,7 +12,7 @@ from dunnock.machine import allocate
 from dunnock.models.network import Network, Stateful
 from dunnock.models.ops import Heads
 
-_DTYPES = {"f32": np.float32, "f16": np.float16, "q8_0": np.uint8}
+_DTYPES = {"f32": np.float32, "f16": np.float16}
 
 
 class ReferenceMemory:
@@ -19,8 +20,8 @@ class ReferenceMemory:
 
     def __init__(self, network: Network, capacity: Capacity) -> None:
         self.network = network
-        self._blocks = capacity.kv_type == "q8_0"
-        self._dtype = np.dtype(_DTYPES[capacity.kv_type])
+        self._kv_type, self._blocks = capacity.kv_type, kv_blocks.BLOCK_TYPES.get(capacity.kv_type)
+        self._dtype = np.dtype(_DTYPES.get(capacity.kv_type, np.uint8))
         self.caches = {h: self._allocate(h, capacity.pages, PAGE_TOKENS) for h in network.caches}
         self.rings = {
             heads: self._allocate(heads, capacity.sequences, PAGE_TOKENS * pages)
@@ -49,14 +50,17 @@ class ReferenceMemory:
         return np.arange(first, length) % int(self.rings[heads].shape[2])
 
     def _allocate(self, heads: Heads, count: int, tokens: int) -> np.ndarray:
-        size = quants.row_bytes("Q8_0", heads.size) if self._blocks else heads.size
+        size = quants.row_bytes(self._blocks, heads.size) if self._blocks else heads.size
         shape = (count, 2, tokens, heads.kv_count, size)
         return allocate(math.prod(shape) * self._dtype.itemsize).view(self._dtype).reshape(shape)
 
     def _encode(self, values: Floats) -> np.ndarray:
-        largest = np.finfo(np.float32).max if self._dtype == np.float32 else np.float32(65504)
-        values = np.clip(values, -largest, largest)
-        return quants.encode(values, "Q8_0") if self._blocks else values.astype(self._dtype)
+        if self._blocks:
+            return kv_blocks.encode(values, self._kv_type)
+        largest = np.float32(np.finfo(self._dtype).max)
+        return np.clip(values, -largest, largest).astype(self._dtype)
 
     def _decode(self, stored: np.ndarray) -> Floats:
-        return quants.decode(stored, "Q8_0") if self._blocks else stored.astype(np.float32)
+        if self._blocks:
+            return kv_blocks.decode(stored, self._kv_type)
+        return stored.astype(np.float32)

@@ -3,13 +3,12 @@
 Positions are cut into spans at multiples of `SPAN`. A query's result over one span is a partial:
 its weighted values, its largest score, and the sum of its softmax weights. Partials are
 computed independently and merged in order of position, as in split-K flash decoding. So the bits
-are the same whether one item walks all spans or each span is an item of its own.
+are the same whether one item walks all spans or each span is an item of its own, which sequences
+that share its pages can then share too.
 """
 
 import math
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Generic, NamedTuple
 
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
@@ -30,9 +29,8 @@ from dunnock.backends.cpu.jit.trace import (
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.cache import KV_BLOCK, HeadCache, Row
+from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages
 from dunnock.backends.cpu.kernels.math import (
-    add_outer,
     exp,
     exp_unclamped,
     lane_sum,
@@ -43,24 +41,27 @@ from dunnock.backends.cpu.kernels.math import (
 )
 from dunnock.core.executor import PAGE_TOKENS
 
-SPAN = 256
 TASK_TOKENS = 24
-_TILE_ROWS = 6
 _MASKED = -1e30
 _PAGE = F32 * PAGE_TOKENS
 
 
 class AttentionTask(NamedTuple, Generic[Number]):
-    """Some adjacent tokens of one sequence, over some spans. Stored as int32."""
+    """Some tokens that read the same pages, over some spans. Stored as int32."""
 
-    row: Number  # of the first token, in the step
+    first: Number  # of its members, which are in order of position
     tokens: Number
-    position: Number  # of the first token
-    length: Number  # of the sequence
-    table: Number  # where the sequence's pages start in the page table
+    length: Number  # of the longest of their sequences
+    table: Number  # where that sequence's pages start in the page table
     first_span: Number
     stop_span: Number
-    partial: Number  # where one token's partials go to be merged later; -1 to finish here
+
+
+class Member(NamedTuple, Generic[Number]):
+    """One token of a task. Stored as int32."""
+
+    row: Number  # in the step
+    partial: Number  # where its partials go to be merged later; -1 to finish here
 
 
 class SpanMerge(NamedTuple, Generic[Number]):
@@ -75,8 +76,15 @@ class SpanMerge(NamedTuple, Generic[Number]):
 class Partials:
     """The layout of a partial in memory, and the online softmax on it."""
 
-    isa: Isa
-    size: int
+    cache: HeadCache
+
+    @property
+    def isa(self) -> Isa:
+        return self.cache.isa
+
+    @property
+    def size(self) -> int:
+        return self.cache.size
 
     @property
     def struct(self) -> Struct:
@@ -108,7 +116,7 @@ class Partials:
         sum = Variable(self.struct.load(partial, "sum"))
         with when(sinks.is_set):
             sum.value += exp(self.isa, sinks.load(F32, head) - self.struct.load(partial, "max"))
-        out.store(partial.load(F32 * self.size) * (1.0 / sum.value), head)
+        out.store(self.cache.rotate(partial.load(F32 * self.size)) * (1.0 / sum.value), head)
 
 
 @dataclass(frozen=True)
@@ -127,12 +135,13 @@ class Attend:
 
     @property
     def partials(self) -> Partials:
-        return Partials(self.isa, self.cache.size)
+        return Partials(self.cache)
 
     @property
     def scratch_size(self) -> int:
-        rows = _TILE_ROWS + TASK_TOKENS * self.group
-        return 4 * SPAN * _TILE_ROWS + rows * self.partials.nbytes
+        cache, rows = self.cache, TASK_TOKENS * self.group
+        tile = cache.scratch_size + cache.tile_rows * (4 * SPAN + self.partials.nbytes)
+        return tile + rows * (self.partials.nbytes + cache.query_size)
 
     def run(
         self,
@@ -142,6 +151,8 @@ class Attend:
         tokens: In,  # int32: how many the step has
         task_count: In,
         tasks: In,
+        members: In,
+        positions: In,  # int32 [tokens]
         table: In,  # int32 pages, with one to spare at the end
         rotated: In,  # the queries, as `StoreHeads` leaves them
         kv_heads: Value,
@@ -153,31 +164,40 @@ class Attend:
         bias: In,  # float32 [heads][2 * (reach + PAGE_TOKENS) + 1], by distance
         reach: Value,
         sinks: In,  # float32 [heads]; may be null
-        split_partials: Out,  # [tasks][heads], to be merged later
+        split_partials: Out,  # [partials][heads], to be merged later
         out: Out,
         out_stride: Value,
     ) -> None:
-        size, group, partials = self.cache.size, self.group, self.partials
+        layout, group, partials = self.cache, self.group, self.partials
         head, index = item // task_count.load_int(), item % task_count.load_int()
-        task = tasks.load_record(AttentionTask[Value], index)
-        queries = rotated + (head * tokens.load_int() + task.row) * (4 * size * group)
-        rows, values = task.tokens * group, self.cache.values_offset
-        scores, fresh = scratch, scratch + 4 * SPAN * _TILE_ROWS
-        merged = fresh + _TILE_ROWS * partials.nbytes
+        task, tallest = tasks.load_record(AttentionTask[Value], index), layout.tile_rows
+        scores = Strided(scratch + layout.scratch_size, 4 * SPAN)
+        fresh = Strided(scores.row(tallest), partials.nbytes)
+        merged = Strided(fresh.row(tallest), partials.nbytes)
+        queries = Strided(merged.row(TASK_TOKENS * group), layout.query_size)
+        rows, query = task.tokens * group, I32 * (layout.query_size // 4)
+
+        def member(row: Value) -> Member[Value]:
+            return members.load_record(Member[Value], task.first + row // group)
 
         def position(row: Value) -> Value:
-            return task.position + row // group
+            return positions.load_int(member(row).row)
 
         def visible(first_row: Value, last_row: Value, span: Value) -> tuple[Value, Value]:
             begin = maximum(position(first_row) - behind, span * SPAN)
             last = position(last_row) + ahead
             if self.looks_ahead:
-                last = horizons.load_int(task.row + last_row // group)
+                last = horizons.load_int(member(last_row).row)
             return begin, minimum(minimum(last + 1, task.length), (span + 1) * SPAN)
 
         def page_at(start: Value) -> Address:
             page = table.load_int(task.table + start // PAGE_TOKENS)
-            return cache + page * page_stride + head * self.cache.nbytes
+            return cache + page * page_stride + head * layout.nbytes
+
+        def page_ahead(start: Value) -> Address:
+            last = page_at(start % SPAN) + layout.nbytes  # of the next head
+            following = page_at(minimum(start + SPAN, task.length))
+            return Address.of(select(start + SPAN < task.length, following, last))
 
         def add_bias(row: Value, start: Value, scores: Address) -> None:
             middle = reach + PAGE_TOKENS
@@ -186,103 +206,45 @@ class Attend:
             scores.store(scores.load(_PAGE) + (bias + 4 * at).load(_PAGE))
 
         for row in loop(0, rows):
-            partials.clear(merged + row * partials.nbytes)
-        heights = sorted({_TILE_ROWS, group % _TILE_ROWS or 1, 2, 1}, reverse=True)
+            partials.clear(merged.row(row))
+            source = (head * tokens.load_int() + member(row).row) * group + row % group
+            queries.row(row).store(rotated.load(query, source))
+        heights = sorted({tallest, group % tallest or 1, 2, 1}, reverse=True)
         for span in loop(task.first_span, task.stop_span):
             for top, height in tiles(rows, heights):
-                begin, end = visible(top, top + (height - 1), span)
-                first, later = begin - begin % PAGE_TOKENS, span > task.first_span
-                so_far = merged + top * partials.nbytes
-                results = Address.of(select(later, fresh, so_far))
-                with when(begin < end):
-                    for start in loop(first, end, PAGE_TOKENS):
-                        more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
-                        self._page_matmul(
-                            Strided(queries + top * (4 * size), 4 * size),
-                            height,
-                            partial(self.cache.key_rows, page_at(start)),
-                            PAGE_TOKENS,
-                            Address.of(select(more, page, page_at(first) + values)),
-                            Strided(scores + 4 * (start % SPAN), 4 * SPAN),
-                            add=False,
-                        )
+                pages = SpanPages(*visible(top, top + (height - 1), span), page_at, page_ahead)
+                later, computed = span > task.first_span, (pages.first, pages.end)
+                start_of_results = Address.of(select(later, fresh.start, merged.row(top)))
+                results = Strided(start_of_results, partials.nbytes)
+                with when(pages.begin < pages.end):
+                    layout.score(Strided(queries.row(top), queries.stride), height, pages, scores)
                     # Two loops over the rows let the CPU overlap the work of several.
                     for r in loop(0, height):
-                        own = scores + r * (4 * SPAN)
+                        line = scores.row(r)
                         if cap := self.score_cap:
-                            for start in loop(first, end, PAGE_TOKENS):
-                                place = own + 4 * (start % SPAN)
+                            for start in pages.starts():
+                                place = line + 4 * (start % SPAN)
                                 place.store(soft_cap(self.isa, place.load(_PAGE), cap))
-                        for start in loop(first, end, PAGE_TOKENS) if self.biased else ():
-                            add_bias(top + r, start, own + 4 * (start % SPAN))
-                        largest = _mask_and_max(own, (first, end), visible(top + r, top + r, span))
-                        partials.struct.store(results + r * partials.nbytes, "max", largest)
+                        for start in pages.starts() if self.biased else ():
+                            add_bias(top + r, start, line + 4 * (start % SPAN))
+                        largest = _mask_and_max(line, computed, visible(top + r, top + r, span))
+                        partials.struct.store(results.row(r), "max", largest)
                     for r in loop(0, height):
-                        own = scores + r * (4 * SPAN)
-                        self._softmax(own, (first, end), results + r * partials.nbytes)
-                    for start in loop(first, end, PAGE_TOKENS):
-                        more, page = start + PAGE_TOKENS < end, page_at(start + PAGE_TOKENS)
-                        # The page's other positions may hold anything, NaN included.
-                        live = maximum(begin - start, 0), minimum(end - start, PAGE_TOKENS)
-                        self._page_matmul(
-                            Strided(scores + 4 * (start % SPAN), 4 * SPAN),
-                            height,
-                            partial(self.cache.value_rows, page_at(start) + values, *live),
-                            size,
-                            Address.of(select(more, page + values, page)),
-                            Strided(results, partials.nbytes),
-                            add=True,
-                        )
+                        self._softmax(scores.row(r), computed, results.row(r))
+                    layout.mix(scores, height, pages, results, scratch)
                     with when(later):
-                        for at in loop(0, height * partials.nbytes, partials.nbytes):
-                            partials.merge(so_far + at, fresh + at)
+                        for r in loop(0, height):
+                            partials.merge(merged.row(top + r), fresh.row(r))
 
         for row in loop(0, rows):
-            result = merged + row * partials.nbytes
-            with when(task.partial < 0):
-                to = out + (task.row + row // group) * out_stride
-                partials.finish(result, sinks, head * group + row % group, to)
-            with when(task.partial >= 0):
+            own, query_head = member(row), head * group + row % group
+            with when(own.partial < 0):
+                partials.finish(merged.row(row), sinks, query_head, out + own.row * out_stride)
+            with when(own.partial >= 0):
                 to = (
-                    split_partials
-                    + ((task.partial * kv_heads + head) * group + row) * partials.nbytes
+                    split_partials + (own.partial * kv_heads * group + query_head) * partials.nbytes
                 )
-                to.store(result.load(F32 * (size + 2)))
-
-    def _page_matmul(
-        self,
-        left: Strided,
-        height: int,
-        right: Callable[[list[Value], int], Iterator[Row]],
-        width: int,
-        following: Address,
-        out: Strided,
-        add: bool,
-    ) -> None:
-        """out[height, width] = left @ one page of keys or values, while prefetching `following`."""
-        isa, vector = self.isa, F32 * math.gcd(width, self.isa.lanes)
-        room = isa.registers * 3 // 4 // height
-        whole = (KV_BLOCK if self.cache.blocks else width) // vector.lanes
-        across = max(n for n in range(1, room + 1) if whole % n == 0)
-        step, fetched = across * vector.lanes, Variable(0)
-        row_size = step * self.cache.element.size
-        for column in loop(0, width, step):
-            places = [out.start + 4 * column + r * out.stride for r in range(height)]
-            zero = constant(vector, 0)
-            tile = [
-                [Variable(to.load(vector, v) if add else zero) for v in range(across)]
-                for to in places
-            ]
-            columns = [column + v * vector.lanes for v in range(across)]
-            for k, vectors in right(columns, vector.lanes):
-                for line in range(0, row_size, CACHE_LINE):
-                    (following + fetched.value + line).prefetch()
-                fetched.value += row_size
-                rows = (left.row(r) for r in range(height))
-                add_outer(isa, tile, (row.load(F32, k, pinned=True) for row in rows), vectors)
-            for to, totals in zip(places, tile, strict=True):
-                for v, sum in enumerate(totals):
-                    to.store(sum.value, v)
+                to.store(merged.row(row).load(F32 * (layout.size + 2)))
 
     def _softmax(self, scores: Address, computed: tuple[Value, Value], partial: Address) -> None:
         """Replace one row's scores by exp(score - max), and put their sum in its partial."""

@@ -19,7 +19,7 @@ from dunnock.backends.cpu.jit.trace import (
     select,
     when,
 )
-from dunnock.backends.cpu.kernels.cache import head_sum, norm_head
+from dunnock.backends.cpu.kernels.heads import head_sum, norm_head
 from dunnock.backends.cpu.kernels.layouts import SLICE
 from dunnock.backends.cpu.kernels.math import (
     activate,
