@@ -82,6 +82,24 @@ def test_a_q8_0_cache_is_about_half_the_size_and_its_scales_are_checked():
         new_context(load(), kv_type="q8_0")
 
 
+@pytest.mark.parametrize("kind", ["wide", "windowed", "hybrid"])
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0"])
+def test_rotated_blocks_are_version_2_and_convert_both_ways(kind, kv_type):
+    contexts = {x: new_context(load(x, kind=kind), kv_type=kv_type) for x in ("cpu", "reference")}
+    for context in contexts.values():
+        feed(context, random_tokens(45))
+    ours, theirs = (context.dump(0) for context in contexts.values())
+    assert (ours[8], theirs[8]) == (2, 1)
+    contexts["cpu"].restore(1, ours)
+    np.testing.assert_array_equal(feed(contexts["cpu"], [9], 1), feed(contexts["cpu"], [9]))
+
+    exact = feed(new_context(load(kind=kind)), [*random_tokens(45), 9])
+    own_error = np.std(feed(contexts["reference"], [9]) - exact)
+    for backend, data in (("cpu", theirs), ("reference", ours)):
+        contexts[backend].restore(2, data)
+        assert np.std(feed(contexts[backend], [9], 2) - exact) < 3 * own_error
+
+
 def test_bad_bytes_are_refused_and_change_nothing(context):
     feed(context, [5, 6, 7])
     data = context.dump(0)
@@ -96,7 +114,8 @@ def test_bad_bytes_are_refused_and_change_nothing(context):
             sealed(body[:52] + b"\xff" * 4 + body[56:]),
         ],
         "damaged": [data[:100] + bytes([data[100] ^ 1]) + data[101:]],
-        "version 2": [sealed(body[:8] + b"\2" + body[9:])],
+        "version 2, which": [sealed(body[:8] + b"\2" + body[9:])],
+        "version 3; this release": [sealed(body[:8] + b"\3" + body[9:])],
         "token id": [sealed(body[:56] + b"\xff" * 4 + body[60:])],
         "not those of 3 tokens": [sealed(body[:-2]), sealed(body + b"\0\0")],
         "not finite": [sealed(body[:-2] + b"\xff\xff")],

@@ -49,7 +49,13 @@ def size(cache):
 
 @pytest.mark.parametrize(
     ("kind", "kv_type"),
-    [("plain", "f16"), ("wide", "q8_0"), ("windowed", "f16"), ("hybrid", "f32")],
+    [
+        ("plain", "f16"),
+        ("wide", "q8_0"),
+        ("hybrid", "q4_0"),
+        ("windowed", "f16"),
+        ("hybrid", "f32"),
+    ],
 )
 def test_a_hit_computes_only_the_rest_and_gives_the_same_bits(cache, kind, kv_type):
     options = {"kv_type": kv_type, "speculate": "off"}

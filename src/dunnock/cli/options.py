@@ -62,7 +62,7 @@ class ModelFlags(Flags):
     precision: str | None = flag("auto (the default), f32, bf16, q8_0 or q4_0.")
     threads: int | None = flag("By default, one for each fast core.")
     max_model_len: int | None = flag("The most tokens in prompt and answer together.")
-    kv_type: str | None = flag("auto (the default), f16, f32 or q8_0.")
+    kv_type: str | None = flag("auto (the default), f16, f32, q8_0 or q4_0.")
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import cast, get_args
 
 from dunnock.checks import one_of, whole
 from dunnock.core.context import Context
@@ -11,7 +11,7 @@ from dunnock.core.sequences import KvType, Limits
 from dunnock.errors import ContextBuilderError, InvalidRequest
 from dunnock.sampling.params import SamplingParams, resolve
 
-KV_TYPES = ("auto", "f16", "f32", "q8_0")
+KV_TYPES = ("auto", *get_args(KvType))
 MOST_SEQUENCES = 4096
 _MOST_BATCH_TOKENS = 1 << 17
 _GREEDY = SamplingParams(

@@ -9,7 +9,9 @@ from typing import NamedTuple
 from dunnock.checks import shown, token_ids, whole
 from dunnock.core import decoding, dumps
 from dunnock.core.batch import Batch
+from dunnock.core.kv_blocks import BLOCK_TYPES
 from dunnock.core.loaded import LoadedModel
+from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.prompts import checked_prompt, generate
 from dunnock.core.sequences import Limits, Sequences
 from dunnock.errors import (
@@ -172,20 +174,28 @@ class Context:
         """A sequence as bytes, for any context of the same model, precision and KV type."""
         with self._changing():
             tokens, state = self.tokens(seq_id), self.sequences.dump(self._seq_id(seq_id))
-        return dumps.pack(self.model.identity, self.kv_type, tokens, state)
+        return dumps.pack(self.model.identity, self.kv_type, tokens, state, self._rotates)
 
     def restore(self, seq_id: int, data: bytes) -> None:
         """Replace a sequence by a dump. If that is refused, the sequence stays as it was."""
         seq_id = self._seq_id(seq_id)
-        tokens, state = dumps.unpack(data, self.model.identity, self.kv_type)
+        tokens, state, is_rotated = dumps.unpack(data, self.model.identity, self.kv_type)
         if len(tokens) > self.model.max_model_len:
             raise InvalidRequest(
                 f"the dump has {len(tokens)} tokens, and max_model_len is "
                 f"{self.model.max_model_len}"
             )
         tokens = token_ids(tokens, self.model.vocabulary, InvalidRequest)
+        if is_rotated != self._rotates:
+            if not (isinstance(self.sequences, PagedSequences) and self.kv_type in BLOCK_TYPES):
+                raise InvalidRequest("the dump has format version 2, which this context cannot use")
+            state = self.sequences.layout.rotated_dump(len(tokens), state)
         with self._changing():
             self.sequences.restore(seq_id, tokens, state)
+
+    @property
+    def _rotates(self) -> bool:
+        return self.model.capabilities.rotates_kv and self.kv_type in BLOCK_TYPES
 
     @contextmanager
     def _changing(self) -> Iterator[None]:

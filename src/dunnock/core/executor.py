@@ -82,8 +82,8 @@ class Executor(Protocol):
     def read_page(self, page: int) -> list[np.ndarray]:
         """For each of the network's caches, [2, PAGE_TOKENS, KV heads, head size] in `kv_type`.
 
-        Keys come first, then values. Positions that were never written hold anything. For q8_0
-        the last axis is a head's bytes, as GGUF's Q8_0 blocks.
+        Keys come first, then values. Positions that were never written hold anything. In q8_0 and
+        q4_0, the last axis is a head's bytes, as GGUF's blocks of that name.
         """
 
     def write_page(self, page: int, layers: list[np.ndarray]) -> None:

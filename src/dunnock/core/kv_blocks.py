@@ -1,7 +1,7 @@
-"""Keys and values in a quantized cache: rotated by a Hadamard matrix, then rounded to GGUF's blocks.
+"""Keys and values in a quantized cache: GGUF's blocks, which a backend may rotate first.
 
-The rotation spreads an outlier, such as Qwen2's bias on keys, over all of a head's dimensions. Left
-in place, it would set its block's scale and erase its neighbours.
+The rotation is by a Hadamard matrix. It spreads an outlier, such as Qwen2's bias on keys, over all
+of a head's dimensions. Left in place, an outlier sets its block's scale and erases its neighbours.
 """
 
 import numpy as np
@@ -22,18 +22,12 @@ def hadamard_matrix(size: int) -> Floats:
     """Sylvester's, scaled to be its own inverse."""
     indexes = np.arange(size)
     signs = np.where(np.bitwise_count(indexes & indexes[:, None]) % 2, -1, 1)
-    return (signs * size**-0.5).astype(np.float32)
+    return np.asarray(signs * size**-0.5, np.float32)
 
 
-def encode(heads: Floats, kv_type: str) -> Bytes:
-    rotated = np.clip(_rotated(heads), -_LARGEST_HALF, _LARGEST_HALF)
-    return quants.encode(rotated, BLOCK_TYPES[kv_type])
-
-
-def decode(stored: Bytes, kv_type: str) -> Floats:
-    return _rotated(quants.decode(stored, BLOCK_TYPES[kv_type]))
-
-
-def _rotated(heads: Floats) -> Floats:
+def rotated_blocks(stored: Bytes, kv_type: str) -> Bytes:
+    """Heads' blocks, rotated and rounded again. That also undoes a rotation."""
+    heads = quants.decode(stored, BLOCK_TYPES[kv_type])
     size = rotation_size(heads.shape[-1])
-    return (heads.reshape(-1, size) @ hadamard_matrix(size)).reshape(heads.shape)
+    heads = (heads.reshape(-1, size) @ hadamard_matrix(size)).reshape(heads.shape)
+    return quants.encode(np.clip(heads, -_LARGEST_HALF, _LARGEST_HALF), BLOCK_TYPES[kv_type])

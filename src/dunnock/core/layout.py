@@ -7,15 +7,17 @@ from typing import NamedTuple
 import numpy as np
 
 from dunnock.core.executor import PAGE_TOKENS, ring_pages
+from dunnock.core.kv_blocks import BLOCK_TYPES, rotated_blocks
 from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.errors import ContextBuilderError, InvalidRequest
+from dunnock.formats import quants
 from dunnock.models.network import Network, Stateful
 from dunnock.models.ops import Convolution, Heads, Recurrence
 
 _FLOAT = np.dtype("<f4")
 _BYTE = np.dtype("u1")
-_KV_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": _FLOAT, "q8_0": _BYTE}
-_BLOCK_VALUES, _BLOCK_BYTES = 32, 34  # Q8_0: a float16 scale, then a byte for each value
+_KV_DTYPES: dict[str, np.dtype] = {"f16": np.dtype("<f2"), "f32": _FLOAT}
+_BLOCK_VALUES = 32  # which follow a float16 scale
 
 Views = tuple[list[np.ndarray], list[np.ndarray]]  # the network's caches, and its states
 
@@ -38,9 +40,9 @@ class Layout:
     def token_bytes(self) -> int:
         """The size of one token's keys and values in pages."""
         odd = [heads.size for heads in self.network.parts(Heads) if heads.size % _BLOCK_VALUES]
-        if odd and self.kv_type == "q8_0":
+        if odd and self.kv_type in BLOCK_TYPES:
             raise ContextBuilderError(
-                f"kv_type q8_0 needs a head size that is a multiple of {_BLOCK_VALUES}, "
+                f"kv_type {self.kv_type} needs a head size that is a multiple of {_BLOCK_VALUES}, "
                 f"and this model's is {odd[0]}"
             )
         return sum(self._cache(heads, 1).nbytes for heads in self.network.caches)
@@ -80,20 +82,32 @@ class Layout:
             raise InvalidRequest(f"the dump's keys and values are not those of {length} tokens")
         caches, states = self.dump_views(length, state)
         for view in caches + states:
-            floats = (
-                view.reshape(-1, _BLOCK_BYTES).view("<f2")[:, 0] if view.dtype == _BYTE else view
-            )
+            floats = view
+            if view.dtype == _BYTE:
+                floats = view.reshape(-1, self._row_bytes(_BLOCK_VALUES)).view("<f2")[:, 0]
             if not np.isfinite(floats).all():
                 raise InvalidRequest("the dump holds keys or values that are not finite")
         return caches, states
+
+    def rotated_dump(self, length: int, state: memoryview) -> memoryview:
+        """A quantized cache's dump for a backend that rotates its blocks, or the other way."""
+        copy = memoryview(bytearray(state))
+        caches, states = self.checked_dump_views(length, copy)
+        for view in caches + states:
+            if view.dtype == _BYTE and view.size:
+                view[:] = rotated_blocks(view, self.kv_type)
+        return copy
 
     def _dumped(self, length: int) -> list[_Array]:
         states = [self._state(layer, length) for layer in self.network.states if length]
         return [self._cache(heads, length) for heads in self.network.caches] + states
 
     def _cache(self, heads: Heads, tokens: int) -> _Array:
-        size = heads.size // _BLOCK_VALUES * _BLOCK_BYTES if self.kv_type == "q8_0" else heads.size
-        return _Array((2, tokens, heads.kv_count, size), _KV_DTYPES[self.kv_type])
+        size = self._row_bytes(heads.size) if self.kv_type in BLOCK_TYPES else heads.size
+        return _Array((2, tokens, heads.kv_count, size), _KV_DTYPES.get(self.kv_type, _BYTE))
+
+    def _row_bytes(self, values: int) -> int:
+        return values // _BLOCK_VALUES * quants.block_size(BLOCK_TYPES[self.kv_type])[1]
 
     def _state(self, layer: Stateful, length: int) -> _Array:
         if isinstance(layer, Heads):

@@ -42,9 +42,10 @@ class LoadOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What a backend cannot do for a model. The defaults hold nothing back."""
+    """What a backend can do for a model."""
 
-    kv_types: tuple[str, ...] = ("f16", "f32", "q8_0")
+    kv_types: tuple[str, ...] = ("f16", "f32", "q8_0")  # it may add "q4_0"
+    rotates_kv: bool = False  # before it quantizes them, as `kv_blocks` describes
     max_sequences: int = 4096  # in a context
     default_kv_tokens: int = 2**31 - 1  # the largest KV cache that is made without being asked for
     dumps_state: bool = True  # if not, a dump holds only ids, and no other backend's is restored

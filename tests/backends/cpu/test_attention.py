@@ -1,12 +1,28 @@
 from dataclasses import replace
+from functools import reduce
 
 import numpy as np
 import pytest
 
+from dunnock.backends.cpu.attention_tasks import AttentionTasks, Run
 from dunnock.backends.cpu.jit.isa import supported
+from dunnock.backends.cpu.kernels.attention import AttentionTask
+from dunnock.backends.cpu.kernels.cache import SPAN
 from dunnock.backends.reference.executor import ReferenceProgram
-from dunnock.models.ops import Heads, Norm, Rope
-from tests.backends.cpu.harness import attention_network, cpu, isas, network, normal, run
+from dunnock.core.kv_blocks import hadamard_matrix
+from dunnock.core.sequences import Chunk
+from dunnock.formats.tensor import Tensor
+from dunnock.models.ops import Hadamard, Heads, Norm, Rope
+from tests.backends.cpu.harness import (
+    attention_network,
+    cpu,
+    isas,
+    network,
+    normal,
+    run,
+    whole_numbers,
+)
+from tests.contexts import feed, load, new_context, random_tokens
 
 RANDOM = np.random.default_rng(0)
 
@@ -70,16 +86,82 @@ def test_bidirectional_attention_matches_the_reference_alone_and_in_company(name
         np.testing.assert_array_equal(run(program, [sequence], kv_type="f32")[0], result)
 
 
-@pytest.mark.parametrize("isa", isas(quick=()))
-@pytest.mark.parametrize("window", [None, 50])
-def test_a_q8_0_cache_matches_the_reference_however_it_is_fed(window, isa):
-    net = attention_network(np.random.default_rng(3), heads(4, 2, 96, pairs=0, window=window))
-    program = cpu(net, isa)
-    whole = np.concatenate(run(program, SEQUENCES, kv_type="q8_0"))
-    expected = np.concatenate(run(ReferenceProgram(net), SEQUENCES, kv_type="q8_0"))
-    print(np.abs(whole - expected).mean())
-    assert np.abs(whole - expected).mean() < 1e-2  # a tie may round the other way
-    np.testing.assert_array_equal(np.concatenate(run(program, SEQUENCES, 1, "q8_0")), whole)
+def attend(ops, queries, keys, values, heads, *rotation):
+    """With a `rotation`, the reference backend rounds what the cpu backend would."""
+    rows = [queries, ops.embed(keys, "tokens"), ops.embed(values, "tokens")]
+    mixed = ops.attention(*(reduce(ops.hadamard, rotation, x) for x in rows), heads)
+    return reduce(ops.hadamard, rotation, mixed)
+
+
+def with_tables(layer, tables, *rotation):
+    keys, values = (Tensor.of("part", x) for x in tables[1:])
+    return network(tables[0], tables[0].shape[1], attend, keys, values, layer, *rotation)
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0"])
+@pytest.mark.parametrize(("size", "block", "window"), [(128, 128, None), (96, 32, 50)])
+def test_a_quantized_cache_matches_the_reference_however_it_is_fed(
+    size, block, window, kv_type, isa
+):
+    random, layer = np.random.default_rng(3), heads(2, 2, size, pairs=0, window=window)
+    # Once they are rotated, these queries are whole bytes, which rounding leaves as they are.
+    queries = whole_numbers(random, 700, 2 * size).reshape(-1, block) @ hadamard_matrix(block) / 128
+    tables = queries.reshape(700, -1), *normal(random, 2, 700, 2 * size)
+    program = cpu(with_tables(layer, tables), isa)
+    whole = np.concatenate(run(program, SEQUENCES, kv_type=kv_type))
+    oracle = with_tables(layer, tables, Hadamard(block, np.ones(2 * size, np.float32)))
+    expected = np.concatenate(run(ReferenceProgram(oracle), SEQUENCES, kv_type=kv_type))
+    # Each softmax weight is rounded to 15 bits, and a tie in the cache may round the other way.
+    assert np.abs(whole - expected).mean() < 2**-15 * SPAN**0.5 / 4
+    for chunk in (1, 7):
+        np.testing.assert_array_equal(
+            np.concatenate(run(program, SEQUENCES, chunk, kv_type)), whole
+        )
+
+
+@pytest.mark.parametrize(("kv_type", "bias"), [("q8_0", 100), ("q4_0", 10)])
+def test_rotation_keeps_a_large_bias_from_erasing_the_rest_of_a_key(kv_type, bias):
+    """Four bits cannot hold a bias of 100 either way, since rotating it does not shrink it."""
+    tables = normal(np.random.default_rng(5), 3, 700, 128)
+    tables[1][:, [20, 61, 90, 125]] += bias * np.float32([0.6, -1, 0.4, 0.8])
+    net = with_tables(heads(1, 1, 128, pairs=0), tables)
+    [exact], [plain] = (
+        run(ReferenceProgram(net), SEQUENCES[:1], None, x) for x in ("f32", kv_type)
+    )
+    [rotated] = run(cpu(net, supported()[0]), SEQUENCES[:1], None, kv_type)
+    assert np.std(rotated - exact) < 0.8 * np.std(plain - exact)
+
+
+@pytest.mark.parametrize("kv_type", ["f16", "q8_0"])
+@pytest.mark.parametrize("kind", ["hybrid", "windowed"])
+def test_sequences_that_share_a_prefix_have_the_bits_that_they_have_alone(kind, kv_type):
+    """They branch off one another before, at and after the ends of spans."""
+    model, text = load("cpu", kind=kind), random_tokens(800)
+    lengths = [255, 256, 257, 512, 544, *range(770, 800)]
+    context = new_context(model, 16000, 800, len(lengths), kv_type=kv_type)
+    expected, done = [], 0
+    for seq_id, length in enumerate(lengths):
+        feed(context, text[done : (done := length)], len(lengths) - 1)
+        context.fork(len(lengths) - 1, seq_id)
+    chunks = [Chunk(seq_id, length, [seq_id], [0]) for seq_id, length in enumerate(lengths)]
+    for chunk in chunks:
+        expected.append(context.sequences.forward([chunk])[0].values.copy())
+        context.truncate(chunk.seq_id, chunk.start)
+    order = np.random.default_rng(0).permutation(len(chunks))
+    for index, rows in zip(
+        order, context.sequences.forward([chunks[i] for i in order]), strict=True
+    ):
+        np.testing.assert_array_equal(rows.values, expected[index])
+
+
+def test_a_span_that_sequences_share_is_one_task():
+    table = np.int32([*range(17), *range(16), 17, *range(8), *range(20, 29), *range(30, 47)])
+    work = AttentionTasks(4, table)
+    work.fill([Run(row, 1, 520, 521, 17 * row) for row in range(4)])
+    tasks = work.tasks.values.reshape(-1, len(AttentionTask._fields))[: work.tasks.count[0]]
+    readers = sorted((task.first_span, task.tokens) for task in map(AttentionTask._make, tasks))
+    assert readers == [(0, 1), (0, 3), (1, 1), (1, 1), (1, 2), *[(2, 1)] * 4]
 
 
 @pytest.mark.parametrize("window", [None, 50])

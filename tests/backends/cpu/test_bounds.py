@@ -20,9 +20,9 @@ import pytest
 
 from dunnock import ModelConfig, machine
 from dunnock.backends.cpu import executor, kernels, shortlist
-from dunnock.backends.cpu.inputs import SPARE_PARTIALS
+from dunnock.backends.cpu.attention_tasks import SPARE_PARTIALS
 from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
-from dunnock.backends.cpu.kernels.attention import SPAN
+from dunnock.backends.cpu.kernels.cache import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, WorkerLoop
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
@@ -218,10 +218,14 @@ def attention(layer, isa, kv_type="f16"):
 
 
 def split_spans(isa):
-    """Decode the last position of sequences whose spans take every spare partial result."""
+    """Decode the last position of sequences whose spans take every spare partial result.
+
+    They share their first spans.
+    """
     count, spans = 8, SPARE_PARTIALS // 8
     net = attention_network(np.random.default_rng(0), CAUSAL["smallest"])
     pages = np.arange(count * spans * SPAN // PAGE_TOKENS, dtype=np.int32).reshape(count, -1)
+    pages[:, : 2 * SPAN // PAGE_TOKENS] = pages[0, : 2 * SPAN // PAGE_TOKENS]
     program = cpu(replace(net, max_length=spans * SPAN), isa)
     each, offsets = np.arange(count, dtype=np.int32), np.arange(count + 1, dtype=np.int32)
     positions = np.full_like(each, spans * SPAN - 1)
@@ -286,9 +290,9 @@ def cases(isa, folder):
     found |= {
         f"encoder {name}": partial(attention, x, isa, "f32") for name, x in BIDIRECTIONAL.items()
     }
-    for window in (None, 50):
+    for kv_type, window in (("q8_0", None), ("q8_0", 50), ("q4_0", None)):
         layer = heads(4, 2, 96, pairs=0, window=window)
-        found[f"q8_0 cache, window {window}"] = partial(attention, layer, isa, "q8_0")
+        found[f"{kv_type} cache, window {window}"] = partial(attention, layer, isa, kv_type)
     found |= {name: partial(recurrence, net, isa) for name, net in RECURRENT.items()}
     found |= {name: partial(experts, net, isa) for name, net in MIXTURES.items()}
     found["rotations"] = lambda: fed(cpu(rotated(64, 192), isa), ([1], None), ([9], None))

@@ -14,13 +14,14 @@ from dunnock.backends.cpu.jit import code_cache, compiler
 from dunnock.backends.cpu.jit.isa import ISAS, choose
 from dunnock.backends.cpu.jit.trace import I32, Address, Out, Value, constant
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
-from dunnock.backends.cpu.kernels.cache import HeadCache, StoreHeads
 from dunnock.backends.cpu.kernels.dispatch import Replay, WorkerLoop
 from dunnock.backends.cpu.kernels.experts import ChooseExperts, SortChoices
+from dunnock.backends.cpu.kernels.heads import StoreHeads
 from dunnock.backends.cpu.kernels.layouts import Int16
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.backends.cpu.kernels.recurrent import CausalConv, LinearAttention
 from dunnock.backends.cpu.kernels.rows import Embed, MapRows
+from dunnock.backends.cpu.memory import head_cache
 from dunnock.backends.cpu.plan import Launch, Plan
 from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.errors import UnsupportedModel
@@ -70,9 +71,9 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
     for layout in [Int16, *(LAYOUTS[kind] for kind in ("BF16", "Q8_0", "Q5_1", "IQ4_NL", "Q1_0"))]:
         micro = microkernel_for(isa, layout, exact=False)
         kernels += [Matmul(micro, layout), MapRows(micro, "layer_norm")]
-    for cache in (HeadCache(isa, 40, "f16"), HeadCache(isa, 64, "q8_0")):
-        kernels += [StoreHeads(cache, 20, (False, False, None)), Attend(cache, 2, True, 50.0)]
-    kernels += [MergeSpans(Partials(isa, 64)), MapRows(micro, "gelu")]
+    for cache in (head_cache(isa, *x) for x in ((40, "f16"), (64, "q8_0"), (32, "q4_0"))):
+        kernels += [StoreHeads(cache, 16, (False, False, None)), Attend(cache, 2, True, 50.0)]
+    kernels += [MergeSpans(Partials(cache)), MapRows(micro, "gelu")]
 
     machine = compiler.target_machine(isa, triple)
     code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)

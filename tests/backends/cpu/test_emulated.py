@@ -42,6 +42,7 @@ KERNEL_TESTS = [
     "test_matmul.py::test_the_largest_codes_and_inputs_do_not_overflow[Q8_0-neon]",
     "test_matmul.py::test_the_largest_codes_and_inputs_do_not_overflow[Q4_K-neon]",
     "test_attention.py::test_causal_attention_matches_the_reference_however_it_is_fed[smallest-neon]",
+    "test_attention.py::test_a_quantized_cache_matches_the_reference_however_it_is_fed[96-32-50-q4_0-neon]",
     "test_rows.py::test_activations[gelu-neon]",
     "test_rows.py::test_norms[100-True-neon]",
     "test_rows.py::test_float16_is_read_and_rounded_as_numpy_does[neon]",

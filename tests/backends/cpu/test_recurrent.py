@@ -3,6 +3,8 @@ import pytest
 
 from dunnock.backends.cpu.jit.isa import supported
 from dunnock.backends.reference.executor import ReferenceProgram
+from dunnock.core.kv_blocks import hadamard_matrix
+from dunnock.formats import quants
 from dunnock.models.ops import Convolution, DeltaRule, Heads, Norm, StateSpace
 from tests.backends.cpu.harness import attention_network, cpu, isas, network, normal, run, spoiled
 
@@ -68,7 +70,7 @@ KEEPERS = NETWORKS | {
 }
 
 
-@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0"])
+@pytest.mark.parametrize("kv_type", ["f32", "f16", "q8_0", "q4_0"])
 @pytest.mark.parametrize("name", KEEPERS)
 def test_what_is_kept_reads_as_in_the_reference_and_can_be_written_back(name, kv_type):
     program, seen = cpu(KEEPERS[name], supported()[0]), []
@@ -92,4 +94,9 @@ def test_what_is_kept_reads_as_in_the_reference_and_can_be_written_back(name, kv
     run(ReferenceProgram(KEEPERS[name]), SEQUENCES[:1], 16, kv_type, read)
     for [ours], [expected] in zip(seen[:6], seen[6:], strict=True):
         assert (ours.shape, ours.dtype) == (expected.shape, expected.dtype)
-        np.testing.assert_allclose(ours, expected, atol=1e-5)
+        if ours.dtype != np.uint8:
+            np.testing.assert_allclose(ours, expected, atol=1e-5)
+        elif ours.size:  # each side has its own rounding, of about 0.005 or 0.09
+            got, wanted = (quants.decode(x, kv_type.upper()) for x in (ours, expected))
+            error = got @ hadamard_matrix(64) - wanted
+            assert np.std(error) < {"q8_0": 0.01, "q4_0": 0.15}[kv_type]

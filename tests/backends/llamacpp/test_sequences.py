@@ -81,7 +81,8 @@ def test_the_default_cache_is_small_since_all_of_it_is_resident():
 def test_a_q8_0_cache_and_the_sizes_that_are_declared():
     model, tokens = load("llamacpp", kind="wide"), random_tokens(70)
     exact = load("reference", kind="wide").kv_bytes_per_token
-    for kv_type in ("f16", "f32", "q8_0"):
+    for kv_type in ("f16", "f32", "q8_0", "q4_0"):
         assert exact(kv_type) <= model.kv_bytes_per_token(kv_type) <= 1.1 * exact(kv_type)
     rounded, plain = (feed(new_context(model, kv_type=kv), tokens) for kv in ("q8_0", "f16"))
     np.testing.assert_allclose(rounded, plain, atol=0.25)
+    assert np.corrcoef(feed(new_context(model, kv_type="q4_0"), tokens), plain)[0, 1] > 0.9

@@ -1,10 +1,15 @@
 """The default backend: kernels written in Python and compiled for this CPU."""
 
+from dataclasses import replace
+from typing import get_args
+
 from dunnock.backends.cpu.executor import CpuProgram
 from dunnock.backends.cpu.jit.isa import choose
 from dunnock.backends.cpu.weights import PackedWeights, packed_size
+from dunnock.core.loaded import Capabilities
 from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged import load_paged, require_memory
+from dunnock.core.sequences import KvType
 from dunnock.errors import UnsupportedModel
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads, Recurrence
@@ -25,4 +30,5 @@ def load(source: Source, config: ModelConfig) -> Model:
     def compile(network: Network) -> CpuProgram:
         return CpuProgram(network, PackedWeights(network, isa, exact), config.threads)
 
-    return load_paged(source, config, compile, check)
+    capabilities = Capabilities(kv_types=get_args(KvType), rotates_kv=True)
+    return replace(load_paged(source, config, compile, check), capabilities=capabilities)

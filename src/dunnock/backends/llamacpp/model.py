@@ -4,6 +4,7 @@ import hashlib
 import math
 import os
 from dataclasses import dataclass
+from typing import get_args
 
 import llama_cpp as lib
 
@@ -15,7 +16,7 @@ from dunnock.backends.llamacpp.sequences import MOST_SEQUENCES, DecoderSequences
 from dunnock.backends.llamacpp.tokenizer import read_any_tokenizer
 from dunnock.core.loaded import Capabilities
 from dunnock.core.model import Model, ModelConfig, Source
-from dunnock.core.sequences import Limits, Sequences
+from dunnock.core.sequences import KvType, Limits, Sequences
 from dunnock.core.steps import Bounds
 from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
 from dunnock.formats import gguf_file, quants
@@ -87,6 +88,7 @@ def load_model(source: Source, config: ModelConfig) -> LlamaModel:
         is_causal=facts.is_causal,
         has_states=is_recurrent,
         capabilities=Capabilities(
+            kv_types=get_args(KvType),
             max_sequences=MOST_SEQUENCES,
             default_kv_tokens=default_tokens,
             dumps_state=False,

@@ -14,6 +14,7 @@ from typing import Any
 import llama_cpp as lib
 import numpy as np
 
+from dunnock.core.kv_blocks import BLOCK_TYPES
 from dunnock.core.sequences import Chunk
 from dunnock.errors import BadModel, ContextBuilderError, DecodeError, FfiError, UnsupportedModel
 from dunnock.formats import quants
@@ -100,7 +101,8 @@ class NativeContext:
             lib.LLAMA_POOLING_TYPE_RANK if settings.ranks else lib.LLAMA_POOLING_TYPE_NONE
         )
         if not (
-            settings.kv_type == "q8_0" or (weights.offloads and lib.llama_supports_gpu_offload())
+            settings.kv_type in BLOCK_TYPES
+            or (weights.offloads and lib.llama_supports_gpu_offload())
         ):
             # On a CPU, flash attention sums in 16 bits, by a route that depends on the batch.
             params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_DISABLED

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from dunnock.core import kv_blocks
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Ints, ring_pages
+from dunnock.core.kv_blocks import BLOCK_TYPES
 from dunnock.formats import quants
 from dunnock.formats.tensor import Floats
 from dunnock.machine import allocate
@@ -20,8 +20,8 @@ class ReferenceMemory:
 
     def __init__(self, network: Network, capacity: Capacity) -> None:
         self.network = network
-        self._kv_type, self._blocks = capacity.kv_type, kv_blocks.BLOCK_TYPES.get(capacity.kv_type)
-        self._dtype = np.dtype(_DTYPES.get(capacity.kv_type, np.uint8))
+        self._blocks = BLOCK_TYPES.get(capacity.kv_type)
+        self._dtype: np.dtype = np.dtype(_DTYPES.get(capacity.kv_type, np.uint8))
         self.caches = {h: self._allocate(h, capacity.pages, PAGE_TOKENS) for h in network.caches}
         self.rings = {
             heads: self._allocate(heads, capacity.sequences, PAGE_TOKENS * pages)
@@ -55,12 +55,9 @@ class ReferenceMemory:
         return allocate(math.prod(shape) * self._dtype.itemsize).view(self._dtype).reshape(shape)
 
     def _encode(self, values: Floats) -> np.ndarray:
-        if self._blocks:
-            return kv_blocks.encode(values, self._kv_type)
-        largest = np.float32(np.finfo(self._dtype).max)
-        return np.clip(values, -largest, largest).astype(self._dtype)
+        largest = np.finfo(np.float32).max if self._dtype == np.float32 else np.float32(65504)
+        values = np.clip(values, -largest, largest)
+        return quants.encode(values, self._blocks) if self._blocks else values.astype(self._dtype)
 
     def _decode(self, stored: np.ndarray) -> Floats:
-        if self._blocks:
-            return kv_blocks.decode(stored, self._kv_type)
-        return stored.astype(np.float32)
+        return quants.decode(stored, self._blocks) if self._blocks else stored.astype(np.float32)

@@ -9,6 +9,7 @@ import numpy as np
 
 from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.core.executor import Ints, Step
+from dunnock.core.kv_blocks import hadamard_matrix
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.ops import (
     Activation,
@@ -96,9 +97,7 @@ class NumpyOps:
         return y if residual is None else y + residual
 
     def hadamard(self, x: Floats, hadamard: Hadamard) -> Floats:
-        indexes = np.arange(hadamard.block)
-        matrix = np.where(np.bitwise_count(indexes & indexes[:, None]) % 2, -1, 1)
-        matrix = (matrix / math.sqrt(hadamard.block)).astype(np.float32)
+        matrix = hadamard_matrix(hadamard.block)
         x = x if hadamard.inverse else x * hadamard.signs
         y: Floats = (x.reshape(-1, hadamard.block) @ matrix).reshape(x.shape)
         return y * hadamard.signs if hadamard.inverse else y

@@ -3,8 +3,8 @@
 Queries, keys and values are rotated by a Hadamard matrix before they are rounded. That leaves dot
 products as they are, and spreads an outlier over all of a head's dimensions.
 
-A page's keys are one panel of a packed matrix, as `layouts` describes it, so a matmul's micro-kernel
-scores them. Its values are their float16 scales, [blocks][PAGE_TOKENS], then their codes,
+A page's keys are one panel of a packed matrix, as `layouts` describes it, so a matmul's
+micro-kernel scores them. Its values are their float16 scales, [blocks][PAGE_TOKENS], then codes,
 [blocks][16][a block's bytes][2]: positions `i` and `i + 16` lie side by side, as one pair of a
 16-bit dot product. The other side of that product is the softmax weights times the values' scales.
 """
@@ -84,7 +84,9 @@ class QuantizedCache(HeadCache):
         return x
 
     def store_query(self, to: Address, x: Value) -> None:
-        for block, part in enumerate(self._rotated_blocks(x)):
+        x = self.rotate(x)
+        for block in range(self.blocks):
+            part = x.shuffle(range(block * SLICE, (block + 1) * SLICE))
             self._micro.store_input(to + block * self._micro.inputs.size, [part])
 
     def store_key(self, page: Address, slot: Value, x: Value, scratch: Address) -> None:
@@ -145,17 +147,17 @@ class QuantizedCache(HeadCache):
         for block in loop(0, self.blocks):
             for part in range(passes):
                 # A byte of Q4_0 holds dimensions `i` and `i + 16`, so a tile takes both.
-                firsts = range(part * across // 2 * lanes, (part + 1) * across // 2 * lanes, lanes)
-                columns = [first + half for first in firsts for half in (0, SLICE // 2)]
+                lows = range(part * across // 2 * lanes, (part + 1) * across // 2 * lanes, lanes)
+                columns = [low + half for low in lows for half in (0, SLICE // 2)]
                 tile = [[Variable(zero) for _ in columns] for _ in range(height)]
                 for start in span.starts():
                     page = span.at(start)
                     later = span.ahead(start) + (block * share + part * share // passes)
                     keys = _Prefetcher(later, share // passes // 4)
                     rows = scaled.row(block * self.tile_rows) + 4 * (start % SPAN)
-                    for first in loop(0, _PAIRS, _PAIRS // 4):
+                    for group in loop(0, _PAIRS, _PAIRS // 4):
                         keys.advance()
-                        for pair in (first + i for i in range(_PAIRS // 4)):
+                        for pair in (group + i for i in range(_PAIRS // 4)):
                             codes = self._decode(self._value_codes(page, block, pair), columns)
                             self._add_pair(tile, Strided(rows + 4 * pair, scaled.stride), codes)
                 for r, totals in enumerate(tile):
@@ -191,10 +193,6 @@ class QuantizedCache(HeadCache):
     @cached_property
     def _planes(self) -> PanelPlanes:
         return PanelPlanes(self._layout.fields, PAGE_TOKENS, 1)
-
-    def _rotated_blocks(self, x: Value) -> list[Value]:
-        x = self.rotate(x)
-        return [x.shuffle(range(i, i + SLICE)) for i in range(0, self.size, SLICE)]
 
     def _encode(self, scratch: Address, block: Value) -> Value:
         """Round one block of the floats at `scratch`. Its codes replace the first of them."""
@@ -262,18 +260,20 @@ class QuantizedCache(HeadCache):
     def _add_pair(
         self, tile: Sequence[Sequence[Variable]], weights: Strided, codes: list[Value]
     ) -> None:
+        """Add two positions' values: as int16 where that is faster, and otherwise as floats."""
         isa = self.isa
-        if isa.fast_words:
-            halves, multiply_add = [codes], isa.dot_words
-        else:
+        halves = [codes]
+        if not isa.fast_words:
             words = [x.view(I32) for x in codes]
             halves = [[(x << by).shift_signed(16).to(F32) for x in words] for by in (16, 0)]
-            multiply_add = lambda sum, x, y: isa.fma(x, y, sum)  # noqa: E731
         for half, vectors in enumerate(halves):
             for r, totals in enumerate(tile):
                 weight = weights.row(r).load(totals[0].type * 1, half * _PAIRS, pinned=True)
                 for total, x in zip(totals, vectors, strict=True):
-                    total.value = isa.pin(multiply_add(total.value, x, weight.broadcast(isa.lanes)))
+                    sum, y = total.value, weight.broadcast(isa.lanes)
+                    total.value = isa.pin(
+                        isa.dot_words(sum, x, y) if isa.fast_words else isa.fma(x, y, sum)
+                    )
 
 
 class _Prefetcher:
