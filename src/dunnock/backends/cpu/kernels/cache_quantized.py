@@ -160,10 +160,10 @@ class QuantizedCache(HeadCache):
                         for pair in (group + i for i in range(_PAIRS // 4)):
                             codes = self._decode(self._value_codes(page, block, pair), columns)
                             self._add_pair(tile, Strided(rows + 4 * pair, scaled.stride), codes)
-                for r, totals in enumerate(tile):
+                for row, totals in enumerate(tile):
                     for column, total in zip(columns, totals, strict=True):
-                        to = out.row(r) + 4 * (block * SLICE + column)
-                        to.store(total.value.to(F32) * units.load(F32, r))
+                        to = out.row(row) + 4 * (block * SLICE + column)
+                        to.store(total.value.to(F32) * units.load(F32, row))
 
     def views(self, shares: np.ndarray) -> list[list[np.ndarray]]:
         blocks = len(shares), self.blocks
