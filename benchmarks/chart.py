@@ -3,7 +3,7 @@
 from html import escape
 from pathlib import Path
 
-_ROW, _LABELS, _BARS = 22, 330, 400
+_ROW, _LABELS, _BARS = 22, 380, 400
 
 
 def draw(ratios: dict[str, float], path: Path) -> None:

@@ -31,13 +31,15 @@ class Peer:
     name: str
     tools: Path
     repack: bool
+    kv_type: str = "f16"
 
     @property
     def is_ik(self) -> bool:
         return self.name == "ik_llama.cpp"
 
     def __str__(self) -> str:
-        return f"{self.name}, {'' if self.repack else 'not '}repacked"
+        cache = f", {self.kv_type} cache" * (self.kv_type != "f16")
+        return f"{self.name}, {'' if self.repack else 'not '}repacked{cache}"
 
     def bench(self, model: Path, work: Work) -> Figures:
         common = ["-m", model, "-t", usable_cores()]
@@ -49,6 +51,9 @@ class Peer:
             last_row = [line for line in table.splitlines() if line.startswith("|")][-1]
             return {"decode": float(last_row.split("|")[8])}
         flags = ["-rtr" if self.is_ik else "--repack", int(self.repack), "-r", 1, "-o", "json"]
+        flags += ["-ctk", self.kv_type, "-ctv", self.kv_type]
+        if work.prompt > 1024:  # a warm-up would be the whole prompt again
+            flags += ["-w", 0] if self.is_ik else ["--no-warmup"]
         shape = ["-p", work.prompt, "-n", work.generate]
         if work.depth and self.is_ik:
             shape = ["-p", 0, "-n", 0, "-gp", f"{work.depth},{work.generate}"]
