@@ -20,7 +20,6 @@ from tests.backends.cpu.harness import (
     network,
     normal,
     run,
-    whole_numbers,
 )
 from tests.contexts import feed, load, new_context, random_tokens
 
@@ -105,8 +104,11 @@ def test_a_quantized_cache_matches_the_reference_however_it_is_fed(
     size, block, window, kv_type, isa
 ):
     random, layer = np.random.default_rng(3), heads(2, 2, size, pairs=0, window=window)
-    # Once they are rotated, these queries are whole bytes, which rounding leaves as they are.
-    queries = whole_numbers(random, 700, 2 * size).reshape(-1, block) @ hadamard_matrix(block) / 128
+    # Once it is rotated, each block of a query has one value, which rounding leaves as it is.
+    blocks = np.eye(32, dtype=np.float32)[random.integers(32, size=700 * 2 * size // 32)]
+    queries = (blocks * 6 * normal(random, len(blocks), 1)).reshape(-1, block) @ hadamard_matrix(
+        block
+    )
     tables = queries.reshape(700, -1), *normal(random, 2, 700, 2 * size)
     program = cpu(with_tables(layer, tables), isa)
     whole = np.concatenate(run(program, SEQUENCES, kv_type=kv_type))
