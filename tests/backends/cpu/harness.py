@@ -91,6 +91,15 @@ def whole_numbers(random, rows, columns, block=32, first=127, others=127):
 whole_words = partial(whole_numbers, block=128, first=32767, others=2900)
 
 
+def whole_fours(random, rows, columns):
+    """For `DotWholeBytes`. In each group, one sign's codes add up to 126, and the step differs."""
+    groups = random.integers(-42, 43, (rows, columns // 32, 8, 4))
+    groups[..., 0] = 126 - groups[..., 1:].clip(0).sum(axis=-1)
+    steps = random.choice([-4, -1, -0.25, 0.125, 0.5, 2], (*groups.shape[:-1], 1))
+    groups = np.float32(random.permuted(groups, axis=-1) * steps)
+    return groups.reshape(rows, -1, 8, 2, 2).swapaxes(2, 3).reshape(rows, columns)
+
+
 def random_tensor(random, kind, rows, columns):
     """Random bits, so that every code and every bit of each scale is used."""
     if kind in ("F32", "F16", "BF16"):

@@ -3,6 +3,8 @@ import pytest
 
 from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.layouts import Quantized
+from dunnock.backends.cpu.kernels.matmul import microkernel_for
+from dunnock.backends.cpu.kernels.microkernels_int8 import DotWholeBytes
 from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
@@ -18,6 +20,7 @@ from tests.backends.cpu.harness import (
     run,
     runnable,
     set_scales,
+    whole_fours,
     whole_numbers,
     whole_words,
 )
@@ -47,6 +50,8 @@ def test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)
     if kind == "Q1_0":  # whose inputs are rounded as sums of four, with a scale for each 128
         x = random.integers(-31, 32, x.shape).astype(np.float32)
         x.reshape(len(x), -1, 32)[..., :4] = 127, 0, 0, 0
+    if isinstance(microkernel_for(isa, LAYOUTS[kind], exact=False), DotWholeBytes):
+        x = whole_fours(random, 150, columns)
     bias = normal(random, rows)
     program = cpu(matmul_network(x, weight, bias), isa)
 
@@ -89,6 +94,23 @@ def test_the_largest_codes_and_inputs_do_not_overflow(kind, isa):
     np.testing.assert_allclose(result, x @ weight.floats().T, rtol=1e-5, atol=1e-3)
 
 
+def test_q8_0_on_narrow_sums_is_as_accurate_as_one_step_for_32_inputs_and_never_overflows():
+    """Weights are the extreme codes, in every pattern of signs that a group of four can meet."""
+    random, columns = np.random.default_rng(6), 256
+    codes = random.choice(np.int8([-128, 127]), (128, columns // 32, 32)).view(np.uint8)
+    stored = np.pad(codes, ((0, 0), (0, 0), (2, 0)))
+    set_scales(stored, "Q8_0", lambda: [1])
+    weight = Tensor("w", "Q8_0", (128, columns), lambda i, j: stored[i:j].reshape(j - i, -1))
+    bell = normal(random, 60, columns)
+    x = np.concatenate([bell, bell**3])
+
+    [result] = run(cpu(matmul_network(x, weight), runnable(ISAS["avx2"])), [np.arange(120)])
+    by_32 = quants.decode(quants.encode(x, "Q8_0"), "Q8_0")
+    ours, theirs = (y - x @ weight.floats().T for y in (result, by_32 @ weight.floats().T))
+    assert ours[:60].std() < theirs[:60].std()
+    assert ours[60:].std() < 0.6 * theirs[60:].std()
+
+
 @pytest.mark.parametrize("isa", isas(quick=()))
 def test_f32_rows_times_themselves_do_not_overflow(isa):
     """No dot product is larger for its lengths. The rows run from one spike to all alike."""
@@ -119,11 +141,12 @@ def test_f32_precision_rounds_no_input_and_tied_rows_are_looked_up_exactly(kind)
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q1_0", "BF16", "F32"])
-def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind):
+@pytest.mark.parametrize("isa", isas(quick=()))
+def test_an_input_that_is_not_finite_spoils_its_own_row_alone(kind, isa):
     random = np.random.default_rng(2)
     x = normal(random, 9, 256)
     x[2, 5], x[4, 200], x[6], x[7] = np.nan, np.inf, 0, 1e30
-    program = cpu(matmul_network(x, random_tensor(random, kind, 40, 256)), supported()[0])
+    program = cpu(matmul_network(x, random_tensor(random, kind, 40, 256)), isa)
     [result] = run(program, [np.arange(9)])
     assert np.flatnonzero(~np.isfinite(result).all(axis=1)).tolist() == [2, 4]
     assert not result[6].any()

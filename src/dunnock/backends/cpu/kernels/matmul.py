@@ -28,7 +28,7 @@ from dunnock.backends.cpu.kernels.layouts import (
 )
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.matmul_driver import MatmulDriver
-from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors
+from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors, DotWholeBytes
 from dunnock.backends.cpu.kernels.microkernels_lut import DotLookupTable
 
 
@@ -43,7 +43,7 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
     if layout is Q1_0 and isa.fast_look_up:
         return DotLookupTable(isa)
     if layout.signed and isa.narrow_sums:
-        return microkernels.DotWidenedInt8(isa)
+        return DotWholeBytes(isa) if isa.fast_words else microkernels.DotWidenedInt8(isa)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = DotInt8Factors if isa.narrow_sums and layout.columns >= 8 * SLICE else DotInt8
     group = layout.group

@@ -221,7 +221,7 @@ class DotInt16(_DotPairs):
 
 @dataclass(frozen=True)
 class DotWidenedInt8(MicroKernel):
-    """Widens codes that are whole signed bytes to int16, for CPUs whose byte products saturate.
+    """Widens codes that are whole signed bytes to int16, for CPUs that cannot multiply bytes.
 
     Each value is a pair of columns. Four adjacent columns come in the order 0, 2, 1, 3.
     """
