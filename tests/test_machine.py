@@ -59,21 +59,40 @@ def test_memory_is_the_limit_less_what_cannot_give_way(host, monkeypatch):
     assert machine.memory_with_swap() == 3800
 
 
-@pytest.mark.parametrize(("reported", "threads"), [(3, 3), (6, 4), (None, 4)])
-def test_a_mac_leaves_out_its_efficiency_cores(host, monkeypatch, reported, threads):
-    """Against a stand-in for macOS's C library, which follows sysctlbyname's manual page."""
+def pretend_macos(monkeypatch, known, reported):
+    """A stand-in for macOS's C library, which follows sysctlbyname's manual page."""
     pointers = (ctypes.POINTER(kind) for kind in (ctypes.c_int32, ctypes.c_size_t))
 
     @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, *pointers, ctypes.c_void_p, ctypes.c_size_t)
     def sysctlbyname(name, value, size, *new):
-        if reported is None or (name, size[0]) != (b"hw.perflevel0.physicalcpu", 4):
+        if reported is None or (name, size[0]) != (known, 4):
             return -1
         value[0] = reported
         return 0
 
     monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="darwin"))
     monkeypatch.setattr(ctypes, "CDLL", lambda _: SimpleNamespace(sysctlbyname=sysctlbyname))
+
+
+@pytest.mark.parametrize(("reported", "threads"), [(3, 3), (6, 4), (None, 4)])
+def test_a_mac_leaves_out_its_efficiency_cores(host, monkeypatch, reported, threads):
+    pretend_macos(monkeypatch, b"hw.perflevel0.physicalcpu", reported)
     assert (machine.usable_cores(), machine.default_threads()) == (4, threads)
+
+
+@pytest.mark.parametrize("reported", [1, 0, None])
+def test_a_mac_is_asked_whether_it_has_i8mm(monkeypatch, reported):
+    pretend_macos(monkeypatch, b"hw.optional.arm.FEAT_I8MM", reported)
+    assert machine.has_arm_matrix_multiply() == (reported == 1)
+
+
+@pytest.mark.parametrize(("present", "has"), [({43}, False), ({43, 66}, True), ({43, 57}, True)])
+def test_windows_is_asked_whether_it_has_i8mm(monkeypatch, present, has):
+    """The numbers are those of winnt.h: the dot product, i8mm, and i8mm as a part of SVE."""
+    kernel32 = SimpleNamespace(IsProcessorFeaturePresent=lambda feature: int(feature in present))
+    monkeypatch.setattr(machine, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(ctypes, "windll", SimpleNamespace(kernel32=kernel32), raising=False)
+    assert machine.has_arm_matrix_multiply() == has
 
 
 @pytest.mark.parametrize("size", [0, 100, 5 << 20])

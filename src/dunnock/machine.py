@@ -19,8 +19,9 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 _CPUS = Path("/sys/devices/system/cpu")
 _HUGE_PAGE = 2 << 20
-_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20  # Linux's names
+_AT_HWCAP, _HWCAP_ASIMDDP, _AT_HWCAP2, _HWCAP2_I8MM = 16, 1 << 20, 26, 1 << 13  # Linux's names
 _PF_ARM_V82_DP_INSTRUCTIONS_AVAILABLE = 43  # Windows' names, as are the next
+_PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE, _PF_ARM_SVE_I8MM_INSTRUCTIONS_AVAILABLE = 66, 57
 _MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE, _PAGE_READWRITE = 0x1000, 0x2000, 0x8000, 4
 
 # How long a thread sleeps while it waits for a slower one. Windows would round any sleep up to a
@@ -50,11 +51,16 @@ def default_threads() -> int:
     """One for each usable core, less a Mac's efficiency cores, which every step would wait for."""
     cores = usable_cores()
     if sys.platform == "darwin":
-        count, size = ctypes.c_int32(), ctypes.c_size_t(4)
-        places = ctypes.byref(count), ctypes.byref(size), None, ctypes.c_size_t(0)
-        ctypes.CDLL(None).sysctlbyname(b"hw.perflevel0.physicalcpu", *places)
-        cores = min(cores, count.value or cores)  # before macOS 12 there is no such value
+        cores = min(cores, _sysctl(b"hw.perflevel0.physicalcpu") or cores)  # since macOS 12
     return cores
+
+
+def _sysctl(name: bytes) -> int:
+    """One of macOS's 32-bit values, or 0 if it has none of that name."""
+    value, size = ctypes.c_int32(), ctypes.c_size_t(4)
+    places = ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0)
+    ctypes.CDLL(None).sysctlbyname(name, *places)
+    return value.value
 
 
 def has_arm_dot_product() -> bool:
@@ -65,6 +71,16 @@ def has_arm_dot_product() -> bool:
     if sys.platform == "linux":
         return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP)) & _HWCAP_ASIMDDP)
     return sys.platform == "darwin"  # every Apple chip has it
+
+
+def has_arm_matrix_multiply() -> bool:
+    """Whether this 64-bit Arm CPU has `smmla`, of the i8mm extension, as its system reports it."""
+    if sys.platform == "win32":  # which has a name for it alone, and an older one within SVE
+        features = _PF_ARM_V82_I8MM_INSTRUCTIONS_AVAILABLE, _PF_ARM_SVE_I8MM_INSTRUCTIONS_AVAILABLE
+        return any(map(ctypes.windll.kernel32.IsProcessorFeaturePresent, features))
+    if sys.platform == "linux":
+        return bool(ctypes.CDLL(None).getauxval(ctypes.c_ulong(_AT_HWCAP2)) & _HWCAP2_I8MM)
+    return sys.platform == "darwin" and bool(_sysctl(b"hw.optional.arm.FEAT_I8MM"))
 
 
 def yield_function() -> int:
