@@ -33,6 +33,7 @@ class StandIn(Isa):
     fast_look_up = property(lambda self: self.real.fast_look_up)
     fast_bfloat = property(lambda self: self.real.fast_bfloat)
     permutes_bytes = property(lambda self: self.real.permutes_bytes and self.lanes == 16)
+    multiplies_matrices = property(lambda self: self.real.multiplies_matrices)
 
     def permute(self, table, indexes):
         place, start = Address.of(on_stack(indexes)), embedded(bytes(table))
@@ -50,6 +51,12 @@ class StandIn(Isa):
             code = codes.view(I32) << shift
             code = code.shift_signed(24) if self.signed_codes else code >> 24
             sums += code * (inputs << shift).shift_signed(24)
+        return sums
+
+    def dot_matrices(self, sums, codes, inputs):
+        for quad in (0, 1):
+            rows, tokens = [quad, quad + 2] * 2, [quad] * 2 + [quad + 2] * 2
+            sums = self.dot(sums, codes.shuffle(rows), inputs.shuffle(tokens))
         return sums
 
 
@@ -71,7 +78,8 @@ def isas(quick=("avx2", "generic")):
         for isa in ISAS.values()
         # NEON runs under emulation. avx512 is avx512-bf16 with one micro-kernel fewer. The other
         # two differ from a set of their width in matmuls alone, which have a test of their own.
-        if isa in supported() or isa.name not in ("neon", "avx512", "avx2-vnni", "avx512-bw")
+        if isa in supported()
+        or isa.name not in ("neon-i8mm", "neon", "avx512", "avx2-vnni", "avx512-bw")
     ]
 
 

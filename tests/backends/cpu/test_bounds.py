@@ -300,6 +300,7 @@ def cases(isa, folder):
     found |= {f"image rows {width}": partial(image_rows, width, isa) for width in (1, 33, 64)}
     found["shortlists"] = partial(shortlists, isa)
     if isa == supported()[0]:
+        found["pairs of tokens"] = partial(matmuls, "Q5_1", harness.runnable(ISAS["neon-i8mm"]))
         found |= {f"model {x}": partial(whole_model, folder, x) for x in ("auto", "q4_0")}
     return found
 

@@ -33,7 +33,7 @@ TARGETS = [
     (isa, triple)
     for isa in ISAS.values()
     for triple in {"x86_64": X86, "aarch64": ARM, "any": [X86[0], ARM[0]]}[isa.machine]
-    if "linux" in triple or isa.name in ("avx2", "neon")
+    if "linux" in triple or isa.name in ("avx2", "neon", "neon-i8mm")
 ]
 OWN_INSTRUCTIONS = {
     "avx512-bf16": [r"vpdpbusd.*zmm", r"vdpbf16ps.*zmm"],
@@ -41,6 +41,7 @@ OWN_INSTRUCTIONS = {
     "avx512-bw": [r"vpmaddubsw.*zmm", r"vpmaddwd.*zmm", r"vpshufb.*zmm"],
     "avx2-vnni": [r"\{vex\}\s+vpdpbusd.*ymm"],
     "avx2": [r"vpmaddubsw.*ymm", r"vpmaddwd.*ymm"],
+    "neon-i8mm": [r"smmla", r"sdot"],
     "neon": [r"sdot", r"tbl", r"fmla"],
     "generic": [],
 }

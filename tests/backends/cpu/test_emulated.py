@@ -11,6 +11,7 @@ from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.heavy
 
+I8MM_CPU = "max,sve=off,pauth=off"  # without two extensions that are slow to emulate
 PRELUDE = """
 import platform, sys
 from dunnock.backends.cpu.jit.isa import choose
@@ -76,6 +77,7 @@ def test_each_arm_cpu_gets_the_kernels_that_it_can_run():
     python, info = OtherPython("arm64-python"), ("-m", "dunnock", "info")
     assert "neon kernels" in python.output(*info)
     assert "neon kernels" in python.output(*info, DUNNOCK_ISA="neon")
+    assert "neon-i8mm kernels" in python.output(*info, QEMU_CPU=I8MM_CPU)
     assert "generic kernels" in python.output(*info, QEMU_CPU="cortex-a72")  # a Raspberry Pi 4
 
 
@@ -88,6 +90,14 @@ def test_the_kernels_own_tests_pass(emulate):
     options = ["-q", "--assert=plain", "-p", "no:cacheprovider"]
     output = emulate("import pytest; sys.exit(pytest.main(sys.argv[1:]))", *options, *tests)
     assert re.search(rf"^{len(tests)} passed", output, re.MULTILINE), output
+
+
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K", "Q6_K"])
+def test_i8mm_multiplies_rightly_and_with_the_bits_of_the_dot_product(kind):
+    """The test compares every batch size with single tokens, which `sdot` multiplies."""
+    test = f"tests/backends/cpu/{MATMULS}[{kind}-neon-i8mm]"
+    options = "-m", "pytest", "-q", "--assert=plain", "-p", "no:cacheprovider"
+    assert "1 passed" in OtherPython("arm64-python").output(*options, test, QEMU_CPU=I8MM_CPU)
 
 
 def test_a_model_gives_the_same_bits_on_any_threads_and_agrees_with_the_reference(

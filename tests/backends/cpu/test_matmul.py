@@ -188,7 +188,7 @@ def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("kind", ONE_OF_EACH)
-@pytest.mark.parametrize("name", ["avx2-vnni", "avx512-bw"])
+@pytest.mark.parametrize("name", ["avx2-vnni", "avx512-bw", "neon-i8mm"])
 def test_matmuls_on_sets_that_differ_in_matmuls_alone(name, kind):
     isa = runnable(ISAS[name])
     test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)

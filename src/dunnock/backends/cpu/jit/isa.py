@@ -71,11 +71,24 @@ class Isa:
         """Whether there is `permute`, and `pick_bits` is one instruction."""
         return "avx512vbmi" in self.features and self.machine == "x86_64"
 
+    @property
+    def multiplies_matrices(self) -> bool:
+        """Whether there is `dot_matrices`."""
+        return "i8mm" in self.features
+
     def dot(self, sums: Value, codes: Value, inputs: Value) -> Value:
         """Each lane of `sums` gains the dot product of its four codes and four signed inputs."""
         codes, inputs = codes.view(I16), inputs.view(I16)
         low = (codes & 0xFF) * (inputs << 8).shift_signed(8)
         return (sums.view(I16) + low + (codes >> 8) * inputs.shift_signed(8)).view(I32)
+
+    def dot_matrices(self, sums: Value, codes: Value, inputs: Value) -> Value:
+        """Lane `2 * i + j` gains the dot product of half `i` of `inputs` and half `j` of `codes`.
+
+        Each half is eight signed bytes.
+        """
+        name = "aarch64.neon.smmla.v4i32.v16i8"
+        return intrinsic(name, sums.type, sums, inputs.view(I8), codes.view(I8))
 
     def widen(self, sums: Value) -> Value:
         """What `dot` has summed, as one int32 a lane."""
@@ -242,6 +255,7 @@ ISAS = {  # the fastest first
         Avx("avx512-bw", "x86_64", _AVX512, lanes=16, registers=32),
         Vnni("avx2-vnni", "x86_64", (*_AVX2, "avxvnni"), lanes=8),
         Avx("avx2", "x86_64", _AVX2, lanes=8),
+        Neon("neon-i8mm", "aarch64", ("dotprod", "i8mm"), registers=32),
         Neon("neon", "aarch64", ("dotprod",), registers=32),
         Isa("generic"),
     )
@@ -252,9 +266,11 @@ ISAS = {  # the fastest first
 def supported() -> tuple[Isa, ...]:
     """The instruction sets that this CPU runs, the fastest first."""
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        present = {"dotprod"} if machine.has_arm_dot_product() else set()  # LLVM never lists it
+        # LLVM never lists these.
+        has = {"dotprod": machine.has_arm_dot_product(), "i8mm": machine.has_arm_matrix_multiply()}
     else:
-        present = {name for name, on in llvm.get_host_cpu_features().items() if on}
+        has = llvm.get_host_cpu_features()
+    present = {name for name, on in has.items() if on}
     return tuple(isa for isa in ISAS.values() if present.issuperset(isa.features))
 
 

@@ -23,8 +23,12 @@ class Struct:
         """The elements of an array of this struct."""
         return [Struct(index * self.size, **self.arrays) for index in range(count)]
 
-    def load(self, at: Address, name: str, index: Value | int = 0, pinned: bool = False) -> Value:
-        return (at + self._offset(name, index)).load(self.arrays[name][0], pinned=pinned)
+    def load(
+        self, at: Address, name: str, index: Value | int = 0, pinned: bool = False, count: int = 1
+    ) -> Value:
+        """One element, or `count` adjacent ones as one vector."""
+        type = self.arrays[name][0]
+        return (at + self._offset(name, index)).load(type * (type.lanes * count), pinned=pinned)
 
     def store(self, at: Address, name: str, value: Value, index: Value | int = 0) -> None:
         """A wide `value` fills as many elements as it covers."""

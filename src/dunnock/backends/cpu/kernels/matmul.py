@@ -30,6 +30,7 @@ from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.matmul_driver import MatmulDriver
 from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors, DotWholeBytes
 from dunnock.backends.cpu.kernels.microkernels_lut import DotLookupTable
+from dunnock.backends.cpu.kernels.microkernels_mmla import DotInt8Matrices
 
 
 def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microkernels.MicroKernel:
@@ -46,6 +47,7 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
         return DotWholeBytes(isa) if isa.fast_words else microkernels.DotWidenedInt8(isa)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero
     kind = DotInt8Factors if isa.narrow_sums and layout.columns >= 8 * SLICE else DotInt8
+    kind = DotInt8Matrices if isa.multiplies_matrices else kind
     group = layout.group
     while isa.narrow_sums and zero * group > 512:  # half a group's products must fit in 16 bits
         group //= 2

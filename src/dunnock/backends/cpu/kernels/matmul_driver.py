@@ -71,8 +71,8 @@ class MatmulDriver:
 
     @cached_property
     def scratch_size(self) -> int:
-        slices = 0 if self.micro.in_place else self._run_blocks * self._block_slices
-        return self._sums_size + CACHE_LINE + slices * self._slice_size
+        slices = 0 if self.micro.in_place else self._batched._run_blocks * self._block_slices
+        return self._sums_size + CACHE_LINE + slices * self._batched._slice_size
 
     def multiply(
         self,
@@ -83,13 +83,15 @@ class MatmulDriver:
         scratch: Address,
         epilogue: Epilogue,
     ) -> None:
-        with when(count <= self._most_streamed):
-            for token, size in tiles(count, range(self._streaming_tokens, 0, -1)):
-                rows = [inputs(token + t) for t in range(size)]
-                self._stream(panel, blocks, rows, scratch + token * (4 * self.panel_rows))
+        batched = self._batched
+        with when(count <= batched._most_streamed):
+            for token, size in tiles(count, range(batched._streaming_tokens, 0, -1)):
+                driver = batched if size > 1 else self
+                rows = driver._filled([inputs(token + t) for t in range(size)])
+                driver._stream(panel, blocks, rows, scratch + token * (4 * self.panel_rows))
             epilogue.store(0, count, scratch)
-        with when(count > self._most_streamed):
-            self._multiply_runs(panel, blocks, inputs, count, scratch, epilogue)
+        with when(count > batched._most_streamed):
+            batched._multiply_runs(panel, blocks, inputs, count, scratch, epilogue)
 
     def _stream(
         self, panel: list[Address], blocks: Value, rows: list[Address], sums: Address
@@ -124,7 +126,7 @@ class MatmulDriver:
         tile = micro.zeros(F32, len(rows))
         for index in loop(0, blocks):
             self._add_block(tile, slices, planes.step(panel, index), rows, index)
-        _save(tile, sums)
+        self._save(tile, sums)
 
     def _while_prefetching(
         self, lines: list[Address], values: Callable[[int], Value], index: int
@@ -180,16 +182,17 @@ class MatmulDriver:
                     for t in range(size):
                         epilogue.prefetch(token + t)
                 sums = scratch + token * (4 * self.panel_rows)
+                skipped = start * (self._block_slices * micro.inputs.size)
+                rows = self._filled([inputs(token + t) + skipped for t in range(size)])
                 tile = [
                     [Variable(sums.load(vector, t * len(vectors) + v)) for v in vectors]
-                    for t in range(size)
+                    for t in range(len(rows))
                 ]
-                skipped = start * (self._block_slices * micro.inputs.size)
-                rows = [inputs(token + t) + skipped for t in range(size)]
+                micro.swap_order(tile)
                 for index in loop(0, length):
                     block = planes.step(panel, start + index)
                     self._add_block(tile, partial(slices, run, rows), block, rows, index)
-                _save(tile, sums)
+                self._save(tile, sums)
                 with when(start + length == blocks):
                     epilogue.store(token, token + size, scratch)
 
@@ -227,6 +230,15 @@ class MatmulDriver:
         inputs = [struct.operands(x + index * (self._block_slices * struct.size)) for x in rows]
         self.micro.add_block(tile, BlockOperands(*passes, scale, inputs))
 
+    def _filled(self, rows: list[Address]) -> list[Address]:
+        """Only a group's last tile needs copies, so their sums are in places that no token has."""
+        return rows + rows[-1:] * (-len(rows) % self.micro.token_multiple)
+
+    def _save(self, tile: Tile, sums: Address) -> None:
+        self.micro.swap_order(tile)
+        for index, total in enumerate(total for row in tile for total in row):
+            sums.store(total.value, index)
+
     def _decode(self, block: list[Address], slice: Value | int) -> list[Operands]:
         return [self.micro.decode(self._stored(block, v, slice)) for v in range(self.micro.vectors)]
 
@@ -240,6 +252,10 @@ class MatmulDriver:
         return loop(0, self._block_slices) if self._is_slow else range(self._block_slices)
 
     @property
+    def _batched(self) -> "MatmulDriver":
+        return MatmulDriver(self.micro.for_batches, self.layout)
+
+    @property
     def _is_slow(self) -> bool:
         return self.layout.is_slow(self.isa)
 
@@ -251,7 +267,7 @@ class MatmulDriver:
     def _streaming_tokens(self) -> int:
         """The most tokens in a tile that decodes for itself, which takes registers."""
         is_short = self._block_slices == 1 or self.micro.in_place or self._is_slow
-        return min(self.micro.tokens, 4 if is_short else 3)
+        return min(self.micro.tokens, 4 if is_short or self.micro.token_multiple == 2 else 3)
 
     @property
     def _most_streamed(self) -> int:
@@ -271,8 +287,3 @@ class MatmulDriver:
     @property
     def _sums_size(self) -> int:
         return 4 * self.micro.token_group * self.panel_rows
-
-
-def _save(tile: Tile, sums: Address) -> None:
-    for index, total in enumerate(total for row in tile for total in row):
-        sums.store(total.value, index)

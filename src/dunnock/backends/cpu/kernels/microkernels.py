@@ -66,6 +66,7 @@ class MicroKernel(ABC):
     streamed_tiles: ClassVar[int] = 2  # with more tiles of tokens than this, staging pays
     vectors: ClassVar[int] = 2  # of rows, in a tile and so in a panel
     token_group: ClassVar[int] = 144  # whose inputs stay in the L2 cache while all panels pass
+    token_multiple: ClassVar[int] = 1  # a tile is filled up to this with copies of its last token
 
     @property
     def lanes(self) -> int:
@@ -76,6 +77,11 @@ class MicroKernel(ABC):
     def tokens(self) -> int:
         """The most tokens in a tile."""
         return 6
+
+    @property
+    def for_batches(self) -> "MicroKernel":
+        """The micro-kernel for tiles of several tokens. It has the same inputs and results."""
+        return self
 
     @property
     @abstractmethod
@@ -107,6 +113,10 @@ class MicroKernel(ABC):
     def add_block(self, tile: Tile, block: BlockOperands) -> None:
         for weights, inputs in block.slices:
             self.accumulate(tile, weights, inputs)
+
+    def swap_order(self, tile: Tile) -> None:
+        """Turn sums from their order in memory into that of the accumulators, or back."""
+        return
 
     def zeros(self, element: Type, tokens: int) -> Tile:
         zero = constant(element * self.lanes, 0)

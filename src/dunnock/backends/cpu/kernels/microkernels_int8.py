@@ -89,14 +89,14 @@ class DotInt8(MicroKernel):
                 add_outer(self.isa, tile, sums, minima)
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
-        isa, quads, zero = self.isa, self.group // 4, constant(I32 * self.lanes, 0)
+        isa, zero = self.isa, constant(I32 * self.lanes, 0)
         parts: dict[tuple[int, int], Value] = {}
         for g in range(self._groups):
             starts = [
                 [x.start(g).broadcast(self.lanes) if self.zero else zero] * len(weights)
                 for x in inputs
             ]
-            sums = self.dots(isa.dot, starts, weights, inputs, range(g * quads, (g + 1) * quads))
+            sums = self._group_sums(starts, weights, inputs, g)
             scales = [w.scale(g) for w in weights]
             for t, x in enumerate(inputs):
                 x_scale = x.scale() if g == self._groups - 1 else None
@@ -107,6 +107,13 @@ class DotInt8(MicroKernel):
 
     _add_codes = MicroKernel.add_block
     _scale_element = F32
+
+    def _group_sums(
+        self, starts: list[list[Value]], weights: list[Operands], inputs: list[Operands], group: int
+    ) -> list[list[Value]]:
+        quads = self.group // 4
+        words = range(group * quads, (group + 1) * quads)
+        return self.dots(self.isa.dot, starts, weights, inputs, words)
 
     def _scale(self, stored: Quantized, group: int) -> Value:
         return stored.scale(group)
