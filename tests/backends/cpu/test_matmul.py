@@ -4,7 +4,7 @@ import pytest
 from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.layouts import Quantized
 from dunnock.backends.cpu.kernels.matmul import microkernel_for
-from dunnock.backends.cpu.kernels.microkernels_int8 import DotWholeBytes
+from dunnock.backends.cpu.kernels.microkernels_narrow import DotTwoBits, DotWholeBytes
 from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
@@ -50,8 +50,11 @@ def test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size(kind, isa)
     if kind == "Q1_0":  # whose inputs are rounded as sums of four, with a scale for each 128
         x = random.integers(-31, 32, x.shape).astype(np.float32)
         x.reshape(len(x), -1, 32)[..., :4] = 127, 0, 0, 0
-    if isinstance(microkernel_for(isa, LAYOUTS[kind], exact=False), DotWholeBytes):
+    micro = microkernel_for(isa, LAYOUTS[kind], exact=False)
+    if isinstance(micro, DotWholeBytes):
         x = whole_fours(random, 150, columns)
+    if isinstance(micro, DotTwoBits):  # whose two groups of 32 take turns, a pair at a time
+        x = x.reshape(150, -1, 2, 16, 2).swapaxes(2, 3).reshape(x.shape)
     bias = normal(random, rows)
     program = cpu(matmul_network(x, weight, bias), isa)
 

@@ -20,6 +20,7 @@ from dunnock.backends.cpu.kernels import microkernels
 from dunnock.backends.cpu.kernels.experts import ExpertTask
 from dunnock.backends.cpu.kernels.layouts import (
     Q1_0,
+    Q2_0,
     SLICE,
     BFloat16,
     BlockLayout,
@@ -28,9 +29,10 @@ from dunnock.backends.cpu.kernels.layouts import (
 )
 from dunnock.backends.cpu.kernels.math import minimum
 from dunnock.backends.cpu.kernels.matmul_driver import MatmulDriver
-from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors, DotWholeBytes
+from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Factors
 from dunnock.backends.cpu.kernels.microkernels_lut import DotLookupTable
 from dunnock.backends.cpu.kernels.microkernels_mmla import DotInt8Matrices
+from dunnock.backends.cpu.kernels.microkernels_narrow import DotTwoBits, DotWholeBytes
 
 
 def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microkernels.MicroKernel:
@@ -43,6 +45,8 @@ def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microke
         return microkernels.DotFloat32(isa)
     if layout is Q1_0 and isa.fast_look_up:
         return DotLookupTable(isa)
+    if issubclass(layout, Q2_0) and isa.narrow_sums and isa.fast_words:
+        return DotTwoBits(isa)
     if layout.signed and isa.narrow_sums:
         return DotWholeBytes(isa) if isa.fast_words else microkernels.DotWidenedInt8(isa)
     zero = 128 if layout.signed and not isa.signed_codes else layout.zero

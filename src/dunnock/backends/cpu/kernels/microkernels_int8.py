@@ -7,13 +7,9 @@ from dunnock.backends.cpu.jit.structs import Operands, Struct
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Value, constant
 from dunnock.backends.cpu.kernels.layouts import ONES, SLICE, BlockLayout, Quantized
 from dunnock.backends.cpu.kernels.math import (
-    absolute,
     add_outer,
-    lane_sum,
-    maximum,
     quantize,
     reduce_lanes,
-    round_to_int,
 )
 from dunnock.backends.cpu.kernels.microkernels import BlockOperands, MicroKernel, Tile
 
@@ -148,73 +144,3 @@ class DotInt8Factors(DotInt8):
 
     def _add_scaled(self, part: Value | None, sums: Value, scale: Value) -> Value:
         return self.isa.dot_words(constant(sums.type, 0) if part is None else part, sums, scale)
-
-
-@dataclass(frozen=True)
-class DotWholeBytes(MicroKernel):
-    """For codes that are whole signed bytes, on CPUs with narrow sums.
-
-    Codes are moved up to run from 0 to 255, so a 16-bit sum has room only for inputs whose positive
-    ones add up to 128 at most, and likewise the negative ones. Each sum takes four columns: two
-    adjacent ones, and the two that are 16 further on. Those four inputs get a step of their own,
-    which keeps them within that bound. It is the slice's `scale` times a whole factor, and
-    widening the sum applies the factor for nothing.
-
-    A bell curve is rounded about as finely as by one step for all 32, and an outlier coarsens only
-    three other inputs.
-    """
-
-    inputs = Struct(
-        values=(I32, _QUADS), factors=(I32, _QUADS // 2), start=(I32, 1), scale=(F32, 1)
-    )
-    tokens = 4
-    _REACH = 126  # rounding four inputs adds at most 2
-    _LARGEST_FACTOR = 4096  # with twice this, a slice's sum could pass 31 bits
-
-    @property
-    def weights(self) -> Struct:
-        return Struct(values=(I32 * self.lanes, _QUADS), scale=(F32 * self.lanes, 1))
-
-    def store_input(self, to: Address, slices: list[Value]) -> None:
-        def sums(x: Value) -> Value:
-            """Over each of the eight groups."""
-            halves = reduce_lanes(Value.__add__, x, 16)
-            return halves.shuffle(range(0, 16, 2)) + halves.shuffle(range(1, 16, 2))
-
-        [x] = slices
-        reach = (sums(absolute(x)) + absolute(sums(x))) * 0.5  # the larger of the two totals
-        inverse = self._REACH / maximum(reach, 1e-30)
-        codes = round_to_int(x * inverse.shuffle([lane // 2 % 8 for lane in range(SLICE)]))
-        # The step that fits the codes best takes away a quarter of the squared error.
-        rounded = codes.to(F32)
-        steps = sums(x * rounded) / maximum(sums(rounded * rounded), 1.0)
-        factors, scale = quantize(steps, self._LARGEST_FACTOR)
-        self.inputs.store(to, "values", codes.to(I8))
-        self.inputs.store(to, "factors", factors.to(I16))
-        self.inputs.store(to, "start", lane_sum(sums(codes) * factors) * -128)
-        self.inputs.store(to, "scale", scale)
-
-    def decode(self, stored: BlockLayout) -> Operands:
-        assert isinstance(stored, Quantized) and stored.group == SLICE
-        return Operands(values=lambda quad: stored.codes(quad) ^ 128 * ONES, scale=stored.scale)
-
-    def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
-        isa, zero, half = self.isa, constant(I32 * self.lanes, 0), _QUADS // 2
-        sums = [[x.start().broadcast(self.lanes)] * len(weights) for x in inputs]
-        for first in range(half):
-            held = {quad: [w.values(quad) for w in weights] for quad in (first, first + half)}
-            for t, x in enumerate(inputs):
-                narrow = [zero] * len(weights)
-                for quad, ws in held.items():
-                    own = x.values(quad).broadcast(self.lanes)
-                    narrow = [isa.pin(isa.dot(n, w, own)) for n, w in zip(narrow, ws, strict=True)]
-                factors = x.factors(first).broadcast(self.lanes)
-                sums[t] = [
-                    isa.pin(isa.dot_words(sum, n, factors))
-                    for sum, n in zip(sums[t], narrow, strict=True)
-                ]
-        for v, w in enumerate(weights):
-            scale = w.scale(0)
-            for t, x in enumerate(inputs):
-                part = sums[t][v].to(F32) * scale
-                tile[t][v].value = isa.pin(isa.fma(part, x.scale(), tile[t][v].value))
