@@ -16,12 +16,24 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.models.ops import Activation
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in a float's low bits
 _LN2_HIGH = 0.693359375  # few enough bits that multiples of it are exact
 _EXP_FLOOR = -60.0  # below it the result is 0, so no later product becomes a slow subnormal
 _EXP_CEILING = 88.0
 # Fitted to exp over half of log(2) on either side of 0, for the least maximum relative error.
 _EXP_TERMS = [0.00829023501, 0.041898404, 0.166676401, 0.49999146, 0.999999705, 1.0]
+# Twice the normal distribution's tail is a polynomial to the power of -16, the form of Abramowitz
+# and Stegun 7.1.28. These terms are fitted to GELU itself, which then comes within 5e-7.
+_GELU_TERMS = [
+    6.33300718e-6,
+    4.13836912e-5,
+    5.97182106e-5,
+    3.24931557e-3,
+    0.0211572972,
+    0.0498641376,
+    1.0,
+]
+_GELU_REACH = 8.0  # past it the tail is under 1e-13, and must not become a slow subnormal
 
 
 def minimum(x: Operand, y: Operand) -> Value:
@@ -56,7 +68,7 @@ def rsqrt(x: Value) -> Value:
 
 def round_to_int(x: Value) -> Value:
     """The nearest int32, for magnitudes below 2**22."""
-    return (x + _ROUNDER).view(I32) - 0x4B400000
+    return (x + ROUNDER).view(I32) - 0x4B400000
 
 
 def quantize(x: Value, limit: int) -> tuple[Value, Value]:
@@ -92,8 +104,8 @@ def exp(isa: Isa, x: Value) -> Value:
 
 def exp_unclamped(isa: Isa, x: Value) -> Value:
     """`exp` of values that are too small to overflow."""
-    shifted = isa.fma(x, 1 / math.log(2), _ROUNDER + 127)
-    power = shifted - (_ROUNDER + 127)
+    shifted = isa.fma(x, 1 / math.log(2), ROUNDER + 127)
+    power = shifted - (ROUNDER + 127)
     rest = isa.fma(power, _LN2_HIGH - math.log(2), isa.fma(power, -_LN2_HIGH, x))
     series = polynomial(isa, rest, _EXP_TERMS)
     return select(x < _EXP_FLOOR, 0.0, series * (shifted.view(I32) << 23).view(F32))
@@ -120,12 +132,11 @@ def activate(isa: Isa, x: Value, activation: Activation) -> Value:
     if activation == "relu":
         return maximum(x, 0.0)
     if activation == "gelu":
-        # Abramowitz and Stegun 7.1.26 gives the normal distribution's tail within 1e-7.
-        size = absolute(x)
-        t = 1.0 / isa.fma(size, 0.3275911 / math.sqrt(2), 1.0)
-        terms = [1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592]
-        tail = polynomial(isa, t, [term / 2 for term in terms]) * t * exp(isa, x * x * -0.5)
-        return maximum(x, 0.0) - size * tail
+        size = minimum(absolute(x), _GELU_REACH)
+        power = polynomial(isa, size, _GELU_TERMS)
+        for _ in range(4):
+            power = power * power
+        return isa.fma(size / power, -0.5, maximum(x, 0.0))
     slope: Operand = -1.0
     if activation == "gelu_tanh":
         slope = isa.fma(x * x, 0.044715, 1.0) * -math.sqrt(8 / math.pi)
