@@ -33,12 +33,15 @@ from dunnock.backends.cpu.kernels.microkernels_int8 import DotInt8, DotInt8Facto
 from dunnock.backends.cpu.kernels.microkernels_lut import DotLookupTable
 from dunnock.backends.cpu.kernels.microkernels_mmla import DotInt8Matrices
 from dunnock.backends.cpu.kernels.microkernels_narrow import DotTwoBits, DotWholeBytes
+from dunnock.backends.cpu.kernels.microkernels_rotated import DotRotatedInt8, RotatedInt8
 
 
 def microkernel_for(isa: Isa, layout: type[BlockLayout], exact: bool) -> microkernels.MicroKernel:
     """The fastest micro-kernel for a layout; with `exact`, the one that does not round inputs."""
     if layout is Int16:
         return microkernels.DotInt16(isa)
+    if layout is RotatedInt8:
+        return DotRotatedInt8(isa)
     if layout is BFloat16 and isa.fast_bfloat and not exact:
         return microkernels.DotBFloat16(isa)
     if exact or not issubclass(layout, Quantized):

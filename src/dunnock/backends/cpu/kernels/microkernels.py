@@ -8,7 +8,7 @@ that is the same for every tile.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import ClassVar, NamedTuple
@@ -139,6 +139,15 @@ class MicroKernel(ABC):
                 sums[t] = [self.isa.pin(dot(sum, w, x)) for sum, w in zip(sums[t], ws, strict=True)]
         return sums
 
+    def add_scaled(
+        self, tile: Tile, sums: list[list[Value]], scales: Iterable[Value], inputs: list[Operands]
+    ) -> None:
+        """Add whole `sums`, times the scales of each vector and of each token, to the tile."""
+        for v, scale in enumerate(scales):
+            for t, x in enumerate(inputs):
+                part = sums[t][v].to(F32) * scale
+                tile[t][v].value = self.isa.pin(self.isa.fma(part, x.scale(), tile[t][v].value))
+
 
 @dataclass(frozen=True)
 class DotFloat32(MicroKernel):
@@ -167,28 +176,33 @@ class DotFloat32(MicroKernel):
             add_outer(self.isa, tile, xs, ws)
 
 
-class _DotPairs(MicroKernel):
-    """For 16-bit weights and inputs. Each of their values is a pair of columns."""
+class _DotStored(MicroKernel):
+    """For weights that are multiplied as they are stored, in their layout's last field."""
 
     in_place = True
+    _words: ClassVar[int] = _PAIRS  # in a slice
 
     @property
     def weights(self) -> Struct:
-        return Struct(values=(I32 * self.lanes, _PAIRS))
+        return Struct(values=(I32 * self.lanes, self._words))
 
     def decode(self, stored: BlockLayout) -> Operands:
-        return Operands(values=lambda pair: stored.word("pairs", stored.slice * _PAIRS + pair))
+        name, first = stored.fields[-1].name, stored.slice * self._words
+        return Operands(values=lambda word: stored.word(name, first + word))
 
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
-        dot = self.isa.dot_bfloat if tile[0][0].type.is_float else self.isa.dot_words
         starts = [[total.value for total in totals] for totals in tile]
-        for t, sums in enumerate(self.dots(dot, starts, weights, inputs, range(_PAIRS))):
+        for t, sums in enumerate(self.dots(self._dot, starts, weights, inputs, range(self._words))):
             for v, sum in enumerate(sums):
                 tile[t][v].value = sum
 
+    def _dot(self, sums: Value, weights: Value, inputs: Value) -> Value:
+        dot = self.isa.dot_bfloat if sums.type.is_float else self.isa.dot_words
+        return dot(sums, weights, inputs)
+
 
 @dataclass(frozen=True)
-class DotBFloat16(_DotPairs):
+class DotBFloat16(_DotStored):
     """Rounds the inputs to bfloat16, like the weights."""
 
     inputs = Struct(values=(I32, _PAIRS))
@@ -202,7 +216,7 @@ class DotBFloat16(_DotPairs):
 
 
 @dataclass(frozen=True)
-class DotInt16(_DotPairs):
+class DotInt16(_DotStored):
     """For the `Int16` layout. Inputs are rounded alike, and each slice holds its block's scale."""
 
     inputs = Struct(values=(I32, _PAIRS), scale=(F32, 1))
@@ -220,13 +234,14 @@ class DotInt16(_DotPairs):
             self.inputs.store(at, "scale", largest / (shrink * Int16.limit))
 
     def add_block(self, tile: Tile, block: BlockOperands) -> None:
-        sums = self.zeros(I32, len(tile))
+        starts = (self._start(x).broadcast(self.lanes) for x in block.inputs)
+        sums = [[Variable(start) for _ in range(self.vectors)] for start in starts]
         super().add_block(sums, block)
-        for v in range(self.vectors):
-            scale = block.scale(v)
-            for t, x in enumerate(block.inputs):
-                part = sums[t][v].value.to(F32) * scale
-                tile[t][v].value = self.isa.pin(self.isa.fma(part, x.scale(), tile[t][v].value))
+        scales = map(block.scale, range(self.vectors))
+        self.add_scaled(tile, [[x.value for x in own] for own in sums], scales, block.inputs)
+
+    def _start(self, inputs: Operands) -> Value:
+        return constant(I32, 0)
 
 
 @dataclass(frozen=True)
@@ -262,8 +277,4 @@ class DotWidenedInt8(MicroKernel):
     def accumulate(self, tile: Tile, weights: list[Operands], inputs: list[Operands]) -> None:
         isa, zeros = self.isa, [constant(I32 * self.lanes, 0)] * len(weights)
         sums = self.dots(isa.dot_words, [zeros] * len(inputs), weights, inputs, range(_PAIRS))
-        for v, w in enumerate(weights):
-            scale = w.scale(0)
-            for t, x in enumerate(inputs):
-                part = sums[t][v].to(F32) * scale
-                tile[t][v].value = isa.pin(isa.fma(part, x.scale(), tile[t][v].value))
+        self.add_scaled(tile, sums, (w.scale(0) for w in weights), inputs)

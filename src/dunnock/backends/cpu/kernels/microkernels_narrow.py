@@ -30,15 +30,6 @@ class _DotFactored(MicroKernel):
     def weights(self) -> Struct:
         return Struct(values=(I32 * self.lanes, self.columns // 4), scale=(F32 * self.lanes, 1))
 
-    def _add_scaled(
-        self, tile: Tile, sums: list[list[Value]], weights: list[Operands], inputs: list[Operands]
-    ) -> None:
-        for v, w in enumerate(weights):
-            scale = w.scale(0)
-            for t, x in enumerate(inputs):
-                part = sums[t][v].to(F32) * scale
-                tile[t][v].value = self.isa.pin(self.isa.fma(part, x.scale(), tile[t][v].value))
-
 
 @dataclass(frozen=True)
 class DotWholeBytes(_DotFactored):
@@ -97,7 +88,7 @@ class DotWholeBytes(_DotFactored):
                     isa.pin(isa.dot_words(sum, n, factors))
                     for sum, n in zip(sums[t], narrow, strict=True)
                 ]
-        self._add_scaled(tile, sums, weights, inputs)
+        self.add_scaled(tile, sums, (w.scale(0) for w in weights), inputs)
 
 
 @dataclass(frozen=True)
@@ -147,4 +138,4 @@ class DotTwoBits(_DotFactored):
         for t, x in enumerate(inputs):
             factors = x.factors().broadcast(self.lanes)
             sums[t] = [isa.dot_words(zero, sum, factors) for sum in sums[t]]
-        self._add_scaled(tile, sums, weights, inputs)
+        self.add_scaled(tile, sums, (w.scale(0) for w in weights), inputs)
