@@ -64,11 +64,13 @@ class Tensor:
         """The same values, stored as `kind` when they are read."""
         if kind == self.kind:
             return self
+        return replace(self, kind=kind, read=_Conversion(self, kind))
 
-        def read(start: int, stop: int) -> Bytes:
-            return quants.encode(quants.decode(self.read(start, stop), self.kind), kind)
-
-        return replace(self, kind=kind, read=read)
+    def unconverted(self) -> "Tensor":
+        """The tensor that `converted` made this one from, or else this one."""
+        if not isinstance(self.read, _Conversion):
+            return self
+        return replace(self, kind=self.read.source.kind, read=self.read.source.read)
 
     def picked(self, order: np.ndarray) -> "Tensor":
         """These rows of a matrix, or of each matrix in a stack."""
@@ -152,3 +154,13 @@ class Tensor:
         """A tensor over values in memory."""
         rows = np.ascontiguousarray(values, np.float32).reshape(-1, values.shape[-1])
         return Tensor(name, "F32", values.shape, lambda i, j: rows[i:j].view(np.uint8))
+
+
+@dataclass(frozen=True)
+class _Conversion:
+    source: Tensor
+    kind: str
+
+    def __call__(self, start: int, stop: int) -> Bytes:
+        values = quants.decode(self.source.read(start, stop), self.source.kind)
+        return quants.encode(values, self.kind)

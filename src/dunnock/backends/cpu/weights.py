@@ -21,6 +21,7 @@ from dunnock.backends.cpu.kernels.layouts import (
 )
 from dunnock.backends.cpu.kernels.layouts_grid import GRIDS
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
+from dunnock.backends.cpu.kernels.microkernels_rotated import RotatedInt8
 from dunnock.checks import ceil_div
 from dunnock.errors import ModelLoaderError
 from dunnock.formats import quants
@@ -78,9 +79,12 @@ class PackedMatrix:
     def pack(self, memory: Bytes, expert: int, start: int, stop: int) -> None:
         """Fill in one of the pieces of the matrix at `memory`."""
         height, size = self.panel_rows, self.layout.size()
-        rows = self.tensor.read(expert * self.rows + start, expert * self.rows + stop)
+        tensor = self.tensor.unconverted() if self.layout is RotatedInt8 else self.tensor
+        rows = tensor.read(expert * self.rows + start, expert * self.rows + stop)
         if self.layout is Int16:
             rows = _as_int16(quants.decode(rows, self.tensor.kind))
+        elif self.layout is RotatedInt8:
+            rows = RotatedInt8.encode(quants.decode(rows, tensor.kind))
         padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
@@ -159,6 +163,7 @@ def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMat
         # An encoder or a vision tower never decodes, so its speed is that of its dot products.
         halves = [] if network.is_causal else ["F16"] if isa.fast_bfloat else ["F16", "BF16"]
         as_words = ["F32", *halves]
+    rotates = bool(as_words) and not (network.is_causal or isa.narrow_sums)
 
     def matrix(tensor: Tensor, is_multiplied: bool) -> PackedMatrix:
         if tensor.kind not in LAYOUTS:
@@ -168,6 +173,8 @@ def _matrices(network: Network, isa: Isa, exact: bool) -> dict[Tensor, PackedMat
             return PackedMatrix(tensor, layout, 1, 1)  # a row is quickest to look up in one piece
         if tensor.kind in as_words:
             layout = Int16
+        elif rotates and tensor.kind == "Q8_0" and tensor.unconverted() is not tensor:
+            layout = RotatedInt8  # but a file's own codes are kept
         planes = Matmul(microkernel_for(isa, layout, exact), layout).planes
         return PackedMatrix(tensor, layout, planes.rows, len(planes.sizes))
 
