@@ -15,10 +15,10 @@ from dunnock.core.sequences import MOST_DRAFTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.network import Network
-from dunnock.models.ops import Linear
+from dunnock.models.ops import Heads, Linear
 
 # Between them, these types use every micro-kernel and every size of unit.
-ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0", "IQ2_S")
+ONE_OF_EACH = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q6_K", "IQ4_NL", "Q1_0", "Q2_0", "IQ2_S")
 
 
 @dataclass(frozen=True)
@@ -163,6 +163,13 @@ def attention_network(random, heads, tokens=700):
 
 def matmul_network(inputs, weight, bias=None):
     return network(inputs, weight.rows, lambda ops, x, w: ops.linear(x, w), Linear(weight, bias))
+
+
+def as_encoder(net):
+    """`net`, with attention in both directions among its parts, which it never runs."""
+    body = net.body
+    parts = *body.parts, Heads(1, 1, 8, 1.0, causal=False)
+    return replace(net, body=Body(body.table, lambda *own: body.function(*own[:-1]), parts))
 
 
 def cpu(net, isa, exact=False, threads=None):

@@ -32,6 +32,7 @@ from dunnock.backends.cpu.pool import ThreadPool
 from dunnock.backends.cpu.weights import LAYOUTS, PackedWeights
 from dunnock.core.executor import PAGE_TOKENS, Capacity, Step
 from dunnock.formats import quants
+from dunnock.formats.tensor import Tensor
 from dunnock.models.ops import Linear, Norm
 from tests.backends.cpu import harness
 from tests.backends.cpu.harness import (
@@ -163,16 +164,19 @@ def fed(program, *feeds, kv_type="f16"):
     return [rows for tokens, chunk in sequences for rows in run(program, tokens, chunk, kv_type)]
 
 
-def matmuls(kind, isa, exact=False):
+def matmuls(kind, isa, exact=False, at_load=False):
+    """`at_load` quantizes an encoder's weights from floats."""
     random, block, results = np.random.default_rng(0), quants.block_size(kind)[0], []
     for rows, columns in ((1, block), (65, 3 * block + 32 * (block == 1)), (128, 1024 + block)):
         weight, x = random_tensor(random, kind, rows, columns), normal(random, 8, columns)
+        if at_load:
+            weight = Tensor.of("w", weight.floats()).converted(kind)
 
         def body(ops, x, linear):
             return ops.linear(x, linear, residual=ops.linear(x, linear))
 
         net = network(x, rows, body, Linear(weight, normal(random, rows)))
-        program = cpu(net, isa, exact)
+        program = cpu(harness.as_encoder(net) if at_load else net, isa, exact)
         group = program.weights.matmul(program.weights[weight][0].layout).micro.token_group
         results += fed(program, *(([count], None) for count in (1, 5, 13, group + 1)))
         for parts in ([], [Linear(weight)]):  # a table alone, and one that is packed as a head
@@ -299,6 +303,7 @@ def cases(isa, folder):
     found |= {"split spans": partial(split_spans, isa), "ceilings": partial(ceilings, isa)}
     found |= {f"image rows {width}": partial(image_rows, width, isa) for width in (1, 33, 64)}
     found["shortlists"] = partial(shortlists, isa)
+    found["quantized at load"] = partial(matmuls, "Q8_0", isa, at_load=True)
     if isa == supported()[0]:
         found["pairs of tokens"] = partial(matmuls, "Q5_1", harness.runnable(ISAS["neon-i8mm"]))
         found |= {f"model {x}": partial(whole_model, folder, x) for x in ("auto", "q4_0")}

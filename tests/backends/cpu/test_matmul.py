@@ -5,12 +5,14 @@ from dunnock.backends.cpu.jit.isa import ISAS, supported
 from dunnock.backends.cpu.kernels.layouts import Quantized
 from dunnock.backends.cpu.kernels.matmul import microkernel_for
 from dunnock.backends.cpu.kernels.microkernels_narrow import DotTwoBits, DotWholeBytes
+from dunnock.backends.cpu.kernels.microkernels_rotated import RotatedInt8
 from dunnock.backends.cpu.weights import LAYOUTS
 from dunnock.formats import quants
 from dunnock.formats.tensor import Tensor
 from dunnock.models.ops import Linear
 from tests.backends.cpu.harness import (
     ONE_OF_EACH,
+    as_encoder,
     cpu,
     isas,
     matmul_network,
@@ -112,6 +114,45 @@ def test_q8_0_on_narrow_sums_is_as_accurate_as_one_step_for_32_inputs_and_never_
     ours, theirs = (y - x @ weight.floats().T for y in (result, by_32 @ weight.floats().T))
     assert ours[:60].std() < theirs[:60].std()
     assert ours[60:].std() < 0.6 * theirs[60:].std()
+
+
+@pytest.mark.parametrize("name", ["avx512", pytest.param("avx2-vnni", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize(("power", "allowed"), [(1, 1.25), (3, 1.0)])
+def test_an_encoder_quantized_at_load_is_about_as_accurate_as_q8_0(power, allowed, name):
+    """The largest of 128 values on a bell curve is a sixth above that of 32. Outliers gain."""
+    random = np.random.default_rng(7)
+    values, x = (normal(random, rows, 1056) ** power for rows in (77, 150))
+    weight = Tensor.of("w", values).converted("Q8_0")
+    program = cpu(as_encoder(matmul_network(x, weight)), runnable(ISAS[name]))
+    assert program.weights[weight][0].layout is RotatedInt8
+
+    [whole] = run(program, [np.arange(150)])
+    as_q8_0 = quants.decode(quants.encode(x, "Q8_0"), "Q8_0") @ weight.floats().T
+    assert (whole - x @ values.T).std() < allowed * (as_q8_0 - x @ values.T).std()
+    for chunk in (1, 2, 3, 4, 5, 9, 17):
+        np.testing.assert_array_equal(run(program, [np.arange(34)], chunk)[0], whole[:34])
+
+
+def test_rotated_weights_can_be_looked_up_and_keep_faults_to_their_rows():
+    random, isa = np.random.default_rng(8), runnable(ISAS["avx512"])
+    values, x = normal(random, 40, 160), normal(random, 4, 160)
+    weight = Tensor.of("w", values).converted("Q8_0")
+    tied = as_encoder(network(weight, 160, lambda ops, x, head: x, Linear(weight)))
+    assert (run(cpu(tied, isa), [np.arange(40)])[0] - values).std() < 0.01
+
+    x[0, 5], x[1, 150], x[2] = np.nan, np.inf, 0
+    [result] = run(cpu(as_encoder(matmul_network(x, weight)), isa), [np.arange(4)])
+    assert np.isfinite(result).all(axis=1).tolist() == [False, False, True, True]
+    assert not result[2].any()
+
+
+def test_an_encoder_keeps_the_codes_of_a_q8_0_file():
+    random = np.random.default_rng(9)
+    net = matmul_network(normal(random, 5, 256), random_tensor(random, "Q8_0", 40, 256))
+    results = (
+        run(cpu(x, runnable(ISAS["avx512"])), [np.arange(5)]) for x in (net, as_encoder(net))
+    )
+    np.testing.assert_array_equal(*results)
 
 
 @pytest.mark.parametrize("isa", isas(quick=()))
