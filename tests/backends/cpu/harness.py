@@ -76,8 +76,8 @@ def isas(quick=("avx2", "generic")):
             marks=() if isa.name in quick or isa == supported()[0] else pytest.mark.heavy,
         )
         for isa in ISAS.values()
-        # NEON runs under emulation. avx512 is avx512-bf16 with one micro-kernel fewer. The other
-        # two differ from a set of their width in matmuls alone, which have a test of their own.
+        # Arm's sets run under emulation. avx512 is avx512-bf16 with one micro-kernel fewer. The
+        # others differ from a set of their width in matmuls alone, which have a test of their own.
         if isa in supported()
         or isa.name not in ("neon-i8mm", "neon", "avx512", "avx2-vnni", "avx512-bw")
     ]

@@ -220,7 +220,7 @@ def test_a_type_without_kernels_is_converted_with_a_notice(caplog):
 @pytest.mark.parametrize("isa", isas(quick=()))
 @pytest.mark.parametrize(
     ("kind", "error"),
-    [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2), ("Q1_0", 1e-2)],
+    [("F32", 3e-4), ("BF16", 3e-3), ("Q8_0", 1e-2), ("Q4_0", 1e-2), ("Q2_0", 1e-2), ("Q1_0", 1e-2)],
 )
 def test_rounding_costs_no_more_than_its_bits_imply(kind, error, isa):
     random = np.random.default_rng(4)

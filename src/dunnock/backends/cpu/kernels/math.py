@@ -24,15 +24,7 @@ _EXP_CEILING = 88.0
 _EXP_TERMS = [0.00829023501, 0.041898404, 0.166676401, 0.49999146, 0.999999705, 1.0]
 # Twice the normal distribution's tail is a polynomial to the power of -16, the form of Abramowitz
 # and Stegun 7.1.28. These terms are fitted to GELU itself, which then comes within 5e-7.
-_GELU_TERMS = [
-    6.33300718e-6,
-    4.13836912e-5,
-    5.97182106e-5,
-    3.24931557e-3,
-    0.0211572972,
-    0.0498641376,
-    1.0,
-]
+_GELU_TERMS = [6.333007e-6, 4.138369e-5, 5.971821e-5, 3.2493156e-3, 0.021157297, 0.049864138, 1.0]
 _GELU_REACH = 8.0  # past it the tail is under 1e-13, and must not become a slow subnormal
 
 

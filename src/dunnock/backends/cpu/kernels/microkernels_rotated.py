@@ -1,6 +1,6 @@
 """8-bit weights with one scale for 128 columns, for encoders that are quantized as they load.
 
-Applying the scales takes a fifth of a Q8_0 matmul's time, and these need it a quarter as often.
+Applying the scales is a fifth of a Q8_0 matmul's multiplications, and here a quarter of that.
 Alone, so wide a block would round coarsely beside an outlier. So both weights and inputs are first
 rotated: each eight columns that lie 16 apart meet a Hadamard matrix. That leaves dot products as
 they are, and needs no shuffles.
@@ -15,12 +15,7 @@ import numpy as np
 from dunnock.backends.cpu.jit.structs import Operands, Struct
 from dunnock.backends.cpu.jit.trace import F32, I8, I32, Address, Value, joined
 from dunnock.backends.cpu.kernels.layouts import SLICE, BlockLayout, Field, byte_of
-from dunnock.backends.cpu.kernels.math import (
-    ROUNDER,
-    absolute,
-    lane_sum,
-    maximum,
-)
+from dunnock.backends.cpu.kernels.math import ROUNDER, absolute, lane_sum, maximum
 from dunnock.backends.cpu.kernels.microkernels import DotInt16
 from dunnock.formats.tensor import Bytes, Floats
 
@@ -58,8 +53,8 @@ class RotatedInt8(BlockLayout):
     def column(self, index: int) -> Value:
         part, place = divmod(self.slice * SLICE + index, _PART)
         words = (self.unit("values", at // 4) for at in range(place, self.columns, _PART))
-        codes: list[Value] = _rotated([byte_of(word, place % 4) - 128 for word in words])
-        return codes[part].to(F32) * self.block_scale()
+        code: Value = _rotated([byte_of(word, place % 4) - 128 for word in words])[part]
+        return code.to(F32) * self.block_scale()
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class DotRotatedInt8(DotInt16):
         for distance in (8, 4, 2, 1):  # every lane ends with the largest
             sizes = maximum(sizes, sizes.shuffle([lane ^ distance for lane in range(_PART)]))
         inverse = 127 / maximum(sizes.view(F32), 1e-30)
-        # Only the low bits of these are codes. The others leave the sum when it is multiplied.
+        # The low bytes are the codes. The bits of `ROUNDER` wrap out of the `start` below.
         codes = [self.isa.fma(x, inverse, ROUNDER).view(I32) for x in parts]
         for index, own in enumerate(map(joined, codes[::2], codes[1::2])):
             self.inputs.store(to + index * self.inputs.size, "values", own.to(I8))
