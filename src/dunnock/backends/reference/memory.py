@@ -44,6 +44,14 @@ class ReferenceMemory:
         ring[:, positions % ring.shape[1]] = self._encode(new).swapaxes(0, 1)
         return self._decode(ring[:, [*earlier, *positions % ring.shape[1]]].swapaxes(0, 1))
 
+    def load(self, heads: Heads, pages: Ints, slot: int, positions: Ints) -> Floats:
+        """The keys and values that the tokens at `positions` saw, when an earlier step ran them."""
+        if heads.window is None:
+            page, row = np.divmod(np.arange(positions[-1] + 1), PAGE_TOKENS)
+            return self._decode(self.caches[heads][pages[page], :, row])
+        ring, earlier = self.rings[heads][slot], self.seen(heads, positions[0])
+        return self._decode(ring[:, [*earlier, *positions % ring.shape[1]]].swapaxes(0, 1))
+
     def seen(self, heads: Heads, length: int) -> np.ndarray:
         """The places in a ring of the earlier tokens that the one after `length` others sees."""
         first = max(0, length - (heads.window or 0) + 1)
