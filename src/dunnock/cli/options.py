@@ -73,8 +73,8 @@ class EngineFlags(ModelFlags):
 
 @dataclass(frozen=True)
 class LlmFlags(EngineFlags):
-    speculate: str | None = flag("Draft tokens ahead: auto (the default), ngram or off.")
-    draft_model: str | None = flag("A smaller model to draft tokens with.", metavar="MODEL")
+    speculate: str | None = flag("Draft tokens ahead: auto (the default), mtp, ngram or off.")
+    draft_model: str | None = flag("A smaller model, or a draft head.", metavar="MODEL")
     prefix_cache_dir: str | None = flag(
         "Keep computed prompts in this folder, for later runs.", metavar="FOLDER"
     )
