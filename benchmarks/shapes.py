@@ -3,7 +3,7 @@
     python benchmarks/shapes.py qwen35 qwen35-f16.gguf
     llama-quantize qwen35-f16.gguf qwen35-Q4_K_M.gguf Q4_K_M
     python benchmarks/shapes.py qwen35-35b large.gguf --type IQ3_XXS
-    python benchmarks/shapes.py qwen35 qwen35.gguf --type Q8_0 --tower
+    python benchmarks/shapes.py qwen35 qwen35.gguf --type Q8_0 --tower --mtp
 
 The types in `MIXES` are written straight as random blocks, which needs no larger file first.
 Speed depends on shapes and types, and on how evenly tokens choose experts, but not on values. The
@@ -227,6 +227,10 @@ def tensors(name: str, config: Config) -> Iterator[Tensor]:
         }
     for index in range(config["num_hidden_layers"]):
         shapes |= {f"layers.{index}.{k}": v for k, v in layer_shapes(name, config, index).items()}
+    if config.get("mtp_num_hidden_layers"):
+        shapes |= {f"mtp.layers.0.{k}": v for k, v in layer_shapes(name, config, 3).items()}
+        shapes |= {f"mtp.pre_fc_norm_{part}": (width,) for part in ("embedding", "hidden")}
+        shapes |= {"mtp.fc": (width, 2 * width), "mtp.norm": (width,)}
     noise = (0.02 * np.random.default_rng(0).standard_normal(1 << 22)).astype(np.float16)
     if not config.get("tie_word_embeddings", True):
         yield random_matrix("lm_head.weight", shapes["embed_tokens"], noise)
@@ -345,8 +349,12 @@ if __name__ == "__main__":
     parser.add_argument("out", type=Path)
     parser.add_argument("--type", default="F16")
     parser.add_argument("--tower", action="store_true", help="For qwen35, write an mmproj too.")
+    parser.add_argument("--mtp", action="store_true", help="For Qwen3.5, add its draft head.")
     arguments = parser.parse_args()
+    if arguments.mtp and not arguments.shape.startswith("qwen35"):
+        parser.error("only Qwen3.5's shapes have a draft head")
+    config = CONFIGS[arguments.shape] | ({"mtp_num_hidden_layers": 1} if arguments.mtp else {})
     markers = ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>") if arguments.tower else ()
-    write_shape(arguments.shape, CONFIGS[arguments.shape], arguments.out, arguments.type, markers)
+    write_shape(arguments.shape, config, arguments.out, arguments.type, markers)
     if arguments.tower:
         write_tower(arguments.out, arguments.type)

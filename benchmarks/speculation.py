@@ -1,6 +1,6 @@
 """Tokens a second with speculation on and off, and a check that the tokens are equal.
 
-python benchmarks/speculation.py MODEL [--draft-model MODEL] [--seconds 15] [WORKLOAD...]
+python benchmarks/speculation.py MODEL [--speculate mtp] [--draft-model MODEL] [WORKLOAD...]
 
 Both sides share one loaded model, and take turns step by step, so a drift in the machine's speed
 reaches both alike. From round to round they swap contexts, and which goes first. With --control
@@ -121,6 +121,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("workloads", nargs="*")
+    parser.add_argument("--speculate", default="auto", choices=["auto", "mtp", "ngram"])
     parser.add_argument("--draft-model")
     parser.add_argument("--seconds", type=float, default=15, help="for each workload")
     parser.add_argument("--control", action="store_true")
@@ -134,16 +135,24 @@ def main() -> None:
     if unknown := set(arguments.workloads) - known.keys():
         parser.error(f"there is no workload {min(unknown)}, only {', '.join(known)}")
     contexts = [build_context(model, 16, 8192, "auto") for _ in range(2)]
-    speculation = build_speculation(contexts[0], "auto", arguments.draft_model)
     off, on = ([Scheduler(context) for context in contexts] for _ in range(2))
-    for scheduler in () if arguments.control else on:
+    speculations = [  # a head reads the cache of one context
+        build_speculation(context, arguments.speculate, arguments.draft_model)
+        for context in ([] if arguments.control else contexts)
+    ]
+    for scheduler, speculation in zip(on, speculations, strict=False):
         scheduler._batcher.policy.speculation = speculation
 
     def drafts() -> tuple[int, int]:
         stats = [scheduler.stats() for scheduler in on]
         return sum(s.accepted_draft_tokens for s in stats), sum(s.draft_tokens for s in stats)
 
-    print("workload       off      on  ratio (2 std errors)    rounds  drafts kept")
+    def round_ms() -> float:
+        """What a draft model or a head has lately taken to draft one token for each stream."""
+        drafters = [drafter for each in speculations for drafter in each._drafters]
+        return 1000 * max((drafter.seconds for drafter in drafters), default=0)
+
+    print("workload       off      on  ratio (2 std errors)    rounds  ms a draft  drafts kept")
     for name in arguments.workloads or known:
         for number in range(len(QUESTIONS)):  # caches the prompts
             brief = SamplingParams(max_tokens=2, temperature=0)
@@ -162,7 +171,8 @@ def main() -> None:
         kept, made = (now - then for now, then in zip(drafts(), before, strict=True))
         print(
             f"{name:<10} {tokens / plain:7.1f} {tokens / drafted:7.1f}  {ratio:.3f} "
-            f"({ratio - error:.3f} to {ratio + error:.3f})  {len(rounds):6}  {kept} of {made}",
+            f"({ratio - error:.3f} to {ratio + error:.3f})  {len(rounds):6}  "
+            f"{round_ms():10.2f}  {kept} of {made}",
             flush=True,
         )
 

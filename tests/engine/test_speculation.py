@@ -30,7 +30,7 @@ LONG = {"max_tokens": 80, "ignore_eos": True}
 
 @pytest.fixture(autouse=True)
 def free_drafting(monkeypatch):
-    monkeypatch.setattr("dunnock.engine.draft_model.time", SimpleNamespace(perf_counter=float))
+    monkeypatch.setattr("dunnock.engine.network_drafts.time", SimpleNamespace(perf_counter=float))
 
 
 class Oracle:

@@ -27,7 +27,8 @@ NAMES += ["granitemoe", "granitemoe-shared", "granitehybrid"]
 # The converter knows only published vocabularies, so it is told to take ours for GPT-2's.
 CONVERT = """
 import runpy, sys
-source, *jobs = sys.argv[1:]
+source, *jobs = (each for each in sys.argv[1:] if not each.startswith("--"))
+flags = [each for each in sys.argv[1:] if each.startswith("--")]
 sys.path[:0] = [source, f"{source}/gguf-py"]
 from conversion.base import TextModel
 TextModel.get_vocab_base_pre = lambda *_: "gpt-2"
@@ -37,7 +38,7 @@ def with_our_vocabulary(self, *arguments, **options):
     self.set_vocab = self._set_vocab_gpt2
 TextModel.__init__ = with_our_vocabulary
 for job in jobs:
-    sys.argv[1:] = [job, "--outtype", "f32", "--outfile", f"{job}/theirs.gguf"]
+    sys.argv[1:] = [job, "--outtype", "f32", "--outfile", f"{job}/theirs.gguf", *flags]
     sys.argv += ["--fuse-gate-up-exps"] * job.endswith("fused")
     sys.argv += ["--no-mtp"] * job.endswith(("qwen35moe", "fused"))
     runpy.run_path(f"{source}/convert_hf_to_gguf.py", run_name="__main__")

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from dunnock.checks import ceil_div
 from dunnock.core.sequences import MOST_DRAFTS, KvType, Rows
 from dunnock.formats.tensor import Floats
+from dunnock.models.network import Network
 
 Ints = NDArray[np.int32]
 
@@ -52,7 +53,8 @@ class Step:
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
     drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
-    # The rest are for images. `embeddings` has a row for each of the step's rows in `embedded`.
+    # The rest are for images, and a draft head gets its hidden states as `embeddings`. That has a
+    # row for each of the step's rows in `embedded`.
     embeddings: Floats | None = None
     embedded: Ints | None = None
     rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
@@ -101,6 +103,13 @@ class Executor(Protocol):
 
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         """The inverse of `read_state`."""
+
+    def draft_head(self, network: Network, capacity: Capacity) -> "Executor":
+        """Load a draft head, and make an executor for its steps.
+
+        That shares the tensors which the head has `borrowed`. If the head's layers have a `source`,
+        it reads this executor's keys and values, and writes none.
+        """
 
 
 @runtime_checkable

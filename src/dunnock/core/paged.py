@@ -20,6 +20,8 @@ from dunnock.core.vision import LazyVision
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.files import File
+from dunnock.models.draft_heads.head import LazyHead
+from dunnock.models.draft_heads.qwen35 import own_head
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
 from dunnock.models.registry import build_network
@@ -41,6 +43,7 @@ class PagedModel(Model):
     program: Program
     files: Sequence[File] = ()  # that hold the weights
     images: ImageEncoder | None = None
+    own_head: LazyHead | None = None  # the draft head in its own files, of which nothing is read
 
     def fingerprint(self, executor: InPlace) -> bytes:
         """Unlike `identity`, it covers every weight, and differs wherever a last bit could."""
@@ -139,6 +142,7 @@ def load_paged(
         program=compile(network),
         files=checkpoint.files,
         images=ImageEncoder(vision, compile),
+        own_head=own_head(checkpoint, network, config.precision),
     )
     finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
     for file in checkpoint.files:  # or Windows would let nobody replace or delete them

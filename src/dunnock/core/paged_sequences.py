@@ -16,7 +16,14 @@ from dunnock.core.prefixes import History, prefix_keys, root_key
 from dunnock.core.sequences import VERSION, Chunk, Limits, Rows
 from dunnock.core.slots import Slots
 from dunnock.core.spans import with_images
-from dunnock.core.steps import Bounds, build_step, check_chunks, check_room, split_result
+from dunnock.core.steps import (
+    Bounds,
+    build_step,
+    check_chunks,
+    check_room,
+    split_result,
+    with_hidden,
+)
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
 from dunnock.text.chat.image_prompt import Span
@@ -45,7 +52,7 @@ class PagedSequences:
         self._most_cached = PREFIX_CACHE_BYTES // max(PAGE_TOKENS * self.layout.token_bytes, 1)
         # Each sequence may end in a part-filled page, and one more serves while it is copied.
         pages = limits.n_ctx // PAGE_TOKENS + limits.n_seq_max + 1
-        capacity = Capacity(
+        capacity = self.capacity = Capacity(
             min(limits.n_batch, limits.n_ctx), limits.n_seq_max, pages, limits.kv_type
         )
         self.executor = program.executor(capacity)
@@ -69,7 +76,7 @@ class PagedSequences:
                 for chunk, history in zip(chunks, histories, strict=True):
                     memory.prepare(chunk, history)
             self._report(chunks, histories)
-            result = self.executor.forward(self._step_of(chunks))
+            result = self.executor.forward(step := self._step_of(chunks))
             for chunk, history in zip(chunks, histories, strict=True):
                 history.extend(chunk.tokens)
                 self._histories[chunk.seq_id] = history
@@ -82,7 +89,8 @@ class PagedSequences:
             raise
         finally:
             self._trim_cache()
-        return split_result(chunks, result)
+        rows = split_result(chunks, result)
+        return with_hidden(rows, chunks, step, result) if any(c.hidden for c in chunks) else rows
 
     def tokens(self, seq_id: int) -> Sequence[int]:
         return self._histories[seq_id].tokens if seq_id in self._histories else ()

@@ -44,6 +44,7 @@ class Chunk(NamedTuple):
     # those back at little cost.
     drafts: int = 0
     spans: Sequence[Span] = ()  # all of the sequence's images, in this chunk or not
+    hidden: int = 0  # for a draft head: how many of the last tokens' hidden states to return too
 
 
 class Rows(NamedTuple):
@@ -51,6 +52,7 @@ class Rows(NamedTuple):
 
     values: Floats  # [rows, vocabulary or width], or for a shortlist [rows, candidates]
     ids: np.ndarray | None = None  # of a shortlist's candidates, ascending in each row
+    hidden: Floats | None = None  # those that `Chunk.hidden` asked for, in a copy of their own
 
     def part(self, start: int, stop: int) -> "Rows":
         return Rows(self.values[start:stop], None if self.ids is None else self.ids[start:stop])

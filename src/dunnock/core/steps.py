@@ -55,6 +55,8 @@ def check_chunks(
             raise DecodeError(f"position {chunk.start} does not continue sequence {chunk.seq_id}")
         if not 0 <= chunk.drafts <= MOST_DRAFTS:
             raise DecodeError(f"a sequence may end in at most {MOST_DRAFTS} drafts")
+        if not 0 <= chunk.hidden <= len(tokens):
+            raise DecodeError("a chunk has only one hidden state for each token")
         if types is not None:
             if len(types) != len(tokens) or min(types) < 0 or max(types) >= bounds.token_types:
                 raise DecodeError(f"each token needs a type below {bounds.token_types}")
@@ -89,9 +91,12 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
     positions: list[int] = []
     logits: list[int] = []
     hidden: list[int] = []
+    others: list[int] = []
     offsets, longest = [0], 0
     for chunk in chunks:
         (logits if chunk.logits else hidden).extend([offsets[-1] + i for i in chunk.outputs])
+        last = range(len(chunk.tokens) - chunk.hidden, len(chunk.tokens))
+        others += [offsets[-1] + i for i in last if i not in chunk.outputs]
         tokens += chunk.tokens
         positions += range(chunk.start, chunk.start + len(chunk.tokens))
         offsets.append(len(tokens))
@@ -109,7 +114,7 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
         offsets=np.array(offsets, np.int32),
         pages=page_table[slots, : ceil_div(longest, PAGE_TOKENS)],
         slots=slots,
-        outputs=np.array(logits + hidden, np.int32),
+        outputs=np.array(logits + hidden + others, np.int32),
         logits=len(logits),
         top=max(tops) if tops and all(tops) else 0,
         drafts={chunk.seq_id: chunk.drafts for chunk in chunks if chunk.drafts},
@@ -124,6 +129,18 @@ def split_result(chunks: Sequence[Chunk], result: StepResult) -> list[Rows]:
         else:
             rows.append(Rows(result.hidden[hidden : (hidden := hidden + len(chunk.outputs))]))
     return rows
+
+
+def with_hidden(
+    rows: list[Rows], chunks: Sequence[Chunk], step: Step, result: StepResult
+) -> list[Rows]:
+    """Each chunk's rows, with the hidden states that it wants beside them."""
+    places = np.empty_like(step.tokens)
+    places[step.outputs] = np.arange(len(step.outputs))
+    return [
+        own._replace(hidden=result.hidden[places[stop - chunk.hidden : stop]])
+        for own, chunk, stop in zip(rows, chunks, step.offsets[1:].tolist(), strict=True)
+    ]
 
 
 def _ascends(rows: Sequence[int], count: int) -> bool:

@@ -154,6 +154,8 @@ class Batcher:
         self._report.tokens += tokens
         for (job, chunk), rows in zip(plan, results, strict=True):
             job.computed += len(chunk.tokens) - chunk.drafts
+            if chunk.hidden:
+                self.policy.observe(job, chunk, rows)
             if job.is_slow:
                 job.unread = chunk, rows.copy()
                 self._postponed.append(job)

@@ -12,7 +12,7 @@ from dunnock.core.disk_prefixes import DiskPrefixes
 from dunnock.core.image_encoder import Encoding
 from dunnock.core.paged import PagedModel
 from dunnock.core.prefixes import image_digests
-from dunnock.core.sequences import Chunk
+from dunnock.core.sequences import Chunk, Rows
 from dunnock.core.spans import overlapping
 from dunnock.engine.budget import Budget, step_seconds
 from dunnock.engine.job import Job, Plan
@@ -62,6 +62,16 @@ class Policy:
 
     def plan(self) -> Plan:
         """The next step."""
+        plan = self._plan()
+        if (
+            self.speculation
+            and len(self.running) <= MOST_STREAMS
+            and (head := self.speculation.head)
+        ):
+            return [(job, head.asking(job, chunk)) for job, chunk in plan]
+        return plan
+
+    def _plan(self) -> Plan:
         room = self._make_room()
         if not self.running:
             self._blocked = None
@@ -107,6 +117,11 @@ class Policy:
         self._budget.record(tokens, seconds)
         if self._may_draft and self.speculation:
             self.speculation.costs.record(jobs, tokens - jobs, seconds)
+
+    def observe(self, job: Job, chunk: Chunk, rows: Rows) -> None:
+        """Pass on the hidden states that a chunk asked for."""
+        if self.speculation and (head := self.speculation.head) and rows.hidden is not None:
+            head.observe(job, chunk, rows.hidden)
 
     def awaited(self) -> Encoding | None:
         """An image that a running job needs, and that the tower has yet to finish."""

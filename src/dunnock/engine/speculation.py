@@ -9,10 +9,13 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
+from typing import NamedTuple
 
-from dunnock.core.sequences import Chunk, Rows
+from dunnock.core.sequences import MOST_DRAFTS, Chunk, Rows
+from dunnock.engine.draft_head import HeadDrafter
 from dunnock.engine.drafts import Drafter
 from dunnock.engine.job import Job, Plan
+from dunnock.engine.network_drafts import NetworkDrafter
 from dunnock.engine.results import Ending
 from dunnock.engine.stats import StepReport
 
@@ -49,47 +52,82 @@ class Costs:
         self.plain_seconds = seconds / self.ratio(streams, drafts) or math.inf
 
 
+class _Offer(NamedTuple):
+    rate: float  # tokens in the time of a plain step
+    counts: Mapping[Job, int]
+    drafter: Drafter
+
+
 class Speculation:
-    def __init__(self, drafter: Drafter) -> None:
+    """Each step takes its drafts from one of the drafters. If it `insists`, the likeliest draft
+    joins the step even if it does not pay.
+    """
+
+    def __init__(self, *drafters: Drafter, insists: bool = False) -> None:
         self.costs = Costs()
-        self._drafter: Drafter | None = drafter
+        self._drafters, self._insists = list(drafters), insists
+
+    @property
+    def head(self) -> HeadDrafter | None:
+        """The drafter that must see the target's hidden states."""
+        return next((each for each in self._drafters if isinstance(each, HeadDrafter)), None)
 
     def extend(self, plan: Plan, room: int) -> Plan:
         """A plan in which every job decodes, with up to `room` drafted tokens if they would pay."""
-        if self._drafter is None:
-            return plan
         try:
-            if not (counts := self._counts(self._drafter, plan, room)):
+            offers = []
+            for drafter in self._drafters:
+                offers += self._offer(drafter, plan, room)
+            if not offers:
                 return plan
-            drafts = self._drafter.draft(counts)
+            offer = max(offers, key=itemgetter(0))
+            drafter = offer.drafter
+            drafts = self._draft(offer, len(plan), room)
         except Exception:  # requests can do without drafts
-            logging.getLogger(__name__).exception("drafting failed, and is turned off")
-            self._drafter = None
+            logging.getLogger(__name__).exception("drafting failed, and that kind is turned off")
+            self._drafters.remove(drafter)
             return plan
         return [(job, _with_drafts(chunk, drafts.get(job, ()))) for job, chunk in plan]
 
-    def _counts(self, drafter: Drafter, plan: Plan, room: int) -> Mapping[Job, int]:
+    def _offer(self, drafter: Drafter, plan: Plan, room: int) -> list[_Offer]:
         """The drafts that promise the most tokens a second: the likeliest, up to some number."""
         candidates = []
         for job, _ in plan:
             chance = 1.0
             for depth, link in enumerate(drafter.chances(job), 1):
                 chance *= link
-                if chance < _LEAST_CHANCE or depth >= job.room or job.is_slow:
+                is_unlikely = chance < _LEAST_CHANCE and not (self._insists and depth == 1)
+                if is_unlikely or depth >= job.room or job.is_slow:
                     break
                 candidates.append((chance, depth, job))
-        if not candidates:
-            return {}
         candidates.sort(key=itemgetter(0), reverse=True)
         round_cost = drafter.seconds / self.costs.plain_seconds
-        best, best_rate = 0, _LEAST_GAIN * len(plan)
+        best, best_rate = 0, 0 if self._insists else _LEAST_GAIN * len(plan)
         tokens, rounds = float(len(plan)), 0
         for count, (chance, depth, _) in enumerate(candidates[: max(room, 0)], 1):
             tokens, rounds = tokens + chance, max(rounds, depth)
             rate = tokens / (self.costs.ratio(len(plan), count) + rounds * round_cost)
             if rate > best_rate:
                 best, best_rate = count, rate
-        return Counter(job for _, _, job in candidates[:best]) if best else {}
+        counts = Counter(job for _, _, job in candidates[:best])
+        return [_Offer(best_rate, counts, drafter)] if best else []
+
+    def _draft(self, offer: _Offer, streams: int, room: int) -> Mapping[Job, Sequence[int]]:
+        """A network tells how sure it is of each token. So it stops sooner or later than the offer
+        said: where one more token would take longer than it is likely to save.
+        """
+        rate, counts, drafter = offer
+        if not isinstance(drafter, NetworkDrafter):
+            return drafter.draft(counts)
+        total = sum(counts.values())
+        checking = (self.costs.ratio(streams, total) - 1) / total
+        drafting = drafter.seconds / self.costs.plain_seconds / len(counts)
+        spare = (room - total) // len(counts)
+        most = {
+            job: min(count + spare, job.room - 1, drafter.reach(job), MOST_DRAFTS)
+            for job, count in counts.items()
+        }
+        return drafter.draft(most, max(_LEAST_CHANCE, rate * (checking + drafting)))
 
 
 def verify(job: Job, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:

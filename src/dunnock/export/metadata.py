@@ -9,7 +9,7 @@ from gguf import GGUFValueType, GGUFWriter
 from dunnock.errors import UnsupportedModel
 from dunnock.export import hyperparameters, limits
 from dunnock.export.pooling import translate_pooling
-from dunnock.export.tensors import Tensors, gguf_tensors
+from dunnock.export.tensors import Tensors, draft_head_tensors, gguf_tensors
 from dunnock.export.vocabulary import vocabulary_keys
 from dunnock.formats.checkpoint import FolderCheckpoint, GgufCheckpoint
 from dunnock.models.loading.reader import Reader
@@ -60,6 +60,10 @@ def translate_folder(
     pooling_keys, dense_tensors = translate_pooling(checkpoint, network)
     keys = hyperparameters.architecture_keys(network, reader, ropes) | pooling_keys
     limits.warn_of_ignored_keys(keys, network, reader)
+    if head_tensors := draft_head_tensors(checkpoint, network, reader.depth):
+        keys["block_count"] += 1
+        keys["attention.recurrent_layers"].append(False)
+        keys["nextn_predict_layers"] = 1
     add_keys(writer, {f"{network.family}.{key}": value for key, value in keys.items()})
     if "token_types.weight" in reader.weights or network.family == "bert":
         writer.add_token_type_count(network.token_types)
@@ -68,7 +72,7 @@ def translate_folder(
         if (value := getattr(defaults, name)) is not None:
             writer.add_key_value(f"general.sampling.{key}", value, value_type)
     add_keys(writer, vocabulary_keys(checkpoint, network.vocabulary))
-    return gguf_tensors(network, reader, ropes) | dense_tensors
+    return gguf_tensors(network, reader, ropes) | dense_tensors | head_tensors
 
 
 def add_keys(writer: GGUFWriter, keys: Mapping[str, Any]) -> None:

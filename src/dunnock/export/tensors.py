@@ -1,12 +1,16 @@
 """A folder's tensors in GGUF's layout, where that differs from transformers'."""
 
+import logging
 import re
 
 import numpy as np
 
+from dunnock.errors import ModelLoaderError
 from dunnock.export.hyperparameters import Ropes, inserted
+from dunnock.formats.checkpoint import Checkpoint
 from dunnock.formats.tensor import Tensor
 from dunnock.models.blocks import DeltaNet, Layer, Mamba, Mlp
+from dunnock.models.draft_heads import qwen35
 from dunnock.models.families.qwen35 import head_orders
 from dunnock.models.loading.reader import Reader, paired_rows
 from dunnock.models.loading.rope import DIVISORS, LONG_DIVISORS, SHORT_DIVISORS
@@ -40,6 +44,25 @@ def gguf_tensors(network: Network, reader: Reader, ropes: Ropes) -> Tensors:
             tensors = inserted(tensors, gate, before=f"{name}{first}.weight")
             tensors[f"{name}ffn_up.weight"] = mlp.up.weight
     return tensors
+
+
+def draft_head_tensors(checkpoint: Checkpoint, network: Network, depth: int) -> Tensors:
+    """Those of Qwen3.5's head, if the folder has it. GGUF counts it as one more layer."""
+    if (opened := qwen35.open_head(checkpoint, "f32")) is None:
+        return {}
+    reader, index = opened
+    try:
+        qwen35.read(reader, index, network)
+    except ModelLoaderError as error:
+        logging.getLogger(__name__).warning("The draft head is left out: %s", error)
+        return {}
+    offset = np.float32(reader.variant.norm_offset)
+    return {
+        name.replace(f"blk.{index}.", f"blk.{depth}."): (
+            Tensor.of(name, tensor.floats() + offset) if name.endswith("norm.weight") else tensor
+        )
+        for name, tensor in reader.weights.taken.items()
+    }
 
 
 def _rope_divisors(ropes: Ropes) -> Tensors:

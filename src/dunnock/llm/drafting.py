@@ -1,17 +1,26 @@
 """From the options `speculate` and `draft_model` to a drafter."""
 
 import logging
+from collections.abc import Iterable
 from dataclasses import replace
 
 from dunnock.checks import ceil_div, one_of
 from dunnock.core.builder import default_kv_tokens
 from dunnock.core.context import Context
+from dunnock.core.draft_heads import HeadSteps
 from dunnock.core.loaded import LoadedModel
 from dunnock.core.model import ModelConfig, Source
+from dunnock.core.paged import PagedModel, require_memory
+from dunnock.core.paged_sequences import PagedSequences
+from dunnock.engine.draft_head import HeadDrafter
 from dunnock.engine.draft_model import CATCH_UP_TOKENS, ModelDrafter
-from dunnock.engine.drafts import NgramDrafter
+from dunnock.engine.drafts import Drafter, NgramDrafter
 from dunnock.engine.speculation import Speculation
 from dunnock.errors import InvalidRequest
+from dunnock.formats.files import File
+from dunnock.llm.finding_heads import Target, find_head
+from dunnock.models.draft_heads.qwen35 import WINDOW
+from dunnock.progress import without_bars
 
 _log = logging.getLogger(__name__)
 _COMPARED_TOKENS = 2000  # a sample is enough, since a missed difference only wastes drafts
@@ -19,8 +28,8 @@ _COMPARED_TOKENS = 2000  # a sample is enough, since a missed difference only wa
 
 def checked_speculate(speculate: object, draft_model: Source | None) -> str:
     speculate = "off" if speculate is None or speculate is False else speculate
-    one_of("speculate", speculate, ("auto", "ngram", "off"), InvalidRequest)
-    if draft_model is not None and speculate != "auto":
+    one_of("speculate", speculate, ("auto", "mtp", "ngram", "off"), InvalidRequest)
+    if draft_model is not None and speculate not in ("auto", "mtp"):
         raise InvalidRequest(f"draft_model cannot go with speculate={speculate!r}: give only one")
     return str(speculate)
 
@@ -28,17 +37,69 @@ def checked_speculate(speculate: object, draft_model: Source | None) -> str:
 def build_speculation(
     context: Context, speculate: str, draft_model: Source | None
 ) -> Speculation | None:
-    model, is_asked = context.model, speculate == "ngram" or draft_model is not None
+    model, is_asked = context.model, speculate in ("mtp", "ngram") or draft_model is not None
     # On other backends a batch's shape changes the logits' last bits. Drafts are sized by timings,
     # so even a lone request would then differ from run to run.
     if not is_asked and (speculate == "off" or model.config.backend != "cpu"):
         return None
+    if speculate == "mtp" and not isinstance(model, PagedModel):
+        raise InvalidRequest(
+            f"the {model.config.backend} backend cannot run a draft head: "
+            'use backend="cpu", or speculate="ngram" (--speculate ngram)',
+            param="speculate",
+        )
     if obstacle := _obstacle(model):
         if is_asked:
             _log.warning("speculation is off, because %s %s", model.name, obstacle)
         return None
-    drafter = NgramDrafter() if draft_model is None else _model_drafter(context, draft_model)
-    return Speculation(drafter)
+    drafter: Drafter | None = _head_drafter(context, speculate, draft_model)
+    if drafter is None and draft_model is not None:
+        drafter = _model_drafter(context, draft_model)
+    if drafter is None:
+        return Speculation(NgramDrafter())
+    if speculate == "mtp":
+        return Speculation(drafter, insists=True)
+    return Speculation(NgramDrafter(), drafter)
+
+
+def head_prompt_tokens(speculate: str) -> int:
+    """How much of a prompt's end a draft head reads. Each such token takes one layer longer."""
+    return WINDOW if speculate == "mtp" else 256
+
+
+def _head_drafter(
+    context: Context, speculate: str, draft_model: Source | None
+) -> HeadDrafter | None:
+    model, sequences = context.model, context.sequences
+    if not (isinstance(model, PagedModel) and isinstance(sequences, PagedSequences)):
+        return None
+    target = Target(model.name, model.config, model.network, model.files, model.own_head)
+    try:
+        found = find_head(target, speculate, draft_model)
+    finally:
+        _close(model.files)
+    if found is None:
+        return None
+    head, files = found
+
+    def load() -> HeadSteps:
+        try:
+            if model.config.backend != "torch":
+                require_memory(sum(tensor.nbytes for tensor in head.network.tensors))
+            return HeadSteps(head, sequences)
+        finally:
+            _close([*model.files, *files])
+
+    prompt_tokens = head_prompt_tokens(speculate)
+    if speculate == "auto" and draft_model is None:  # nobody asked, so the first token comes first
+        return HeadDrafter(head, without_bars()(load), model.vocabulary, prompt_tokens)
+    steps = load()
+    return HeadDrafter(head, lambda: steps, model.vocabulary, prompt_tokens)
+
+
+def _close(files: Iterable[File]) -> None:
+    for file in files:
+        file.close()
 
 
 def _obstacle(model: LoadedModel) -> str | None:

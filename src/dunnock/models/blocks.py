@@ -183,12 +183,14 @@ class Embedding:
     rotation: Hadamard | None = None  # undoes the one in which `tokens` are stored
 
     def __call__(self, ops: Ops[T]) -> T:
-        x = ops.embed(self.tokens, "tokens")
-        x = _scaled(ops, ops.hadamard(x, self.rotation) if self.rotation else x, self.scale)
-        x = ops.splice(x, 0, False)
+        x = ops.splice(self.look_up(ops), 0, False)
         for table, index in self.added:
             x = ops.add(x, ops.embed(table, index))
         return _normed(ops, x, self.norm)
+
+    def look_up(self, ops: Ops[T]) -> T:
+        x = ops.embed(self.tokens, "tokens")
+        return _scaled(ops, ops.hadamard(x, self.rotation) if self.rotation else x, self.scale)
 
 
 @dataclass(frozen=True)

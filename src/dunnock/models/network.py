@@ -38,6 +38,7 @@ class Network:
     classifier: Classifier | None = None
     projection: tuple[Dense, ...] = ()  # a GGUF's Dense modules, which follow pooling
     padding: int | None = None  # the token that RoBERTa's learned positions skip
+    borrowed: frozenset[Tensor] = frozenset()  # in a draft head: those that its target holds
 
     @cached_property
     def caches(self) -> tuple[Heads, ...]:
@@ -73,12 +74,18 @@ class Network:
         return logits
 
     @property
+    def borrows_cache(self) -> bool:
+        """Whether it is a draft head that attends to its target's keys and values."""
+        return bool(self.borrowed) and any(heads.source for heads in self.parts(Heads))
+
+    @property
     def is_causal(self) -> bool:
         return all(heads.causal for heads in self.parts(Heads))
 
     @cached_property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.parts(Tensor)
+        """Those that a backend must load for it."""
+        return tuple(tensor for tensor in self.parts(Tensor) if tensor not in self.borrowed)
 
     @property
     def active_parameters(self) -> int:

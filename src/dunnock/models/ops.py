@@ -67,6 +67,7 @@ class Rope:
     magnitude: float = 1.0  # multiplies the cosines and sines, as YaRN asks
     # In M-RoPE, a token has three positions: its time, row and column. Each pair takes one.
     axes: np.ndarray | None = None
+    shift: int = 0  # is added to every position
 
     def table(self, positions: np.ndarray) -> Floats:
         """[tokens, 2, pairs]: cosines, then sines. Angles round as in transformers.
@@ -74,7 +75,7 @@ class Rope:
         `positions` is [tokens], or with `axes` it may be [tokens, 3].
         """
         each = positions[:, None] if positions.ndim == 1 else positions[:, self.axes]
-        angles = (each.astype(np.float32) * self.frequencies).astype(np.float64)
+        angles = ((each + self.shift).astype(np.float32) * self.frequencies).astype(np.float64)
         both = np.stack([np.cos(angles), np.sin(angles)], axis=1)
         return np.asarray(both * self.magnitude, np.float32)
 

@@ -1,6 +1,7 @@
 """From a checkpoint to a network."""
 
 import pkgutil
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
@@ -67,39 +68,55 @@ def read_model(
     checkpoint: Checkpoint, precision: str = "f32", max_model_len: int | None = None
 ) -> tuple[Network, Reader]:
     """The network, and the reader that holds the settings and tensors behind it."""
-    family, settings = _recognize(checkpoint)
+    family, settings = recognize(checkpoint)
+    reader = open_reader(checkpoint, family, settings, precision, max_model_len)
+    reader.require_layers()
+    network = family.build(reader)
+    settings.refuse_unhandled()
+    reader.weights.refuse_unread()
+    return network, reader
+
+
+def open_reader(
+    checkpoint: Checkpoint,
+    family: Family,
+    settings: ModelSettings,
+    precision: str,
+    max_model_len: int | None = None,
+) -> Reader:
     scale_block = read_quantization(checkpoint.name, settings)
     if not checkpoint.tensors:
         raise BadModel(f"{checkpoint.name} holds no weights")
     weights = ModelWeights(checkpoint, family.tensors, partial(shrunk, precision), scale_block)
     variant = family.variant(settings) if callable(family.variant) else family.variant
     settings.expect(family.expects)
-    reader = Reader(family.name, variant, settings, weights, max_model_len)
-    network = family.build(reader)
-    settings.refuse_unhandled()
-    weights.refuse_unread()
-    return network, reader
+    return Reader(family.name, variant, settings, weights, max_model_len)
 
 
-def _recognize(checkpoint: Checkpoint) -> tuple[Family, ModelSettings]:
+def recognize(
+    checkpoint: Checkpoint, aliases: Mapping[str, str] | None = None
+) -> tuple[Family, ModelSettings]:
+    """`aliases` are further architectures and model types, each with the one it is read as."""
+    aliases = aliases or {}
     if isinstance(checkpoint, GgufCheckpoint):
         key, metadata = "general.architecture", checkpoint.metadata
-        name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, sorted(GGUF_FAMILIES))
-        family, prefix = GGUF_FAMILIES[name], f"{name}."
+        known = sorted([*GGUF_FAMILIES, *aliases])
+        name = Values(checkpoint.name, {key: metadata.get(key)}).choice(key, known)
+        family, prefix = GGUF_FAMILIES[aliases.get(name, name)], f"{name}."
         own = {k.removeprefix(prefix): v for k, v in metadata.items() if k.startswith(prefix)}
         own = {k: v for k, v in family.complete(own).items() if not k.startswith(_OTHER_MODALITIES)}
         return family, ModelSettings(checkpoint.name, own, {}, prefix)
     config = checkpoint.json("config.json")
     if config is None:
         raise BadModel(f"{checkpoint.name} has no config.json")
-    where = f"{checkpoint.name}: config.json"
-    name = Values(where, config).choice("model_type", sorted([*_FOLDER_FAMILIES, *_MULTIMODAL]))
-    if name in _MULTIMODAL:
+    where, wrappers = f"{checkpoint.name}: config.json", {**_MULTIMODAL, **aliases}
+    name = Values(where, config).choice("model_type", sorted([*_FOLDER_FAMILIES, *wrappers]))
+    if name in wrappers:
         text = Values(where, config).table("text_config")
         tie = "tie_word_embeddings"
         tied = {tie: True} if config.get(tie, True) else {}  # either level can ask for it
         own = {key: value for key, value in text.items() if key != "architectures"}
-        config = config | {"model_type": _MULTIMODAL[name]} | own | tied
+        config = config | {"model_type": wrappers[name]} | own | tied
         name = Values(where, config).choice("model_type", sorted(_FOLDER_FAMILIES))
     # A null switches some things off, such as a window. For RoPE it means the family's default.
     given = {key: value for key, value in config.items() if value is not None or "rope" not in key}

@@ -11,6 +11,7 @@ from functools import partial
 
 import numpy as np
 
+from dunnock.core.draft_heads import STEP_TOKENS as HEAD_STEP_TOKENS
 from dunnock.core.image_encoder import EMBEDDING_CACHE_BYTES
 from dunnock.core.layout import Layout
 from dunnock.core.model import ModelConfig, Source
@@ -18,12 +19,16 @@ from dunnock.core.paged import read_network
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.snapshots import MOST_BYTES
 from dunnock.core.vision import usable_tower
+from dunnock.engine.speculation import MOST_STREAMS
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.library.descriptions import OWN_BACKENDS, describe
 from dunnock.library.entries import ModelEntry
+from dunnock.llm.drafting import head_prompt_tokens
+from dunnock.llm.finding_heads import Target, find_head
 from dunnock.llm.options import LlmOptions
 from dunnock.llm.sizing import ENCODER_STEP_TOKENS, step_tokens
+from dunnock.models.draft_heads.qwen35 import own_head
 from dunnock.models.network import Network
 from dunnock.models.registry import build_network
 from dunnock.server.models import ServedModel, load_model
@@ -90,16 +95,28 @@ def measure(entry: ModelEntry) -> Needs:
     if not network.is_causal:
         return Needs(fixed=_fixed(network, config, max(ENCODER_STEP_TOKENS, length)))
     networks = [network]
-    if options.draft_model is not None:
+    own = own_head(checkpoint, network, config.precision)
+    target = Target(checkpoint.name, config, network, checkpoint.files, own)
+    found = network.head and find_head(target, options.speculate, options.draft_model)
+    if options.draft_model is not None and not found:
         networks.append(_read(options.draft_model, config)[1])
     layouts = [Layout(each, kv_type) for each in networks]
     fixed = sum(_fixed(each, config, step) for each in networks)
+    slot_bytes = sum(layout.slot_bytes(step, length) for layout in layouts)
+    if found:
+        head = found[0].network
+        fixed += _weights(head, config) + HEAD_STEP_TOKENS * head.width * 4 * _STEP_BUFFERS
+        if not head.borrows_cache:  # it has a ring, and the hidden states that it has yet to read
+            fixed += (
+                min(slots, MOST_STREAMS) * head_prompt_tokens(options.speculate) * head.width * 4
+            )
+            slot_bytes += Layout(head, kv_type).slot_bytes(HEAD_STEP_TOKENS, length)
     if tower := usable_tower(checkpoint, network, config):
         fixed += EMBEDDING_CACHE_BYTES + sum(_fixed(n, config, _TILE_ROWS) for n in tower.networks)
     needs = Needs(
         fixed=fixed,
         token_bytes=sum(layout.token_bytes for layout in layouts),
-        slot_bytes=sum(layout.slot_bytes(step, length) for layout in layouts),
+        slot_bytes=slot_bytes,
         snapshot_bytes=layouts[0].snapshot_bytes(length),
         length=length,
     )
@@ -186,7 +203,10 @@ def _read(source: Source, config: ModelConfig) -> tuple[Checkpoint, Network]:
 
 
 def _fixed(network: Network, config: ModelConfig, step: int) -> int:
-    is_widened = config.backend == "reference"
-    weights = sum(4 * t.rows * t.columns if is_widened else t.nbytes for t in network.tensors)
     buffers = step * network.width * 4 * _STEP_BUFFERS
-    return weights + buffers + network.vocabulary * _VOCABULARY_BYTES
+    return _weights(network, config) + buffers + network.vocabulary * _VOCABULARY_BYTES
+
+
+def _weights(network: Network, config: ModelConfig) -> int:
+    is_widened = config.backend == "reference"
+    return sum(4 * t.rows * t.columns if is_widened else t.nbytes for t in network.tensors)

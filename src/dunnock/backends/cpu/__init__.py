@@ -28,7 +28,7 @@ def load(source: Source, config: ModelConfig) -> Model:
         require_memory(packed_size(network, isa, exact))
 
     def compile(network: Network) -> CpuProgram:
-        return CpuProgram(network, PackedWeights(network, isa, exact), config.threads)
+        return CpuProgram(network, PackedWeights(network, isa, exact), config.threads, exact)
 
     capabilities = Capabilities(kv_types=get_args(KvType), rotates_kv=True)
     return replace(load_paged(source, config, compile, check), capabilities=capabilities)

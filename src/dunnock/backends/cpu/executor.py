@@ -1,6 +1,7 @@
 """Runs steps by replaying the plan that it recorded from the network."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,11 +14,11 @@ from dunnock.backends.cpu.narrowing import record
 from dunnock.backends.cpu.plan import LateAddress, Plan
 from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
 from dunnock.backends.cpu.shortlist import Shortlist
-from dunnock.backends.cpu.weights import PackedWeights
+from dunnock.backends.cpu.weights import PackedMatrix, PackedWeights
 from dunnock.checks import ceil_div
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
-from dunnock.formats.tensor import Floats
+from dunnock.formats.tensor import Bytes, Floats, Tensor
 from dunnock.models.network import Network
 from dunnock.models.ops import Heads
 
@@ -33,6 +34,7 @@ class CpuProgram:
     network: Network
     weights: PackedWeights
     threads: int | None
+    exact: bool = False  # as the weights were packed
 
     def executor(self, capacity: Capacity) -> "CpuExecutor":
         return CpuExecutor(self, capacity)
@@ -41,10 +43,12 @@ class CpuProgram:
 class CpuExecutor:
     rolls_back = True
 
-    def __init__(self, program: CpuProgram, capacity: Capacity) -> None:
+    def __init__(
+        self, program: CpuProgram, capacity: Capacity, memory: CpuMemory | None = None
+    ) -> None:
         network = self._network = program.network
-        self._isa = program.weights.isa
-        self._memory = CpuMemory(network, capacity, self._isa)
+        self._program, self._isa = program, program.weights.isa
+        self._memory = memory or CpuMemory(network, capacity, self._isa)
         self._inputs = StepInputs(network, capacity, self._memory)
         self._token_work = network.active_parameters
         # An encoder's step cannot be made shorter, so even one of its layers may be too long.
@@ -110,6 +114,24 @@ class CpuExecutor:
 
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         self._memory.write_state(slot, length, layers)
+
+    def draft_head(self, network: Network, capacity: Capacity) -> "CpuExecutor":
+        memory, target = None, self._program
+        if network.borrows_cache:
+            memory, layers = copy(self._memory), self._memory.attention
+            memory.attention = {h: layers[h.source or h] for h in network.parts(Heads)}
+            memory.checkpoints = memory.checkpoints.copy()
+        weights = _HeadWeights(network, target.weights, target.exact)
+        return CpuExecutor(replace(target, network=network, weights=weights), capacity, memory)
+
+
+class _HeadWeights(PackedWeights):
+    def __init__(self, network: Network, target: PackedWeights, exact: bool) -> None:
+        super().__init__(network, target.isa, exact)
+        self._borrowed, self._target = network.borrowed, target
+
+    def __getitem__(self, tensor: Tensor) -> tuple[PackedMatrix, Bytes]:
+        return self._target[tensor] if tensor in self._borrowed else super().__getitem__(tensor)
 
 
 def _floats(memory: np.ndarray, width: int) -> Floats:

@@ -20,9 +20,11 @@ class ReferenceProgram:
 
 
 class ReferenceExecutor:
-    def __init__(self, program: ReferenceProgram, capacity: Capacity) -> None:
+    def __init__(
+        self, program: ReferenceProgram, capacity: Capacity, memory: ReferenceMemory | None = None
+    ) -> None:
         self._program = program
-        self._memory = ReferenceMemory(program.network, capacity)
+        self._memory = memory or ReferenceMemory(program.network, capacity)
         self.rolls_back = all(isinstance(layer, Heads) for layer in program.network.states)
 
     def forward(self, step: Step) -> StepResult:
@@ -64,3 +66,8 @@ class ReferenceExecutor:
                 self._memory.rings[layer][slot][:, self._memory.seen(layer, length)] = state
             else:
                 self._memory.states[layer, slot] = state.copy()
+
+    def draft_head(self, network: Network, capacity: Capacity) -> "ReferenceExecutor":
+        program = ReferenceProgram(network)
+        program.weights |= self._program.weights
+        return ReferenceExecutor(program, capacity, self._memory if network.borrows_cache else None)

@@ -127,7 +127,10 @@ class NumpyOps:
         if horizons is None or not heads.looks_ahead:
             horizons = positions
         for sequence, rows in self._sequences():
-            seen = self._seen[heads.source or heads, sequence]
+            source, step = heads.source or heads, self.step
+            if (seen := self._seen.get((source, sequence))) is None:  # as in a draft head
+                pages, slot = step.pages[sequence], step.slots[sequence]
+                seen = self.memory.load(source, pages, slot, positions[rows])
             mixed[rows] = _attend(queries[rows], positions[rows], horizons[rows], seen, heads)
         return mixed.reshape(len(mixed), -1)
 

@@ -28,7 +28,9 @@ _SHRINK = "lower kv_cache_tokens (n_ctx), max_concurrent (n_seq_max) or n_batch"
 
 
 class TorchProgram:
-    def __init__(self, network: Network, device: Device) -> None:
+    def __init__(
+        self, network: Network, device: Device, target: DeviceWeights | None = None
+    ) -> None:
         self.network, self.device = network, device
         self.ops: type[PlainOps | FusedOps] = PlainOps
         if device.processors:
@@ -36,17 +38,20 @@ class TorchProgram:
 
             self.ops = fused.FusedOps
         with device.working(ModelLoaderError, "loading the weights", MEMORY_ADVICE):
-            self.weights = DeviceWeights(network, device)
+            self.weights = DeviceWeights(network, device, target)
 
-    def executor(self, capacity: Capacity) -> "TorchExecutor":
+    def executor(self, capacity: Capacity, memory: TorchMemory | None = None) -> "TorchExecutor":
         with self.device.working(ContextBuilderError, "making the KV cache", _SHRINK):
-            return TorchExecutor(self, capacity)
+            return TorchExecutor(self, capacity, memory)
 
 
 class TorchExecutor:
-    def __init__(self, program: TorchProgram, capacity: Capacity) -> None:
+    def __init__(
+        self, program: TorchProgram, capacity: Capacity, memory: TorchMemory | None = None
+    ) -> None:
         network, device = self._network, self._device = program.network, program.device
-        memory = self._memory = TorchMemory(network, capacity, device)
+        memory = self._memory = memory or TorchMemory(network, capacity, device)
+        self._weights = program.weights
         self.rolls_back = not memory.states  # only rings do here
         # Nothing below refers to `self`, so the device's memory is freed as soon as that is.
         ops = self._ops = partial(program.ops, device, program.weights, memory)
@@ -90,6 +95,10 @@ class TorchExecutor:
     def write_state(self, slot: int, length: int, layers: list[np.ndarray]) -> None:
         with self._working():
             self._memory.write_state(slot, length, layers)
+
+    def draft_head(self, network: Network, capacity: Capacity) -> "TorchExecutor":
+        program = TorchProgram(network, self._device, self._weights)
+        return program.executor(capacity, self._memory if network.borrows_cache else None)
 
     def _upload(self, step: Step) -> inputs.Inputs:
         given = inputs.upload(step, self._device.place)

@@ -99,6 +99,8 @@ class StepOps(ABC):
             positions = self.inputs.positions[:, None]
             if (axes := self.weights.vector(rope.axes)) is not None:
                 positions = self.inputs.rope_positions.index_select(1, axes.long())
+            if rope.shift:
+                positions = positions + rope.shift
             angles = positions * self.weights.vector(rope.frequencies)
             self._rope_tables[rope] = torch.stack([angles.cos(), angles.sin()], 1) * rope.magnitude
         return self._rope_tables[rope]

@@ -67,7 +67,10 @@ def _stays_quantized(tensor: Tensor, device: Device) -> bool:
 
 
 class DeviceWeights:
-    def __init__(self, network: Network, device: Device) -> None:
+    def __init__(
+        self, network: Network, device: Device, target: "DeviceWeights | None" = None
+    ) -> None:
+        """`target` holds the tensors that a draft head has `borrowed`."""
         self._device = device
         uses = _MatrixUses()
         hidden = network.body(uses)
@@ -77,7 +80,8 @@ class DeviceWeights:
             id(array): device.upload(array.astype(np.float32))
             for array in network.parts(np.ndarray)
         }
-        self.tables = {table: self._matrix([table]) for table in uses.tables}
+        self.tables: dict[Tensor, DeviceMatrix] = dict(target.tables) if target else {}
+        self.tables |= {t: self._matrix([t]) for t in uses.tables if t not in self.tables}
         self.linears: dict[Linear, FusedColumns] = {}
         for linears in uses.groups():
             self._fuse(linears, exact=linears[0] in uses.routers)

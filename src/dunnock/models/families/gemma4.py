@@ -49,7 +49,7 @@ def _with_experts(reader: Reader, index: int, layer: Layer, mlp: Mlp) -> Layer:
     return replace(layer, mlp=replace(layer.mlp, input_norm=None, block=block))
 
 
-def _per_layer_stack(reader: Reader, stack: Stack) -> PerLayerStack:
+def per_layer_stack(reader: Reader, stack: Stack) -> PerLayerStack:
     weights, width, names = reader.weights, reader.width, [f"blk.{i}." for i in range(reader.depth)]
     scalars = (f"{name}layer_output_scale.weight" for name in names)
     scales = tuple(float(weights.array(n, 1)[0]) if n in weights else 1.0 for n in scalars)
@@ -100,7 +100,7 @@ def _build(reader: Reader) -> Network:
     network = reader.network(layers, reader.embedding(reader.width**0.5))
     assert isinstance(network.body, Stack)
     cap = settings.optional("final_logit_softcapping")
-    return replace(network, body=_per_layer_stack(reader, network.body), logit_cap=cap)
+    return replace(network, body=per_layer_stack(reader, network.body), logit_cap=cap)
 
 
 _ROPES = {

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -41,23 +42,29 @@ class Reader:
         self._max_model_len = max_model_len  # as asked for, and not yet checked
         self.width = settings.count("embedding_length")
         counts_mtp = variant.mtp_layers and settings.from_gguf
-        extra = settings.count("nextn_predict_layers", 0, least=0) if counts_mtp else 0
-        self.depth = max(settings.count("block_count") - extra, 1)
+        self._extra = settings.count("nextn_predict_layers", 0, least=0) if counts_mtp else 0
+        self.depth = max(settings.count("block_count") - self._extra, 1)
         self.length = settings.count("context_length")
         kind = "" if variant.centered else "rms_"
         self.epsilon = settings.number(f"attention.layer_norm_{kind}epsilon")
-        for index in range(self.depth):  # a damaged count must fail before anything is allocated
-            if not self.has_experts(index):
-                weights.stored(f"blk.{index}.ffn_down.weight")
-        weights.skip(*(f"blk.{self.depth + index}." for index in range(min(extra, self.depth))))
         self.activation = variant.activation
         if "hidden_activation" in settings:
             self.activation = ACTIVATIONS[settings.choice("hidden_activation", ACTIVATIONS)]
         if not variant.causal:
             settings.expect({"attention.causal": False})
             settings.ignore("attention.causal")
-        rule = variant.sliding
-        self.sliding = rule(settings, self.depth) if rule else [False] * self.depth
+
+    def require_layers(self) -> None:
+        """A damaged count must fail here, before anything is allocated for each layer."""
+        for index in range(self.depth):
+            if not self.has_experts(index):
+                self.weights.stored(f"blk.{index}.ffn_down.weight")
+        self.weights.skip(*(f"blk.{self.depth + i}." for i in range(min(self._extra, self.depth))))
+
+    @cached_property
+    def sliding(self) -> list[bool]:
+        rule = self.variant.sliding
+        return rule(self.settings, self.depth) if rule else [False] * self.depth
 
     def shape(self, count: int, kv_count: int, size: int) -> Heads:
         """Heads in these sizes, with no positions or norms yet."""

@@ -34,6 +34,6 @@ class Variant:
     residual_scale: float = 1.0
     rope: RopeVariant | None = field(default_factory=RopeVariant)  # None for learned positions
     sliding: SlidingRule | None = None
-    mtp_layers: bool = False  # GGUF counts layers for multi-token prediction, which are not run
+    mtp_layers: bool = False  # GGUF's count of layers includes those of the draft head
     classifier_activation: DenseActivation = "relu"  # between a classifier's two layers
     gguf_classifier: bool = False  # a GGUF can hold a classifier of whole texts

@@ -1,0 +1,103 @@
+"""What drafting by a model and by a head share: greedy rounds, and learning what they are worth."""
+
+import statistics
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from dunnock.core.sequences import MOST_DRAFTS, Chunk, Rows
+from dunnock.engine.job import Job
+
+TOP = 8  # the likeliest token's share of so many is the confidence in it
+_FIRST_CHANCE = 0.8
+_LEARNING_RATE = 0.05
+# Nothing is learned while nothing is drafted, so estimates then drift back until it is tried again.
+_FORGETTING_RATE = 0.003
+
+# Gives a row of logits for each job, and is sent the next token of each job that goes on.
+Rounds = Generator[Mapping[Job, Rows], Mapping[Job, int], None]
+
+
+@dataclass(slots=True)
+class _Record:
+    chance: float  # the running mean of being right
+    length: int = 0  # of the job, when the guess was made
+    guess: list[int] = field(default_factory=list)
+
+
+class NetworkDrafter(ABC):
+    """Implements `Drafter`."""
+
+    def __init__(self, vocabulary: int) -> None:
+        self.seconds = 0.0
+        self._vocabulary = vocabulary
+        self._records: WeakKeyDictionary[Job, _Record] = WeakKeyDictionary()
+        self._latest = _Record(_FIRST_CHANCE)  # a new job starts from this
+        self._confidences = deque([_FIRST_CHANCE], maxlen=64)  # in the latest guesses of all jobs
+        self._timings: deque[float] = deque(maxlen=9)
+
+    @abstractmethod
+    def reach(self, job: Job) -> int:
+        """The most tokens that it could draft now."""
+
+    @abstractmethod
+    def _rounds(self, counts: Mapping[Job, int]) -> Rounds:
+        """The first round also reads the tokens that the jobs have gained."""
+
+    def chances(self, job: Job) -> list[float]:
+        if (record := self._records.get(job)) is None:
+            record = self._records[job] = _Record(self._latest.chance)
+        for token, guessed in zip(job.tokens[record.length :], record.guess, strict=False):
+            record.chance += _LEARNING_RATE * ((token == guessed) - record.chance)
+            if token != guessed:
+                break
+        if not record.guess:
+            record.chance += _FORGETTING_RATE * (_FIRST_CHANCE - record.chance)
+            self.seconds *= 1 - _FORGETTING_RATE
+        record.length, record.guess = len(job.tokens), []
+        self._latest = record
+        return [record.chance] * min(MOST_DRAFTS, self.reach(job))
+
+    def draft(self, counts: Mapping[Job, int], least: float = 0) -> Mapping[Job, Sequence[int]]:
+        """It ends a job's guess once the chance of keeping one more token is below `least`."""
+        chances = dict.fromkeys(counts, 1.0)  # that all of a job's guess so far is right
+        rounds = self._rounds(counts)
+        results = next(rounds)
+        while True:
+            following = {}
+            for job, rows in results.items():
+                record, (token, confidence) = self._records[job], _likeliest(rows)
+                record.guess.append(token % self._vocabulary)  # either may be padded
+                self._confidences.append(confidence)
+                usual = statistics.fmean(self._confidences)
+                chances[job] *= min(1, record.chance * confidence / usual)
+                if len(record.guess) < counts[job] and chances[job] * record.chance >= least:
+                    following[job] = record.guess[-1]
+            if not following:
+                return {job: self._records[job].guess for job in counts}
+            results = rounds.send(following)
+
+    @contextmanager
+    def _timed(self, chunks: Sequence[Chunk]) -> Iterator[None]:
+        """Around a forward pass. One that catches up with many tokens is no usual round."""
+        started = time.perf_counter()
+        yield
+        if all(len(chunk.tokens) <= 2 for chunk in chunks):
+            self._timings.append(time.perf_counter() - started)
+            self.seconds = statistics.median_low(self._timings)
+
+
+def _likeliest(rows: Rows) -> tuple[int, float]:
+    logits = rows.values[0]
+    place = int(logits.argmax())
+    best = logits if len(logits) <= TOP else np.partition(logits, -TOP)[-TOP:]
+    with np.errstate(all="ignore"):
+        confidence = float(1 / np.exp(best - logits[place]).sum())
+    token = place if rows.ids is None else int(rows.ids[0, place])
+    return token, confidence if confidence > 0 else 1 / TOP  # it may not be a number

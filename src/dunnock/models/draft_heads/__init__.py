@@ -1,0 +1,1 @@
+"""The small networks that some families ship to guess their own next tokens."""
