@@ -98,7 +98,7 @@ def watch_head(scheduler, answers, draft_model=None):
         logits.extend((chunk.seq_id, result.logits.part(i, i + 1).copy()) for i, chunk in wanted)
         return result
 
-    def scripted(counts, least):
+    def scripted(counts, price):
         logits.clear()
         guesses, drafts = draft({job: min(3, count) for job, count in counts.items()}), {}
         for job, guess in guesses.items():

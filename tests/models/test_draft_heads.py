@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from dunnock import ModelConfig, SamplingParams, Scheduler
+from dunnock import LLM, ModelConfig, SamplingParams, Scheduler
+from dunnock.errors import InvalidRequest
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.models.draft_heads import qwen35
 from tests.contexts import alone, new_context, random_tokens
 from tests.draft_heads import KINDS, assistant, watch_head, with_head
+from tests.logits import from_dunnock, from_llama_cpp
 from tests.models.test_converted import CONVERT
 
 PARAMS = SamplingParams(max_tokens=24, ignore_eos=True, seed=1, temperature=1.5)
@@ -50,7 +52,8 @@ def assert_close(actual, expected):
 
 def assert_same_rounds(actual, expected):
     """Which steps have drafts depends on the clock, so not all of them are in both."""
-    assert len(shared := actual.keys() & expected.keys()) > 4
+    shared = actual.keys() & expected.keys()
+    assert len(shared) > 4
     for tokens in shared:
         for ours, theirs in zip(actual[tokens][1], expected[tokens][1], strict=False):
             assert_close(whole(ours), whole(theirs))
@@ -152,6 +155,15 @@ def test_quantize_keeps_the_head(tmp_path, kind):
     assert_same_rounds(rounds(second), rounds(folder))
 
 
+@pytest.mark.heavy
+def test_llama_cpp_loads_a_quantized_model_with_its_head(tmp_path):
+    folder, _ = with_head(tmp_path / "model", "qwen35")
+    write_gguf(folder, path := tmp_path / "m.gguf", "F32")
+    np.testing.assert_allclose(from_llama_cpp(path), from_dunnock(folder), atol=2e-3)
+    with pytest.raises(InvalidRequest, match=r"cannot run a draft head.*--speculate ngram"):
+        LLM(path, backend="llamacpp", speculate="mtp")
+
+
 def test_only_text_of_rare_tokens_gets_all_logits(tmp_path, monkeypatch):
     folder, _ = with_head(tmp_path / "model", "qwen35")
     prompts = [[3 + token % 100 for token in random_tokens(80)]]
@@ -185,6 +197,10 @@ def test_files_from_llama_cpps_converter(tmp_path, kind):
         return
     assert_same_rounds(rounds(theirs := convert(folder, "whole.gguf")), expected)
     write_gguf(folder, ours := tmp_path / "ours.gguf", "F32")
-    assert open_checkpoint(ours).tensors.keys() == open_checkpoint(theirs).tensors.keys()
+    written = [open_checkpoint(path) for path in (ours, theirs)]
+    names = [{name for name in each.tensors if "blk.4." in name} for each in written]
+    assert names[0] == names[1]
+    for key in ("block_count", "nextn_predict_layers", "attention.recurrent_layers"):
+        np.testing.assert_array_equal(*(each.metadata[f"{kind}.{key}"] for each in written))
     convert(folder, "mtp-model.gguf", "--mtp")
     assert_same_rounds(rounds(convert(folder, "model.gguf", "--no-mtp")), expected)

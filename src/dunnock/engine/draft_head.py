@@ -88,6 +88,9 @@ class HeadDrafter(NetworkDrafter):
         is_fresh = trail and trail.stop - len(trail.unread) < job.computed <= trail.stop
         return MOST_DRAFTS if is_fresh else 0
 
+    def _unread(self, job: Job) -> int:
+        return len(self._trails[job].unread) if self._has_cache else 0
+
     def _rounds(self, counts: Mapping[Job, int]) -> Rounds:
         steps, is_rare = self.steps, any(map(self._is_rare, counts))
         firsts = [self._first_chunk(job, STEP_TOKENS // len(counts)) for job in counts]
@@ -114,7 +117,8 @@ class HeadDrafter(NetworkDrafter):
         while len(tokens) > most:
             count = min(STEP_TOKENS, len(tokens) - 1)
             chunk = Chunk(seq_id, start, tokens[:count], ())
-            self.steps.forward([chunk], states[:count], are_own=False, is_rare=False)
+            with self._timed([chunk]):
+                self.steps.forward([chunk], states[:count], are_own=False, is_rare=False)
             tokens, states, start = tokens[count:], states[count:], start + count
         return Chunk(seq_id, start, tokens, [len(tokens) - 1], top=TOP), states
 

@@ -24,6 +24,12 @@ class ModelDrafter(NetworkDrafter):
     def reach(self, job: Job) -> int:
         return self._longest - len(job.tokens)
 
+    def _unread(self, job: Job) -> int:
+        assert job.seq_id is not None
+        if self._owners.get(job.seq_id, (None, 0))[0] == job.status.id:
+            return max(0, job.computed - len(self._sequences.tokens(job.seq_id)))
+        return job.computed - job.status.cached_tokens  # its own prefix cache is much the same
+
     def _rounds(self, counts: Mapping[Job, int]) -> Rounds:
         chunks = self._catch_up(counts)
         for drafts in itertools.count(1):

@@ -4,9 +4,10 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import accumulate
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -19,9 +20,12 @@ _FIRST_CHANCE = 0.8
 _LEARNING_RATE = 0.05
 # Nothing is learned while nothing is drafted, so estimates then drift back until it is tried again.
 _FORGETTING_RATE = 0.003
+_USUAL_ANSWER = 256  # tokens
 
 # Gives a row of logits for each job, and is sent the next token of each job that goes on.
 Rounds = Generator[Mapping[Job, Rows], Mapping[Job, int], None]
+# From a step's drafts so far, and those of one more round: what that round costs, in tokens.
+Price = Callable[[int, int], float]
 
 
 @dataclass(slots=True)
@@ -36,6 +40,7 @@ class NetworkDrafter(ABC):
 
     def __init__(self, vocabulary: int) -> None:
         self.seconds = 0.0
+        self._token_seconds = 0.0  # for each further token of a pass
         self._vocabulary = vocabulary
         self._records: WeakKeyDictionary[Job, _Record] = WeakKeyDictionary()
         self._latest = _Record(_FIRST_CHANCE)  # a new job starts from this
@@ -45,6 +50,10 @@ class NetworkDrafter(ABC):
     @abstractmethod
     def reach(self, job: Job) -> int:
         """The most tokens that it could draft now."""
+
+    @abstractmethod
+    def _unread(self, job: Job) -> int:
+        """About how many of the job's tokens it must read before it can draft."""
 
     @abstractmethod
     def _rounds(self, counts: Mapping[Job, int]) -> Rounds:
@@ -60,37 +69,52 @@ class NetworkDrafter(ABC):
         if not record.guess:
             record.chance += _FORGETTING_RATE * (_FIRST_CHANCE - record.chance)
             self.seconds *= 1 - _FORGETTING_RATE
+            self._token_seconds *= 1 - _FORGETTING_RATE
         record.length, record.guess = len(job.tokens), []
         self._latest = record
         return [record.chance] * min(MOST_DRAFTS, self.reach(job))
 
-    def draft(self, counts: Mapping[Job, int], least: float = 0) -> Mapping[Job, Sequence[int]]:
-        """It ends a job's guess once the chance of keeping one more token is below `least`."""
+    def backlog_seconds(self, job: Job) -> float:
+        """What catching up with a job would take, spread over the steps that it may have left."""
+        tokens = min(job.room, max(_USUAL_ANSWER, len(job.status.generated_tokens)))
+        return self._unread(job) * self._token_seconds / (tokens / 2)
+
+    def draft(
+        self, counts: Mapping[Job, int], price: Price = lambda drafts, more: 0
+    ) -> Mapping[Job, Sequence[int]]:
+        """After the first round, only those jobs go on whose next tokens are worth their price."""
         chances = dict.fromkeys(counts, 1.0)  # that all of a job's guess so far is right
-        rounds = self._rounds(counts)
+        rounds, drafts = self._rounds(counts), 0
         results = next(rounds)
         while True:
-            following = {}
+            hopes = {}
             for job, rows in results.items():
                 record, (token, confidence) = self._records[job], _likeliest(rows)
                 record.guess.append(token % self._vocabulary)  # either may be padded
                 self._confidences.append(confidence)
                 usual = statistics.fmean(self._confidences)
                 chances[job] *= min(1, record.chance * confidence / usual)
-                if len(record.guess) < counts[job] and chances[job] * record.chance >= least:
-                    following[job] = record.guess[-1]
-            if not following:
+                if len(record.guess) < counts[job]:
+                    hopes[job] = chances[job] * record.chance
+            drafts += len(results)
+            jobs = sorted(hopes, key=hopes.__getitem__, reverse=True)
+            gains = accumulate(map(hopes.__getitem__, jobs))
+            profits = [0, *(gain - price(drafts, more) for more, gain in enumerate(gains, 1))]
+            if not (going_on := jobs[: profits.index(max(profits))]):
                 return {job: self._records[job].guess for job in counts}
-            results = rounds.send(following)
+            results = rounds.send({job: self._records[job].guess[-1] for job in going_on})
 
     @contextmanager
     def _timed(self, chunks: Sequence[Chunk]) -> Iterator[None]:
-        """Around a forward pass. One that catches up with many tokens is no usual round."""
+        """Time a forward pass, as a usual round or as one that catches up."""
         started = time.perf_counter()
         yield
-        if all(len(chunk.tokens) <= 2 for chunk in chunks):
-            self._timings.append(time.perf_counter() - started)
+        seconds, lengths = time.perf_counter() - started, [len(each.tokens) for each in chunks]
+        if max(lengths) <= 2:
+            self._timings.append(seconds)
             self.seconds = statistics.median_low(self._timings)
+        elif sum(lengths) > MOST_DRAFTS:
+            self._token_seconds = max(0, seconds - self.seconds) / sum(lengths)
 
 
 def _likeliest(rows: Rows) -> tuple[int, float]:

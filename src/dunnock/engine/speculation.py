@@ -39,7 +39,8 @@ class Costs:
 
     def ratio(self, streams: int, drafts: int) -> float:
         """A step's time with so many drafted tokens, over its time with none."""
-        return self._ratios.get((streams, drafts)) or 1 + drafts / (_FIXED_TOKENS + streams)
+        known = next((n for n in range(drafts, 0, -1) if (streams, n) in self._ratios), 0)
+        return self._ratios.get((streams, known), 1) + (drafts - known) / (_FIXED_TOKENS + streams)
 
     def record(self, streams: int, drafts: int, seconds: float) -> None:
         last, self._last = self._last, (streams, drafts, seconds)
@@ -101,12 +102,14 @@ class Speculation:
                     break
                 candidates.append((chance, depth, job))
         candidates.sort(key=itemgetter(0), reverse=True)
-        round_cost = drafter.seconds / self.costs.plain_seconds
+        round_cost, backlog = drafter.seconds / self.costs.plain_seconds, 0.0
         best, best_rate = 0, 0 if self._insists else _LEAST_GAIN * len(plan)
         tokens, rounds = float(len(plan)), 0
-        for count, (chance, depth, _) in enumerate(candidates[: max(room, 0)], 1):
+        for count, (chance, depth, job) in enumerate(candidates[: max(room, 0)], 1):
             tokens, rounds = tokens + chance, max(rounds, depth)
-            rate = tokens / (self.costs.ratio(len(plan), count) + rounds * round_cost)
+            if depth == 1 and isinstance(drafter, NetworkDrafter):
+                backlog += drafter.backlog_seconds(job) / self.costs.plain_seconds
+            rate = tokens / (self.costs.ratio(len(plan), count) + rounds * round_cost + backlog)
             if rate > best_rate:
                 best, best_rate = count, rate
         counts = Counter(job for _, _, job in candidates[:best])
@@ -119,15 +122,18 @@ class Speculation:
         rate, counts, drafter = offer
         if not isinstance(drafter, NetworkDrafter):
             return drafter.draft(counts)
-        total = sum(counts.values())
-        checking = (self.costs.ratio(streams, total) - 1) / total
-        drafting = drafter.seconds / self.costs.plain_seconds / len(counts)
-        spare = (room - total) // len(counts)
+
+        def price(drafts: int, more: int) -> float:
+            checking = self.costs.ratio(streams, drafts + more) - self.costs.ratio(streams, drafts)
+            drafting = drafter.seconds / self.costs.plain_seconds
+            return max(_LEAST_CHANCE * more, rate * (checking + drafting))
+
+        spare = (room - sum(counts.values())) // len(counts)
         most = {
             job: min(count + spare, job.room - 1, drafter.reach(job), MOST_DRAFTS)
             for job, count in counts.items()
         }
-        return drafter.draft(most, max(_LEAST_CHANCE, rate * (checking + drafting)))
+        return drafter.draft(most, price)
 
 
 def verify(job: Job, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
