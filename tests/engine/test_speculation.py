@@ -160,6 +160,12 @@ def test_a_draft_model_is_believed_while_it_is_right(n_ctx):
     assert wrong.draft_tokens < 100
 
 
+def test_a_draft_model_leaves_repeats_to_ngrams():
+    with LLM(tiny_folder(), draft_model=tiny_folder(1)) as llm:
+        llm.generate([[1]], SamplingParams(**LONG, logit_bias={5: 100}))
+        assert llm.stats().accepted_draft_tokens > 60
+
+
 def test_a_fault_in_drafting_or_in_a_draft_fails_no_request(caplog):
     prompt, params = random_tokens(5), SamplingParams(**LONG, temperature=0)
     drafter = Oracle(alone(load("cpu"), prompt, params))

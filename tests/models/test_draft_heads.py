@@ -6,14 +6,14 @@ import sys
 
 import numpy as np
 import pytest
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from dunnock import LLM, ModelConfig, SamplingParams, Scheduler
 from dunnock.errors import InvalidRequest
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.models.draft_heads import qwen35
-from tests.contexts import alone, new_context, random_tokens
+from tests.contexts import new_context, random_tokens
 from tests.draft_heads import KINDS, assistant, watch_head, with_head
 from tests.logits import from_dunnock, from_llama_cpp
 from tests.models.test_converted import CONVERT
@@ -23,12 +23,14 @@ PARAMS = SamplingParams(max_tokens=24, ignore_eos=True, seed=1, temperature=1.5)
 PROMPTS = [random_tokens(9), random_tokens(245, 1)]
 
 
-def rounds(source, draft_model=None, backend="cpu", prompts=PROMPTS):
+def rounds(source, draft_model=None, backend="cpu", prompts=PROMPTS, kv_type="auto"):
     """By a job's tokens at a step: the head's guess, and its rows of logits."""
     options = {} if backend != "torch" else {"device": "cpu"}
     model = ModelConfig(backend=backend, precision="f32", **options).load(source)
-    answers = [prompt + alone(model, prompt, PARAMS).generated_tokens for prompt in prompts]
-    scheduler = Scheduler(new_context(model, n_batch=100))
+    plain, scheduler = (Scheduler(new_context(model, 512, 100, kv_type=kv_type)) for _ in range(2))
+    requests = [plain.submit(prompt, PARAMS) for prompt in prompts]
+    plain.run_to_completion()
+    answers = [each.prompt_tokens + each.generated_tokens for each in requests]
     seen = watch_head(scheduler, answers, draft_model)
     for prompt in prompts:
         scheduler.submit(prompt, PARAMS)
@@ -164,13 +166,33 @@ def test_llama_cpp_loads_a_quantized_model_with_its_head(tmp_path):
         LLM(path, backend="llamacpp", speculate="mtp")
 
 
-def test_only_text_of_rare_tokens_gets_all_logits(tmp_path, monkeypatch):
+def test_experts_may_be_stored_one_by_one(tmp_path):
+    expected = rounds(with_head(tmp_path, "qwen35moe")[0])
+    tensors, stem = load_file(tmp_path / "model.safetensors"), "mtp.layers.0.mlp.experts"
+    gates, ups = np.split(tensors.pop(f"{stem}.gate_up_proj"), 2, axis=1)
+    for part, stack in {"gate": gates, "up": ups, "down": tensors.pop(f"{stem}.down_proj")}.items():
+        tensors |= {f"{stem}.{i}.{part}_proj.weight": x.copy() for i, x in enumerate(stack)}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_same_rounds(rounds(tmp_path), expected)
+
+
+@pytest.mark.parametrize("kind", ["qwen35", "gemma4"])
+def test_a_quantized_cache_only_rounds_the_logits(tmp_path, kind):
+    folder, options = with_head(tmp_path / "model", kind)
+    exact, rounded = (rounds(folder, kv_type=each, **options) for each in ("f32", "q8_0"))
+    shared = exact.keys() & rounded.keys()
+    errors = [whole(exact[each][1][0]) - whole(rounded[each][1][0]) for each in shared]
+    assert 0 < np.nanmax(np.abs(errors)) < 0.2
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("torch", marks=pytest.mark.heavy)])
+def test_only_text_of_rare_tokens_gets_all_logits(tmp_path, monkeypatch, backend):
     folder, _ = with_head(tmp_path / "model", "qwen35")
     prompts = [[3 + token % 100 for token in random_tokens(80)]]
     expected = rounds(folder, backend="reference", prompts=prompts)
     monkeypatch.setattr(qwen35, "COMMON_TOKENS", 128)
     actual = rounds(folder, backend="reference", prompts=prompts)
-    assert_same_rounds(rounds(folder, prompts=prompts), actual)
+    assert_same_rounds(rounds(folder, backend=backend, prompts=prompts), actual)
     widths = [rows[0].values.shape[1] for _, rows in actual.values()]
     assert widths == sorted(widths) and set(widths) == {128, 320}
     for tokens in actual.keys() & expected.keys():

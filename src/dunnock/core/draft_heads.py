@@ -21,10 +21,7 @@ class HeadSteps:
     def __init__(self, head: DraftHead, sequences: PagedSequences) -> None:
         capacity = replace(sequences.capacity, tokens=STEP_TOKENS, pages=0)
         self._width, self._table = head.input_width, sequences.pages.table
-        self._executor = sequences.executor.draft_head(head.network, capacity)
-        self._all_logits: Executor | None = None
-        if head.all_logits:
-            self._all_logits = sequences.executor.draft_head(head.all_logits, capacity)
+        self._executors = [sequences.executor.draft_head(each, capacity) for each in head.networks]
         if not head.network.borrows_cache:  # it has a ring, and no pages
             self._table = np.zeros_like(self._table)
 
@@ -37,11 +34,11 @@ class HeadSteps:
         """
         given, width = np.zeros((len(states), self._width), np.float32), states.shape[1]
         given[:, slice(-width, None) if are_own else slice(width)] = states
-        result = self._run(self._executor, chunks, given)
-        if not (is_rare and self._all_logits and len(result.hidden)):
+        result = self._run(self._executors[0], chunks, given)
+        if not is_rare or len(self._executors) == 1:
             return result
         rows = [Chunk(each.seq_id, 0, [0], [0], top=each.top) for each in chunks if each.outputs]
-        return self._run(self._all_logits, rows, result.hidden)
+        return self._run(self._executors[1], rows, result.hidden)
 
     def _run(self, executor: Executor, chunks: Sequence[Chunk], given: Floats) -> StepResult:
         step, rows = build_step(chunks, self._table), np.arange(len(given), dtype=np.int32)

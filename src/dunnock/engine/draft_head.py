@@ -28,6 +28,10 @@ class _Trail:
     stop: int  # the position after it
     read: int = 0  # states that the head's cache holds
 
+    @property
+    def first_unread(self) -> int:
+        return self.stop - len(self.unread)
+
     def cut(self, stop: int) -> None:
         while self.stop > stop:
             self.unread.pop()
@@ -37,7 +41,7 @@ class _Trail:
 class HeadDrafter(NetworkDrafter):
     """It knows only the states that steps computed, and so nothing of a cached prefix.
 
-    `load` runs for the first draft. At most the last `prompt_tokens` of a prompt reach the head,
+    `load` runs at the first draft. At most the last `prompt_tokens` of a prompt reach the head,
     since their states cost the target its whole last layer.
     """
 
@@ -66,16 +70,11 @@ class HeadDrafter(NetworkDrafter):
         return chunk._replace(hidden=max(count, 0))
 
     def observe(self, job: Job, chunk: Chunk, states: Floats) -> None:
-        stop, trail = chunk.start + len(chunk.tokens), self._trails.get(job)
-        start, is_owner = stop - len(states), self._owners.get(chunk.seq_id) == job.status.id
-        if not (
-            trail
-            and is_owner
-            and trail.seq_id == chunk.seq_id
-            and trail.stop - len(trail.unread) <= start <= trail.stop
-        ):
+        stop, trail = chunk.start + len(chunk.tokens), self._trail(job)
+        start = stop - len(states)
+        if not (trail and trail.first_unread <= start <= trail.stop):
             trail = self._trails[job] = _Trail(chunk.seq_id, deque(), start)
-        self._owners[chunk.seq_id] = job.status.id
+            self._owners[chunk.seq_id] = job.status.id
         trail.cut(start)
         trail.unread.extend(states)
         trail.stop = stop
@@ -84,9 +83,14 @@ class HeadDrafter(NetworkDrafter):
             trail.read = 0
 
     def reach(self, job: Job) -> int:
-        trail = self._trails.get(job)
-        is_fresh = trail and trail.stop - len(trail.unread) < job.computed <= trail.stop
-        return MOST_DRAFTS if is_fresh else 0
+        trail = self._trail(job)
+        return MOST_DRAFTS if trail and trail.first_unread < job.computed <= trail.stop else 0
+
+    def _trail(self, job: Job) -> _Trail | None:
+        """A job that was preempted may have moved, or another may have used its ring meanwhile."""
+        if (trail := self._trails.get(job)) is None or trail.seq_id != job.seq_id:
+            return None
+        return trail if self._owners[trail.seq_id] == job.status.id else None
 
     def _unread(self, job: Job) -> int:
         return len(self._trails[job].unread) if self._has_cache else 0

@@ -84,8 +84,8 @@ def _head_drafter(
 
     def load() -> HeadSteps:
         try:
-            if model.config.backend != "torch":
-                require_memory(sum(tensor.nbytes for tensor in head.network.tensors))
+            if model.config.backend != "torch":  # which reports a full device itself
+                require_memory(sum(t.nbytes for each in head.networks for t in each.tensors))
             return HeadSteps(head, sequences)
         finally:
             _close([*model.files, *files])

@@ -28,6 +28,7 @@ from dunnock.llm.drafting import head_prompt_tokens
 from dunnock.llm.finding_heads import Target, find_head
 from dunnock.llm.options import LlmOptions
 from dunnock.llm.sizing import ENCODER_STEP_TOKENS, step_tokens
+from dunnock.models.draft_heads.head import DraftHead
 from dunnock.models.draft_heads.qwen35 import own_head
 from dunnock.models.network import Network
 from dunnock.models.registry import build_network
@@ -102,29 +103,32 @@ def measure(entry: ModelEntry) -> Needs:
         networks.append(_read(options.draft_model, config)[1])
     layouts = [Layout(each, kv_type) for each in networks]
     fixed = sum(_fixed(each, config, step) for each in networks)
-    slot_bytes = sum(layout.slot_bytes(step, length) for layout in layouts)
-    if found:
-        head = found[0].network
-        fixed += _weights(head, config) + HEAD_STEP_TOKENS * head.width * 4 * _STEP_BUFFERS
-        if not head.borrows_cache:  # it has a ring, and the hidden states that it has yet to read
-            fixed += (
-                min(slots, MOST_STREAMS) * head_prompt_tokens(options.speculate) * head.width * 4
-            )
-            slot_bytes += Layout(head, kv_type).slot_bytes(HEAD_STEP_TOKENS, length)
     if tower := usable_tower(checkpoint, network, config):
         fixed += EMBEDDING_CACHE_BYTES + sum(_fixed(n, config, _TILE_ROWS) for n in tower.networks)
     needs = Needs(
         fixed=fixed,
         token_bytes=sum(layout.token_bytes for layout in layouts),
-        slot_bytes=slot_bytes,
+        slot_bytes=sum(layout.slot_bytes(step, length) for layout in layouts),
         snapshot_bytes=layouts[0].snapshot_bytes(length),
         length=length,
     )
+    if found:
+        needs = _with_head(needs, found[0], options, kv_type)
     ollama = checkpoint.ollama if isinstance(checkpoint, GgufCheckpoint) else None
     asked = ollama and ollama.parameters.get("num_ctx")
     return _with_cache(
         needs, options, max(AGENT_TOKENS, asked if type(asked) is int else 0), grows=True
     )
+
+
+def _with_head(needs: Needs, head: DraftHead, options: LlmOptions, kv_type: str) -> Needs:
+    """Under `auto` it is loaded at the first draft, but it counts from the start."""
+    rows, ring = HEAD_STEP_TOKENS * _STEP_BUFFERS, 0
+    if not head.network.borrows_cache:  # each job also keeps the states that it has yet to read
+        rows += min(options.max_concurrent, MOST_STREAMS) * head_prompt_tokens(options.speculate)
+        ring = Layout(head.network, kv_type).slot_bytes(HEAD_STEP_TOKENS, needs.length)
+    size = 4 * rows * head.input_width + sum(_weights(n, options.config) for n in head.networks)
+    return replace(needs, fixed=needs.fixed + size, slot_bytes=needs.slot_bytes + ring)
 
 
 def _with_cache(needs: Needs, options: LlmOptions, usual: int, *, grows: bool) -> Needs:

@@ -24,6 +24,10 @@ class DraftHead:
     # If `network` has logits for only the commonest tokens, this has all, from its hidden state.
     all_logits: Network | None = None
 
+    @property
+    def networks(self) -> list[Network]:
+        return [self.network, self.all_logits] if self.all_logits else [self.network]
+
 
 LazyHead = Callable[[], DraftHead]
 
