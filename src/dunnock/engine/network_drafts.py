@@ -43,7 +43,7 @@ class NetworkDrafter(ABC):
         self._token_seconds = 0.0  # for each further token of a pass
         self._vocabulary = vocabulary
         self._records: WeakKeyDictionary[Job, _Record] = WeakKeyDictionary()
-        self._latest = _Record(_FIRST_CHANCE)  # a new job starts from this
+        self._marks = deque([_FIRST_CHANCE] * 8, maxlen=256)  # a new job starts from their mean
         self._confidences = deque([_FIRST_CHANCE], maxlen=64)  # in the latest guesses of all jobs
         self._timings: deque[float] = deque(maxlen=9)
 
@@ -61,9 +61,10 @@ class NetworkDrafter(ABC):
 
     def chances(self, job: Job) -> list[float]:
         if (record := self._records.get(job)) is None:
-            record = self._records[job] = _Record(self._latest.chance)
+            record = self._records[job] = _Record(statistics.fmean(self._marks))
         for token, guessed in zip(job.tokens[record.length :], record.guess, strict=False):
             record.chance += _LEARNING_RATE * ((token == guessed) - record.chance)
+            self._marks.append(token == guessed)
             if token != guessed:
                 break
         if not record.guess:
@@ -71,7 +72,6 @@ class NetworkDrafter(ABC):
             self.seconds *= 1 - _FORGETTING_RATE
             self._token_seconds *= 1 - _FORGETTING_RATE
         record.length, record.guess = len(job.tokens), []
-        self._latest = record
         return [record.chance] * min(MOST_DRAFTS, self.reach(job))
 
     def backlog_seconds(self, job: Job) -> float:

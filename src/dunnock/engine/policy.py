@@ -62,12 +62,8 @@ class Policy:
 
     def plan(self) -> Plan:
         """The next step."""
-        plan = self._plan()
-        if (
-            self.speculation
-            and len(self.running) <= MOST_STREAMS
-            and (head := self.speculation.head)
-        ):
+        plan, head = self._plan(), self.speculation and self.speculation.head
+        if head and len(self.running) <= MOST_STREAMS:
             return [(job, head.asking(job, chunk)) for job, chunk in plan]
         return plan
 

@@ -67,11 +67,8 @@ class Speculation:
     def __init__(self, *drafters: Drafter, insists: bool = False) -> None:
         self.costs = Costs()
         self._drafters, self._insists = list(drafters), insists
-
-    @property
-    def head(self) -> HeadDrafter | None:
-        """The drafter that must see the target's hidden states."""
-        return next((each for each in self._drafters if isinstance(each, HeadDrafter)), None)
+        # This one must see the target's hidden states.
+        self.head = next((each for each in drafters if isinstance(each, HeadDrafter)), None)
 
     def extend(self, plan: Plan, room: int) -> Plan:
         """A plan in which every job decodes, with up to `room` drafted tokens if they would pay."""
@@ -87,6 +84,7 @@ class Speculation:
         except Exception:  # requests can do without drafts
             logging.getLogger(__name__).exception("drafting failed, and that kind is turned off")
             self._drafters.remove(drafter)
+            self.head = None if drafter is self.head else self.head
             return plan
         return [(job, _with_drafts(chunk, drafts.get(job, ()))) for job, chunk in plan]
 
@@ -101,6 +99,8 @@ class Speculation:
                 if is_unlikely or depth >= job.room or job.is_slow:
                     break
                 candidates.append((chance, depth, job))
+        if not candidates:
+            return []
         candidates.sort(key=itemgetter(0), reverse=True)
         round_cost, backlog = drafter.seconds / self.costs.plain_seconds, 0.0
         best, best_rate = 0, 0 if self._insists else _LEAST_GAIN * len(plan)
