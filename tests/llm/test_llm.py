@@ -242,7 +242,7 @@ def test_the_cache_is_sized_to_memory(monkeypatch, caplog):
 
 
 @pytest.mark.parametrize(
-    "options", [{"max_concurrent": 0}, {"kv_cache_tokens": "9"}, {"kv_type": "q4_0"}]
+    "options", [{"max_concurrent": 0}, {"kv_cache_tokens": "9"}, {"kv_type": "q2_0"}]
 )
 def test_bad_options_are_refused_before_loading(options):
     with pytest.raises(errors.InvalidRequest, match=next(iter(options))):
