@@ -34,6 +34,7 @@ from dunnock.backends.cpu.jit.trace import (
 from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages
 from dunnock.backends.cpu.kernels.layouts import Q4_0, Q8_0, SLICE, PanelPlanes, Quantized
 from dunnock.backends.cpu.kernels.math import (
+    ROUNDER,
     absolute,
     maximum,
     minimum,
@@ -50,7 +51,7 @@ from dunnock.core.kv_blocks import rotation_size
 _PAIRS = PAGE_TOKENS // 2
 _PAGE = F32 * PAGE_TOKENS
 _LARGEST_WEIGHT = 32767  # times a code of 128 and a span's 256 positions, it fits an int32
-_ROUNDER = 1.5 * 2**23
+
 
 
 @dataclass(frozen=True)
@@ -250,7 +251,7 @@ class QuantizedCache(HeadCache):
             for block in range(self.blocks):
                 scale, to = (scales.row(block) + at).load(_PAGE), out.row(block) + at
                 if self.isa.fast_words:
-                    words = self.isa.fma(own, scale, _ROUNDER).view(I32)
+                    words = self.isa.fma(own, scale, ROUNDER).view(I32)
                     low, high = (words.shuffle(range(i, i + _PAIRS)) for i in (0, _PAIRS))
                     to.store(low & 0xFFFF | high << 16)
                 else:
