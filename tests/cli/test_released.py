@@ -1,7 +1,6 @@
 """The released commands, flags, routes and request fields. A release may only add to these."""
 
 import pytest
-from typer.main import get_command
 
 from dunnock.cli.app import app
 from tests.contexts import tiny_folder
@@ -94,8 +93,9 @@ GETS += " /api/tags /api/ps /api/version"
 @pytest.mark.parametrize("usage", COMMANDS)
 def test_a_command_keeps_its_arguments_and_flags(usage):
     name, *arguments = usage.split()
-    parameters = get_command(app).commands[name].params
-    assert [each.metavar for each in parameters if each.param_type_name == "argument"] == arguments
+    parameters = app.get_command(None, name).params
+    names = [each.metavar for each in parameters if each.param_type_name == "argument"]
+    assert [name.strip("[]") for name in names] == arguments
     flags = {flag for each in parameters for flag in (*each.opts, *each.secondary_opts)}
     assert {flag for flag in flags if flag.startswith("-")} == set(COMMANDS[usage].split())
 

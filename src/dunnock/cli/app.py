@@ -1,62 +1,42 @@
 """The commands. Each is one file, which imports the engine only when it runs."""
 
-from typing import Annotated
+from importlib import import_module
 
-import typer
+import click
 
-from dunnock.cli import (
-    batch,
-    bench,
-    chat,
-    embed,
-    info,
-    perplexity,
-    ps,
-    pull,
-    quantize,
-    rm,
-    run,
-    serve,
+from dunnock.cli.parameters import Command
+
+_INTERRUPTED = 130  # what a shell reports for Ctrl-C
+_NAMES = "run chat serve embed batch bench perplexity info list pull rm ps quantize"
+
+
+class _Commands(click.Group):
+    """Imports only the command that is asked for."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return _NAMES.split()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Command | None:
+        if cmd_name not in self.list_commands(ctx):
+            self.commands = {name: _command(name) for name in _NAMES.split()}  # for a suggestion
+            return None
+        return _command(cmd_name)
+
+    def invoke(self, ctx: click.Context) -> None:
+        try:
+            super().invoke(ctx)
+        except KeyboardInterrupt:  # Click would print a message, and exit with 1
+            ctx.exit(_INTERRUPTED)
+
+
+def _command(name: str) -> Command:
+    module = import_module(f"dunnock.cli.{name}")
+    return Command(name, getattr(module, "list_models" if name == "list" else name))
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(
+    package_name="dunnock", message="dunnock %(version)s", help="Show the version."
 )
-from dunnock.cli.list import list_models
-
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-
-
-def _print_version(wanted: bool) -> None:
-    if wanted:
-        from importlib.metadata import version
-
-        print(f"dunnock {version('dunnock')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _root(
-    version: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
-) -> None:
+def app() -> None:
     """Fast inference for open language models, in pure Python."""
-
-
-app.command()(run.run)
-app.command()(chat.chat)
-app.command()(serve.serve)
-app.command()(embed.embed)
-app.command()(batch.batch)
-app.command()(bench.bench)
-app.command()(perplexity.perplexity)
-app.command()(info.info)
-app.command("list")(list_models)
-app.command()(pull.pull)
-app.command()(rm.rm)
-app.command()(ps.ps)
-app.command()(quantize.quantize)

@@ -5,10 +5,9 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
-
 from dunnock.cli.console import notice
-from dunnock.cli.options import LlmFlags, ModelSource, PoolerJson, RayFlags, with_flags
+from dunnock.cli.options import LlmFlags, ModelSource, PoolerJson, RayFlags
+from dunnock.cli.parameters import Argument, Option
 from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 
@@ -17,7 +16,6 @@ if TYPE_CHECKING:
     from dunnock.jobs.responder import Responder
 
 
-@with_flags
 @stoppable()
 def batch(
     model: ModelSource,

@@ -5,13 +5,11 @@ import statistics
 from contextlib import nullcontext
 from typing import Annotated, Any
 
-from typer import Option
-
-from dunnock.cli.options import ModelFlags, ModelSource, with_flags
+from dunnock.cli.options import ModelFlags, ModelSource
+from dunnock.cli.parameters import Option
 from dunnock.errors import InvalidRequest
 
 
-@with_flags
 def bench(
     model: ModelSource,
     *,

@@ -15,7 +15,6 @@ from dunnock.cli.options import (
     ModelSource,
     SamplingFlags,
     System,
-    with_flags,
 )
 from dunnock.errors import InvalidRequest, StringToTokenError
 
@@ -32,7 +31,6 @@ _ANSWER_ROOM = 512  # tokens kept free for an answer with no --max-tokens
 Message = dict[str, Any]
 
 
-@with_flags
 def chat(
     model: ModelSource,
     *,

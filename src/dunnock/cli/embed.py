@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
-
 from dunnock.cli.console import notice
 from dunnock.cli.options import (
     EngineFlags,
@@ -17,8 +15,8 @@ from dunnock.cli.options import (
     PoolerJson,
     RayFlags,
     flag,
-    with_flags,
 )
+from dunnock.cli.parameters import Argument, Option
 from dunnock.cli.signals import stoppable
 from dunnock.errors import InvalidRequest
 
@@ -40,7 +38,6 @@ class VectorFlags(Flags):
     )
 
 
-@with_flags
 @stoppable()
 def embed(
     model: ModelSource,

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from dunnock.cli.parameters import Argument, Option
 
 if TYPE_CHECKING:
     from dunnock.models.summary import Summary
@@ -12,9 +12,9 @@ if TYPE_CHECKING:
 
 def info(
     model: Annotated[
-        str | None, typer.Argument(metavar="MODEL", help="Without one, describe only the CPU.")
+        str | None, Argument(metavar="MODEL", help="Without one, describe only the CPU.")
     ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
     """Describe a model, check that it loads, and name the kernels that this CPU gets."""
     from dunnock.backends.cpu.jit.isa import choose

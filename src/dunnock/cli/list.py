@@ -3,10 +3,9 @@
 import json
 from typing import Annotated
 
-from typer import Option
-
 from dunnock.cli.console import notice, print_table
 from dunnock.cli.options import ConfigFile, ModelFolders
+from dunnock.cli.parameters import Option
 
 _STORES = {"hub": "Hugging Face", "ollama": "Ollama", "folder": "folder", "": "config"}
 

@@ -1,14 +1,10 @@
 """The flags that several commands share. A flag that is left out keeps the library's default."""
 
-import functools
-import inspect
-from collections.abc import Callable
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option
-
+from dunnock.cli.parameters import Argument, Option
 from dunnock.errors import InvalidRequest
 
 if TYPE_CHECKING:
@@ -43,12 +39,12 @@ KEY_VARIABLE = "DUNNOCK_API_KEY"
 
 def flag(description: str, *names: str, metavar: str | None = None) -> Any:
     """A field of `Flags`. It is None unless the flag is given."""
-    return Option(None, *names, help=description, metavar=metavar)
+    return Option(*names, help=description, metavar=metavar)
 
 
 @dataclass(frozen=True)
 class Flags:
-    """A group of flags. A command takes one as a parameter, under `@with_flags`."""
+    """A group of flags. A command takes one as a parameter."""
 
     def given(self) -> dict[str, Any]:
         """The flags that were set, as keyword arguments."""
@@ -136,29 +132,3 @@ class SamplingFlags(Flags):
             raise InvalidRequest("--logit-bias names a token twice")
         values: dict[str, Any] = {**self.given(), "logit_bias": biases, **more}
         return SamplingParams(**values)
-
-
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Show Typer each keyword-only `Flags` parameter of `command` as the flags in it."""
-    own = inspect.signature(command).parameters
-    groups: dict[str, Any] = {n: p.annotation for n, p in own.items() if is_dataclass(p.annotation)}
-    parameters = [parameter for name, parameter in own.items() if name not in groups]
-    parameters += [
-        inspect.Parameter(
-            each.name, inspect.Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type
-        )
-        for group in groups.values()
-        for each in fields(group)
-    ]
-
-    @functools.wraps(command)
-    def gather(**values: Any) -> None:
-        gathered = {
-            name: group(**{each.name: values.pop(each.name) for each in fields(group)})
-            for name, group in groups.items()
-        }
-        command(**values, **gathered)
-
-    gather.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    gather.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
-    return gather

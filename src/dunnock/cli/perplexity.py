@@ -5,15 +5,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
-
-from dunnock.cli.options import ModelFlags, ModelSource, with_flags
+from dunnock.cli.options import ModelFlags, ModelSource
+from dunnock.cli.parameters import Argument, Option
 from dunnock.errors import InvalidRequest
 
 _MOST_CHARACTERS = 1 << 24  # it is tokenized whole, which takes many times its size
 
 
-@with_flags
 def perplexity(
     model: ModelSource,
     file: Annotated[Path, Argument(metavar="FILE", help="UTF-8 text.")],

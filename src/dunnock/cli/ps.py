@@ -5,10 +5,9 @@ import os
 from datetime import UTC, datetime
 from typing import Annotated, Any
 
-from typer import Option
-
 from dunnock.cli.console import print_table
 from dunnock.cli.options import KEY_VARIABLE
+from dunnock.cli.parameters import Option
 from dunnock.errors import InvalidRequest
 
 _TIMEOUT_SECONDS = 30

@@ -3,9 +3,8 @@
 from functools import partial
 from typing import Annotated
 
-from typer import Option
-
 from dunnock.cli.options import ModelSource
+from dunnock.cli.parameters import Option
 
 _BACKEND = "The backend that will run it. With llamacpp, a GGUF of any architecture is downloaded."
 

@@ -4,9 +4,8 @@ import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from dunnock.cli.options import ModelSource
+from dunnock.cli.parameters import Argument, Option
 from dunnock.cli.signals import stoppable
 
 _TYPES = (
@@ -17,8 +16,8 @@ _TYPES = (
 @stoppable()
 def quantize(
     model: ModelSource,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="The GGUF file to write.")],
-    kind: Annotated[str, typer.Option("--type", metavar="TYPE", help=_TYPES)] = "Q8_0",
+    out: Annotated[Path, Argument(metavar="OUT", help="The GGUF file to write.")],
+    kind: Annotated[str, Option("--type", metavar="TYPE", help=_TYPES)] = "Q8_0",
 ) -> None:
     """Write a model as a GGUF file that llama.cpp also loads, and its vision tower as another."""
     from rich.filesize import decimal

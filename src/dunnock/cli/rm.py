@@ -3,9 +3,8 @@
 import sys
 from typing import Annotated
 
-from typer import Argument, Option
-
 from dunnock.cli.console import notice, piped_lines
+from dunnock.cli.parameters import Argument, Option
 from dunnock.errors import InvalidRequest
 
 

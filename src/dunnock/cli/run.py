@@ -4,8 +4,6 @@ import json
 from dataclasses import asdict
 from typing import Annotated, Any
 
-from typer import Argument, Option
-
 from dunnock.cli.asking import ConstraintFlags, TurnFlags
 from dunnock.cli.console import is_interactive, piped_lines, show, warn_if_cut
 from dunnock.cli.options import (
@@ -15,12 +13,11 @@ from dunnock.cli.options import (
     ModelSource,
     SamplingFlags,
     System,
-    with_flags,
 )
+from dunnock.cli.parameters import Argument, Option
 from dunnock.errors import InvalidRequest
 
 
-@with_flags
 def run(
     model: ModelSource,
     prompt: Annotated[

@@ -7,8 +7,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Annotated
 
-from typer import Argument, Option
-
 from dunnock.cli.options import (
     KEY_VARIABLE,
     ConfigFile,
@@ -18,8 +16,8 @@ from dunnock.cli.options import (
     PoolerJson,
     RayFlags,
     flag,
-    with_flags,
 )
+from dunnock.cli.parameters import Argument, Option
 from dunnock.errors import InvalidRequest
 
 
@@ -51,7 +49,6 @@ class ServedFlags(LlmFlags):
     truncate: bool | None = flag("On the pooling routes, cut over-long inputs.", "--truncate")
 
 
-@with_flags
 def serve(
     models: Annotated[
         list[str] | None,
