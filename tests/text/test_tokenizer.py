@@ -1,4 +1,3 @@
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -15,7 +14,7 @@ from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.text.tokenizer.tokenizer import (
     Tokenizer,
     encode_prompt,
-    finish_tokenizer,
+    prepare_tokenizer,
     read_tokenizer,
 )
 from tests.text.vocabularies import (
@@ -183,17 +182,15 @@ def test_a_bad_folder_is_refused(tmp_path, document, error, cause):
         Tokenizer.load(write_folder(tmp_path, document))
 
 
-def test_a_tokenizer_that_is_built_meanwhile_works_or_is_refused_at_the_end(tmp_path):
+def test_a_tokenizer_that_is_not_built_yet_works_or_is_refused_when_it_is_prepared(tmp_path):
     checkpoint = open_checkpoint(write_folder(tmp_path, byte_level()), weights=False)
-    before = set(threading.enumerate())
     tokenizer = read_tokenizer(checkpoint, wait=False)
     assert tokenizer.encode("</s>") == [1, 2]
-    finish_tokenizer(checkpoint, tokenizer)
-    assert not [t for t in set(threading.enumerate()) - before if "tokenizer" in t.name]
+    prepare_tokenizer(checkpoint, tokenizer)
     write_folder(tmp_path, byte_level() | {"normalizer": {"type": "Nonsense"}})
     tokenizer = read_tokenizer(checkpoint, wait=False)
     with pytest.raises(BadModel, match=f"{tmp_path.name}: the tokenizer cannot be built"):
-        finish_tokenizer(checkpoint, tokenizer)
+        prepare_tokenizer(checkpoint, tokenizer)
 
 
 def from_keys(**changes):

@@ -23,6 +23,7 @@ from dunnock.server.activity import Activity
 from dunnock.server.errors import ApiError
 from dunnock.server.recent import Recent
 from dunnock.server.workers import Workers
+from dunnock.text.tokenizer.tokenizer import build_tables
 from dunnock.warning import warn
 
 DEFAULT_QUEUE_SIZE = 1024
@@ -161,6 +162,8 @@ def load_models(entries: Sequence[ModelEntry]) -> Models:
     for entry in entries:
         entry.checked()
     served = list(map(load_model, entries))
+    for model in served:  # now, while that stalls no stream
+        build_tables(model.llm.tokenizer)
     share_pooler_config(served)
     return Models(served)
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from dunnock.errors import BadModel, UnsupportedModel
 from dunnock.formats.gguf_header import TEMPLATE
 from dunnock.text.tokenizer import specs
+from dunnock.text.tokenizer.excerpts import ScoredMerges
 from dunnock.text.tokenizer.splitters import SPLITTERS
 from dunnock.text.tokenizer.token_types import END_KEYS, TokenType, end_texts, repaired
 from dunnock.text.tokenizer.vocabulary import STAGES, Json, Vocabulary, added_token
@@ -141,14 +142,14 @@ def _spec(keys: "_Keys", kind: str, pieces: list[Any], types: Any, roles: dict[s
         squeeze = keys.get("remove_extra_whitespaces", bool, False)
         scored = list(zip(pieces, scores, strict=True))
         return specs.unigram(scored, roles["unk_token"], charsmap, prefix, squeeze)
-    merges: list[Any]
+    merges: Iterable[Any]
     if kind == "gemma4" or (DETAILS in keys.metadata and f"{PREFIX}merges" in keys.metadata):
         merges = keys.strings("merges")
         if "".join(merges).count(" ") != len(merges):  # some pieces hold spaces
             merges = [_pair(merge) for merge in merges]
     else:
         normal = (types == TokenType.NORMAL).nonzero()[0].tolist()
-        merges = specs.merges_by_score({pieces[i]: i for i in normal}, scores)
+        merges = ScoredMerges({pieces[i]: i for i in normal}, scores)
     splits = keys.get("pre", str, "") == "mmbert"  # each space starts a word
     if not (scheme := "always" if splits else keys.get("metaspace.prepend_scheme", str, "")):
         return specs.sentencepiece(table, merges, unknown, prefix)

@@ -1,7 +1,7 @@
 """tokenizer.json documents, built for the files that hold only a table of tokens."""
 
 import base64
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from dunnock.text.tokenizer.splitters import GPT2, Splitter
@@ -29,7 +29,7 @@ def byte_level(table: Table, merges: Sequence[Any], splitter: Splitter) -> Json:
     }
 
 
-def sentencepiece(table: Table, merges: Sequence[Any], unknown: str | None, prefix: bool) -> Json:
+def sentencepiece(table: Table, merges: Iterable[Any], unknown: str | None, prefix: bool) -> Json:
     """SentencePiece's BPE over characters. With `prefix`, each stretch of text gets a space."""
     escape = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
     prepend = {"type": "Prepend", "prepend": SPACE}
@@ -53,18 +53,6 @@ def sentencepiece(table: Table, merges: Sequence[Any], unknown: str | None, pref
 def metaspace(scheme: str, split: bool) -> Json:
     """Escapes spaces, and starts with one the stretches of text that `scheme` names."""
     return {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": scheme, "split": split}
-
-
-def merges_by_score(table: Table, scores: Sequence[float]) -> list[tuple[str, str]]:
-    """SentencePiece joins whichever neighbours make the best-scored piece. This lists them so."""
-    known = set(table)  # a look-up here misses the CPU's cache less often than in the table
-    return [
-        (left, right)
-        for piece in sorted(table, key=lambda piece: -scores[table[piece]])
-        # Of two ways to make one piece the leftmost wins, which has the longer left side.
-        for cut in range(min(len(piece), 256) - 1, 0, -1)
-        if (left := piece[:cut]) in known and (right := piece[cut:]) in known
-    ]
 
 
 def wordpiece(table: Table, unknown: str, lowercase: bool, strip_accents: bool | None) -> Json:
@@ -131,5 +119,5 @@ def framing(
     }
 
 
-def _bpe(table: Table, merges: Sequence[Any], **options: Any) -> Json:
+def _bpe(table: Table, merges: Iterable[Any], **options: Any) -> Json:
     return {"type": "BPE", **options, "vocab": table, "merges": merges}

@@ -62,7 +62,7 @@ class Tokenizer:
             token for token in map(operator.index, vocabulary.end_tokens) if 0 <= token < self._rows
         )
         if wait:
-            self._encoder.wait()
+            self._encoder.build()
 
     @staticmethod
     def load(source: str | os.PathLike[str]) -> "Tokenizer":
@@ -177,21 +177,21 @@ def read_tokenizer(
 ) -> Tokenizer:
     """The checkpoint's tokenizer. Ids past its own, up to the network's `size`, have no text.
 
-    Without `wait`, its tables are not built yet: call `start_tokenizer`, do other work, and then
-    call `finish_tokenizer`.
+    Without `wait`, its tables are not checked or built yet: call `prepare_tokenizer`.
     """
     with reading_vocabulary(checkpoint) as vocabulary:
         return Tokenizer(vocabulary, size, wait=wait)
 
 
-def start_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+def prepare_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
+    """Refuse a damaged tokenizer, and get a sound one ready for its first texts."""
     with _faults_of(checkpoint):
-        tokenizer._encoder.start()
+        tokenizer._encoder.prepare()
 
 
-def finish_tokenizer(checkpoint: Checkpoint, tokenizer: Tokenizer) -> None:
-    with _faults_of(checkpoint):
-        tokenizer._encoder.wait()
+def build_tables(tokenizer: Tokenizer) -> None:
+    """Do now the work that a tokenizer otherwise puts off until it has had much text."""
+    tokenizer._encoder.complete()
 
 
 @contextmanager
