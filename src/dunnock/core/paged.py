@@ -29,12 +29,7 @@ from dunnock.pooling.files import read_recipe
 from dunnock.pooling.recipe import Recipe
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat.template import read_chat_template
-from dunnock.text.tokenizer.tokenizer import (
-    Tokenizer,
-    finish_tokenizer,
-    read_tokenizer,
-    start_tokenizer,
-)
+from dunnock.text.tokenizer.tokenizer import Tokenizer, prepare_tokenizer, read_tokenizer
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -121,7 +116,7 @@ def load_paged(
     )
     network, tokenizer, recipe = read_network(checkpoint, config)
     check(network)
-    start_tokenizer(checkpoint, tokenizer)
+    prepare_tokenizer(checkpoint, tokenizer)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
     vision = LazyVision(checkpoint, network, config, check)
@@ -144,7 +139,6 @@ def load_paged(
         images=ImageEncoder(vision, compile),
         own_head=own_head(checkpoint, network, config.precision),
     )
-    finish_tokenizer(checkpoint, tokenizer)  # it was built while the weights were read
     for file in checkpoint.files:  # or Windows would let nobody replace or delete them
         file.close()
     return model
