@@ -49,6 +49,22 @@ def test_reads_what_the_gguf_package_writes(path):
     np.testing.assert_array_equal(checkpoint.tensors["second"].floats(), values[0, 0])
 
 
+@pytest.mark.parametrize("odd", ["", "\0", "a\0", "\1" + "\0" * 7 + "a", "x" * 256, "é" * 40_000])
+def test_a_long_list_may_hold_any_string_anywhere(path, odd):
+    for place in (0, 1, 200, 699, 700):
+        words = [f"wörd{index}" * (1 + index % 30) for index in range(700)]
+        words.insert(place, odd)
+        metadata = {"words": words, "after": "end"}
+        assert open_checkpoint(write(path, metadata)).metadata == metadata
+
+
+def test_a_long_list_names_its_string_that_is_not_utf8(path):
+    write(path, {"words": [f"word{index}" for index in range(700)]})
+    path.write_bytes(path.read_bytes().replace(b"word400", b"word\xff00"))
+    with pytest.raises(BadModel, match="string 400 of 'words' is not UTF-8"):
+        open_checkpoint(path)
+
+
 def test_version_2(path):
     checkpoint = open_checkpoint(write(path, {}, TENSORS, version=2))
     np.testing.assert_array_equal(checkpoint.tensors["c"].floats(), TENSORS["c"])

@@ -23,6 +23,8 @@ _MAX_STRINGS = 1 << 22  # over all arrays; the largest vocabularies have under a
 _MAX_NAME_BYTES = 1 << 16
 _MAX_DEPTH = 5
 _MAX_AXES = 4
+_WINDOW_BYTES = 1 << 16
+_FEW_STRINGS = 128
 
 
 @dataclass(frozen=True)
@@ -137,25 +139,45 @@ class _Cursor:
         return [self.value(item, key, depth + 1) for _ in range(count)]
 
     def strings(self, key: str) -> list[str]:
-        """An array of strings. Vocabularies are long, so the loop makes as few calls as it can."""
         count = self.count(f"strings in {key!r}", self.strings_left)
         self.strings_left -= count
-        data, end, unpack = self.data, self.at, _U64.unpack_from
-        have = len(data)
-        strings = []
-        try:
-            for _ in range(count):
-                start = end + 8
-                if start > have:
-                    have = len(data := self.read_to(start))
-                end = start + unpack(data, end)[0]
-                if end > have:
-                    have = len(data := self.read_to(end))
-                strings.append(data[start:end].decode())
-        except UnicodeDecodeError as error:
-            raise self.damaged(f"string {len(strings)} of {key!r} is not UTF-8") from error
-        self.at = end
+        strings: list[str] = []
+        while left := count - len(strings):
+            if left > _FEW_STRINGS and (run := self.plain_strings(left)):
+                strings += run
+                continue
+            try:
+                for _ in range(min(left, _FEW_STRINGS)):
+                    strings.append(self.take(self.number(_U64)).decode())
+            except UnicodeDecodeError as error:
+                raise self.damaged(f"string {len(strings)} of {key!r} is not UTF-8") from error
         return strings
+
+    def plain_strings(self, most: int) -> list[str]:
+        """Many of the next strings at once, or none. One by one, a vocabulary is slow to read.
+
+        Before a string of 1 to 255 bytes stand its length and seven zeros. The run ends where the
+        zeros fall otherwise.
+        """
+        end = min(self.at + _WINDOW_BYTES, self.file.size, MAX_HEADER_BYTES)
+        window = np.frombuffer(self.read_to(end)[self.at : end], np.uint8).copy()
+        zeros = np.flatnonzero(window == 0)
+        lasts = zeros[6::7]
+        starts = zeros[::7][: len(lasts)] - 1
+        expected = np.append(0, starts + 8 + window[starts])[:-1]
+        is_plain = (starts == expected) & (lasts == starts + 7)
+        # A string is known to be free of zeros only if the one after it starts in the right place.
+        count = min(int(np.append(is_plain, False).argmin()) - 1, most)
+        if count < _FEW_STRINGS:
+            return []
+        run = window[: starts[count]]
+        is_kept, run[starts[:count]] = run != 0, 0  # each length becomes a separator
+        try:
+            text: str = run[is_kept][1:].tobytes().decode()
+        except UnicodeDecodeError:
+            return []
+        self.at += len(run)
+        return text.split("\0")
 
     def tensor(self, alignment: int) -> TensorInfo:
         """The next entry, with its offset still counted from the end of the header."""
