@@ -32,7 +32,7 @@ class Rate:
 
 rate = ctypes.c_int64()
 compiler.llvm.initialize_native_asmparser()
-pool._Native(*compiler.load([Rate(choose())]).values())(None, 0, ctypes.addressof(rate))
+compiler.Native(*compiler.load([Rate(choose())]).values())(None, 0, ctypes.addressof(rate))
 print(pool.shared_pool()._board[pool.Board.YIELD_TICKS] / rate.value)
 """
 

@@ -16,7 +16,6 @@ from dunnock.backends.cpu.sharing import FairLock
 from dunnock.checks import ceil_div
 from dunnock.stopping import deferring_signals
 
-_Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _take_lock = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(
     ("PyThread_acquire_lock", ctypes.pythonapi)
@@ -30,7 +29,7 @@ class ThreadPool:
     def __init__(self, isa: Isa, size: int) -> None:
         self.size, self.default_threads = size, min(size, machine.default_threads())
         replay, work, clock = compiler.load([Replay(isa), WorkerLoop(isa), ReadClock(isa)]).values()
-        self._replay, self._work = _Native(replay), _Native(work)
+        self._replay, self._work = compiler.Native(replay), compiler.Native(work)
         self._board = machine.allocate(8 * (Board.THREAD_SLOTS + size * ThreadSlot.SIZE)).view(
             np.int64
         )
@@ -75,7 +74,7 @@ class ThreadPool:
 
 def tick_rate(read_clock: int) -> float:
     """Ticks a second, from the address of `ReadClock`. A preempted try comes out low."""
-    read, ticks, rates = _Native(read_clock), np.zeros(2, np.int64), []
+    read, ticks, rates = compiler.Native(read_clock), np.zeros(2, np.int64), []
     for _ in range(3):
         started = time.perf_counter()
         read(None, 0, ticks.ctypes.data)

@@ -8,20 +8,20 @@ from functools import cache
 import numpy as np
 
 from dunnock import machine
-from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa
+from dunnock.backends.cpu.jit import compiler
+from dunnock.backends.cpu.jit.isa import CACHE_LINE, Isa, supported
 from dunnock.backends.cpu.kernels.layouts import (
     BLOCKS,
     BFloat16,
     BlockLayout,
-    Field,
     Float16,
     Float32,
     Int16,
-    PanelPlanes,
 )
 from dunnock.backends.cpu.kernels.layouts_grid import GRIDS
 from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.backends.cpu.kernels.microkernels_rotated import RotatedInt8
+from dunnock.backends.cpu.kernels.packing import Pack
 from dunnock.checks import ceil_div
 from dunnock.errors import ModelLoaderError
 from dunnock.formats import quants
@@ -71,6 +71,10 @@ class PackedMatrix:
     def size(self) -> int:
         return self.count * self.panels * self.panel_rows * self.blocks * self.layout.size()
 
+    @property
+    def packer(self) -> Pack:
+        return Pack(supported()[0], self.layout.fields, self.panel_rows, self.planes)
+
     def pieces(self) -> list[tuple[int, int, int]]:
         """An expert, and a range of its rows that begins a panel."""
         one = replace(self.tensor, shape=self.tensor.shape[-2:])
@@ -88,24 +92,12 @@ class PackedMatrix:
         padding = (0, -len(rows) % height), (0, self.blocks * size - rows.shape[1])
         if any(after for _, after in padding):
             rows = np.pad(rows, padding)
-        source = rows.reshape(-1, height, self.blocks, size)
-        planes = PanelPlanes(self.layout.fields, height, self.planes)
-        ends = np.cumsum(planes.sizes) * self.count * self.panels * self.blocks
-        targets = [
-            plane.reshape(-1, self.panels, self.blocks, size)[expert, start // height :][
-                : len(source)
-            ]
-            for plane, size in zip(np.split(memory, ends), planes.sizes, strict=False)
-        ]
-        before, streams = 0, len(targets)
-        for field, places in planes.places.items():
-            units = _spread(source[..., before : before + field.size], field).transpose(0, 2, 3, 1)
-            for first, (plane, offset) in enumerate(places[:streams]):
-                own = units[:, :, first::streams]
-                place = targets[plane][..., offset : offset + own[0, 0].nbytes]
-                # Splitting an axis never copies, so this writes to `memory`.
-                place.view(own.dtype).reshape(own.shape)[:] = own
-            before += field.size
+        source = np.ascontiguousarray(rows).reshape(-1, height, self.blocks * size)
+        first, panels = expert * self.panels + start // height, self.count * self.panels
+        assert first + len(source) <= panels  # the kernel trusts this
+        words = np.array([source.ctypes.data, memory.ctypes.data, first, panels, self.blocks])
+        [address] = compiler.load([self.packer]).values()
+        compiler.Native(address)(words.ctypes.data, len(source), None)
 
 
 class PackedWeights:
@@ -136,6 +128,7 @@ class PackedWeights:
             for matrix, memory in self._packed.values()
             for piece in matrix.pieces()
         ]
+        compiler.load(matrix.packer for matrix, _ in self._packed.values())
         step = ceil_div(len(pieces), _JOBS) or 1
 
         def pack(first: int) -> None:
@@ -201,22 +194,3 @@ def _as_int16(values: Floats) -> Bytes:
         scales = scales.astype(np.float32)[:, None]
         codes = np.rint(blocks / np.maximum(scales, tiny)).astype(np.int16)
     return np.hstack([scales.view(np.uint8), codes.view(np.uint8)]).reshape(len(values), -1)
-
-
-def _spread(stored: Bytes, field: Field) -> np.ndarray:
-    """The field as units, with its codes moved as `Field.spread_bits` asks."""
-    if not field.spread_bits:
-        return stored.view(f"<u{field.unit}")
-    halves, table = stored.view("<u2"), _spread_table(field.spread_bits)
-    return np.asarray(table[halves[..., 0::2]] | table[halves[..., 1::2]] << 4)
-
-
-@cache
-def _spread_table(bits: int) -> np.ndarray:
-    """Where the codes in the low half of a word go. Those of the high half go four bits up."""
-    halves = np.arange(1 << 16, dtype=np.uint32)
-    table = np.zeros_like(halves)
-    for column in range(16 // bits):
-        code = halves >> column * bits & (1 << bits) - 1
-        table |= code << column % 4 * 8 + column // 4 * bits
-    return table

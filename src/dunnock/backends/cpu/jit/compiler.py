@@ -35,6 +35,8 @@ _OPTIONS = {"opt": 3, "jit": True}
 _FUNCTION = "kernel"  # the name in traced IR; in machine code, a function is named after its file
 _PRINT = "DUNNOCK_PRINT_KERNELS"
 
+Native = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)  # drops the GIL
+
 
 class Kernel(Protocol):
     """A frozen dataclass, whose fields are all that its machine code depends on.
