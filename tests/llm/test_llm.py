@@ -319,3 +319,17 @@ def test_ctrl_c_while_a_call_joins_the_queue_leaves_the_engine_running(monkeypat
             llm.generate([1], PARAMS)
         assert llm.generate([2], LONG)[0].token_ids == expected([2], LONG)
         assert llm.failure is None
+
+
+def test_a_stream_that_skips_deltas_gets_the_rest_in_its_last():
+    with open_llm() as llm:
+        steps, prompt = gate(llm), random_tokens(5)
+        with submit(llm, prompt, PARAMS) as stream:
+            deltas = iter(stream)
+            steps.release()
+            first = next(deltas)
+            stream.skip_deltas()
+            steps.release(PARAMS.max_tokens)
+            [last] = deltas
+    assert first.token_ids + last.token_ids == last.completion.token_ids == expected(prompt)
+    assert first.text + last.text == last.completion.text

@@ -140,3 +140,15 @@ def test_logits_must_be_finite(options, bad):
 def test_extreme_settings_still_give_a_token(name, value):
     chooser = sampler(prompt=[0, 1, 2], ends=[3], min_tokens=9, **{name: value})
     assert set(answer(chooser, [3e38, -3e38, 1, 5], 9)) <= {0, 1, 2}
+
+
+@pytest.mark.parametrize("top_p", [0, 0.5, 0.9, 1])
+@pytest.mark.parametrize("temperature", [0, 0.002, 0.7, 900])
+def test_a_short_row_gives_the_token_that_a_long_one_does(temperature, top_p):
+    """The first is estimated in float64. Ties and near ties are where the two could differ."""
+    rng, row = np.random.default_rng(0), np.full(100, -1e30, np.float32)
+    for choice in range(300):
+        row[:64] = np.round(rng.normal(0, 2, 64), choice % 3) + rng.normal(0, 1e-6, 64)
+        top_k = (1, 4, 40, 64)[choice % 4]
+        chooser = sampler(choice=choice, temperature=temperature, top_k=top_k, top_p=top_p)
+        assert chooser.sample(row[:64]) == chooser.sample(row)

@@ -40,6 +40,8 @@ class Generation(Job):
     They join the answer at once, or as their logits arrive if it wants logprobs.
     """
 
+    is_streamed = True  # once any thread clears this, one last delta has all the rest
+
     def __init__(
         self,
         model: LoadedModel,
@@ -202,7 +204,7 @@ class Generation(Job):
     def _add(self, token: int, logits: Floats, report: StepReport) -> Ending | None:
         """Move the next of `tokens` into the answer. Only its logprob reads `logits`."""
         status = self.status
-        if self.listener is not None:
+        if self.listener is not None and self.is_streamed:
             self._marks.append(self._mark())
         if status.logprobs is not None:
             status.logprobs.append(logprob_of(logits, token, self.request.params.logprobs or 0))

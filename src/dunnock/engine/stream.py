@@ -38,11 +38,12 @@ class ResultStream:
         self._engine = engine
         self._mailbox = Mailbox()
         self._unsent: deque[tuple[Request, int]] = deque()  # each with the number of its choice
-        self._running: dict[int, tuple[int, Request, int]] = {}  # index: job id, request, choice
+        self._running: dict[int, tuple[Job, int]] = {}  # index: job, choice
         self._sent = 0
         self._pooled_tokens = 0  # of the pooling jobs in `_running`
         self._answers: dict[int, tuple[Completion, int]] = {}  # index: answer, choice
         self._is_cancelled = False
+        self._is_streamed = True
         self.add(requests)
 
     def add(self, requests: Iterable[Request] = ()) -> None:
@@ -58,11 +59,12 @@ class ResultStream:
         while self._unsent and len(self._running) < most and self._pooled_tokens < 2 * step_tokens:
             request, choice = self._unsent.popleft()
             if request.gatherer is None:
-                jobs.append(Generation(model, request, choice, self._sent, listener))
+                jobs.append(job := Generation(model, request, choice, self._sent, listener))
+                job.is_streamed = self._is_streamed
             else:
                 jobs.append(Pooling(model, request, self._sent, listener))
                 self._pooled_tokens += len(request.tokens)
-            self._running[self._sent] = jobs[-1].status.id, request, choice
+            self._running[self._sent] = jobs[-1], choice
             self._sent += 1
         if is_first:
             self.first = jobs[0].status
@@ -84,10 +86,10 @@ class ResultStream:
         if result is None or self._is_cancelled:
             return None
         if isinstance(result, End):
-            _, request, _ = self._running.pop(result.index)
+            request = self._running.pop(result.index)[0].request
             self._pooled_tokens -= len(request.tokens) if request.gatherer else 0
         elif result.completion is not None:
-            self._answers[result.index] = result.completion, self._running.pop(result.index)[2]
+            self._answers[result.index] = result.completion, self._running.pop(result.index)[1]
         return result
 
     async def wait(self) -> None:
@@ -117,6 +119,13 @@ class ResultStream:
                 return delta
         raise StopAsyncIteration
 
+    def skip_deltas(self) -> None:
+        """Wake the reader only as each answer ends. Waking it takes a core from the kernels."""
+        self._is_streamed = False
+        for job, _ in self._running.values():
+            if isinstance(job, Generation):
+                job.is_streamed = False
+
     def completions(self) -> list[Completion]:
         """Every answer in order, once the stream has been read to its end."""
         if self._running or self._unsent:
@@ -129,6 +138,7 @@ class ResultStream:
 
     async def finish(self) -> list[Completion]:
         """Read to the end, and return `completions`."""
+        self.skip_deltas()
         with self:
             async for _ in self:
                 pass
@@ -137,13 +147,13 @@ class ResultStream:
     def stop(self, index: int) -> None:
         """Cancel one answer that has begun. Its last delta still comes."""
         if index in self._running:
-            self._engine.cancel([self._running[index][0]])
+            self._engine.cancel([self._running[index][0].status.id])
 
     def cancel(self) -> None:
         """Stop all that is unfinished, and bring a waiting reader to the end. Takes no lock."""
         self._is_cancelled = True
         if running := self._running.copy():
-            self._engine.cancel(job_id for job_id, _, _ in running.values())
+            self._engine.cancel(job.status.id for job, _ in running.values())
             with suppress(RuntimeError):  # the reader's event loop has closed
                 self._mailbox.put(None)
 

@@ -93,6 +93,7 @@ class LLM(PoolingCalls):
     def _finish(self, requests: list[Request]) -> list[Completion]:
         count = sum(request.params.n for request in requests)
         with ResultStream(self.engine, requests) as stream:
+            stream.skip_deltas()
             ends = (delta for delta in stream if delta.completion is not None)
             for _ in ends if count < _LONG_LIST else track(ends, "Generating", count):
                 pass

@@ -15,8 +15,8 @@ Mask = NDArray[np.bool_]
 _COLUMNS = 2048
 
 
-def require_finite(value: np.float32) -> None:
-    """Refuse a row of logits, given its minimum or maximum. NaN shows in both."""
+def require_finite(value: np.float32 | float) -> None:
+    """Refuse a row of logits, given its minimum, maximum or sum. NaN shows in each."""
     if not -np.inf < value < np.inf:
         raise SamplingError("the model's logits are not finite")
 

@@ -1,8 +1,11 @@
 """Choosing one request's next token."""
 
 import hashlib
+import math
 import struct
+from bisect import bisect
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -13,6 +16,8 @@ from dunnock.sampling.params import SamplingParams
 _COLDEST, _HOTTEST = 1e-30, 1e30  # temperatures past these would leave float32, to no effect
 _LARGEST = float(np.finfo(np.float32).max)
 _BLOCK = 1024
+_FEW = 64  # logits, as in a shortlist
+_MARGIN = 1e-4  # float32 moves a sum of so few weights by under a millionth of their total
 
 
 class Sampler:
@@ -59,6 +64,9 @@ class Sampler:
         With `allowed` [vocabulary], it is one of those, as if the model had no others.
         Given a shortlist that includes the `top`, in order of id, it returns a place in that.
         """
+        is_plain = len(logits) <= _FEW and allowed is None and self.top
+        if is_plain and (found := self._estimate(logits.tolist())) is not None:
+            return found
         require_finite(logits.min())
         tokens = None  # the ids that `logits` stands for; None while that is all of them
         with np.errstate(over="ignore", under="ignore"):
@@ -82,6 +90,30 @@ class Sampler:
     def ends(self, token: int) -> bool:
         """Whether `token` ends the answer."""
         return token in self._ends
+
+    def _estimate(self, logits: list[float]) -> int | None:
+        """What `_draw` would choose, or None if float32's rounding could decide that.
+
+        A step leaves the CPU's caches cold, and NumPy's calls then take longer than these loops.
+        """
+        require_finite(sum(logits))
+        params, temperature = self._params, self._temperature
+        if not temperature:
+            return logits.index(max(logits))
+        if params.min_p or not 1e-3 < temperature < 1e3:
+            return None
+        order = sorted(range(len(logits)), key=logits.__getitem__, reverse=True)[: params.top_k]
+        best = logits[order[0]]
+        weights = [math.exp((logit - best) / temperature) for logit in logits]
+        if params.top_p is not None and params.top_p < 1:
+            if (last := _clear_pick(weights, order, params.top_p)) is None:
+                return None
+            order, dropped = order[: last + 1], order[last + 1 :]
+            if dropped and weights[order[-1]] - weights[dropped[0]] < _MARGIN:
+                return None
+        order.sort()
+        place = _clear_pick(weights, order, _uniform(self._key, self._position))
+        return None if place is None else order[place]
 
     def _masked(self, logits: Floats, allowed: Mask) -> tuple[Indices | None, Floats]:
         logits = self._adjusted(logits, too_short=False)
@@ -165,6 +197,13 @@ def _uniform(key: bytes, position: int) -> float:
     """A number in [0, 1) that depends on its arguments alone, in every release."""
     digest = hashlib.blake2b(key + position.to_bytes(8, "little"), digest_size=8).digest()
     return (int.from_bytes(digest, "little") >> 11) / 2**53
+
+
+def _clear_pick(weights: list[float], order: list[int], share: float) -> int | None:
+    """Like `_pick` among `order`, or None if the answer is close to being its neighbour."""
+    running = list(accumulate(map(weights.__getitem__, order)))
+    place = bisect(running, (share - _MARGIN) * running[-1])
+    return place if running[place] > (share + _MARGIN) * running[-1] else None
 
 
 def _pick(weights: Floats, share: float) -> int:

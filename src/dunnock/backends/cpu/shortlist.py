@@ -25,6 +25,10 @@ class Shortlist:
         }
         self._plan = Plan([Launch("top-k", TopK(isa), arguments, self._rows)], threads)
         self._out = self._plan.view(out).view(np.float32)
+        self._has_failed = self._failed.data
+        # With cold caches, setting up takes longer than the kernel, so a like call reuses it.
+        self._key = 0, 0, 0
+        self._found = Rows(self._out)
 
     def __call__(self, logits: Floats, top: int) -> Rows:
         """Each row's `top` largest logits, or else `logits` as they are.
@@ -34,8 +38,12 @@ class Shortlist:
         rows, vocabulary = logits.shape
         if not 0 < top <= min(MOST_TOP_K, vocabulary):
             return Rows(logits)
-        self._rows[0], self._top[0], self._failed[0] = rows, top, 0
-        self._plan.bind(self._logits, logits)
+        if (key := (logits.ctypes.data, rows, top)) != self._key:
+            self._rows[0], self._top[0] = rows, top
+            self._plan.bind(self._logits, logits)
+            found = self._out[: rows * 2 * top].reshape(rows, 2, top)
+            self._key = key
+            self._found = Rows(found[:, 1], found[:, 0].view(np.int32))
+        self._has_failed[0] = 0
         self._plan.run(parts=1)
-        found = self._out[: rows * 2 * top].reshape(rows, 2, top)
-        return Rows(logits) if self._failed[0] else Rows(found[:, 1], found[:, 0].astype(np.int32))
+        return Rows(logits) if self._has_failed[0] else self._found

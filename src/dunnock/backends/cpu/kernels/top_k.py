@@ -49,7 +49,7 @@ class TopK:
         width: Value,
         top: In,  # at most MOST_TOP_K and `width`
         failed: Out,  # int32, set if a row is not finite or leaves too many candidates
-        out: Out,  # float32 [rows][2][top]: ascending ids, then their logits
+        out: Out,  # [rows][2][top]: ascending int32 ids, then their float32 logits
     ) -> None:
         row, wanted, maxima = logits + item * stride, top.load_int(), scratch
         ids, values = (scratch + 4 * (_COLUMNS + i * (_CANDIDATES + SLICE)) for i in range(2))
@@ -70,7 +70,7 @@ class TopK:
             reached = (_slice(row, start, width) >= floor.value).view(I32)
             with when((reached.to(width.type, unsigned=True) > 0) & (found.value < _CANDIDATES)):
                 for id in loop(start, minimum(start + SLICE, width)):
-                    ids.store(id.to(F32), found.value)
+                    ids.store(id.to(I32), found.value)
                     values.store(row.load(F32, id), found.value)
                     found.value += (row.load(F32, id) >= floor.value).to(id.type, unsigned=True)
 
@@ -80,7 +80,7 @@ class TopK:
         kept = Variable(2 * item * wanted)
         for index in loop(0, select(usable, found.value, 0)):
             with when(_rank(values, found.value, index) < wanted):
-                out.store(ids.load(F32, index), kept.value)
+                out.store(ids.load(I32, index), kept.value)
                 out.store(values.load(F32, index), kept.value + wanted)
                 kept.value += 1
 
