@@ -82,3 +82,11 @@ def test_a_closed_pipe_ends_it_quietly():
 def test_version():
     shown = subprocess.check_output([sys.executable, "-m", "dunnock", "--version"], text=True)
     assert shown.startswith("dunnock 0.")
+
+
+def test_a_plain_run_imports_nothing_slow_that_it_does_not_need():
+    command = [sys.executable, "-X", "importtime", "-m", "dunnock", "run", tiny_folder(), "Hi"]
+    done = subprocess.run([*command, "--max-tokens", "1"], capture_output=True, check=True)
+    imported = {line.rpartition(b"|")[2].strip().decode() for line in done.stderr.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"asyncio", "gguf", "huggingface_hub", "pydantic", "rich", "PIL"}

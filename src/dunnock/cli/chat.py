@@ -16,6 +16,7 @@ from dunnock.cli.options import (
     SamplingFlags,
     System,
 )
+from dunnock.cli.starting import starting
 from dunnock.errors import InvalidRequest, StringToTokenError
 
 if TYPE_CHECKING:
@@ -43,12 +44,14 @@ def chat(
     flags: LlmFlags,
 ) -> None:
     """Hold a conversation in the terminal. Each piped line is one turn, or a tool's result."""
-    from dunnock.sampling.params import with_default_ends
-    from dunnock.text.chat.image_parts import read_image_file
+    with starting():
+        from dunnock.sampling.params import with_default_ends
+        from dunnock.text.chat.image_parts import read_image_file
 
-    params, interactive = sampling.params(**constraint.settings()), is_interactive()
-    settings, files = turn.settings(), list(map(read_image_file, images or ()))
-    with flags.load(model, config) as llm:
+        params, interactive = sampling.params(**constraint.settings()), is_interactive()
+        settings, files = turn.settings(), list(map(read_image_file, images or ()))
+        llm = flags.load(model, config)
+    with llm:
         params = with_default_ends(params, llm.model.sampling_defaults)
         conversation = _Conversation(llm, params, system, settings)
         conversation.images += files

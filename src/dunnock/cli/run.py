@@ -15,6 +15,7 @@ from dunnock.cli.options import (
     System,
 )
 from dunnock.cli.parameters import Argument, Option
+from dunnock.cli.starting import starting
 from dunnock.errors import InvalidRequest
 
 
@@ -44,24 +45,26 @@ def run(
     flags: LlmFlags,
 ) -> None:
     """Answer one prompt, streaming to standard output."""
-    from dunnock.engine.request import chat_request, prompt_requests
-    from dunnock.engine.stream import ResultStream
-    from dunnock.sampling.params import with_default_ends
-    from dunnock.text.chat.image_parts import read_image_file
+    with starting():
+        from dunnock.engine.request import chat_request, prompt_requests
+        from dunnock.engine.stream import ResultStream
+        from dunnock.sampling.params import with_default_ends
+        from dunnock.text.chat.image_parts import read_image_file
 
-    params = sampling.params(
-        n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **constraint.settings()
-    )
-    if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
-        raise InvalidRequest("--n, --logprobs and --prompt-logprobs need --json")
-    if raw and system is not None:
-        raise InvalidRequest("--system needs the chat template, which --raw skips")
-    if (settings := turn.settings()) and raw:
-        raise InvalidRequest("tools and reasoning need the chat template, which --raw skips")
-    if raw and images:
-        raise InvalidRequest("--image needs the chat template, which --raw skips")
-    text, files = _read_prompt(prompt), list(map(read_image_file, images or ()))
-    with flags.load(model, config) as llm:
+        params = sampling.params(
+            n=n, logprobs=logprobs, prompt_logprobs=prompt_logprobs, **constraint.settings()
+        )
+        if not as_json and (n, logprobs, prompt_logprobs) != (1, None, None):
+            raise InvalidRequest("--n, --logprobs and --prompt-logprobs need --json")
+        if raw and system is not None:
+            raise InvalidRequest("--system needs the chat template, which --raw skips")
+        if (settings := turn.settings()) and raw:
+            raise InvalidRequest("tools and reasoning need the chat template, which --raw skips")
+        if raw and images:
+            raise InvalidRequest("--image needs the chat template, which --raw skips")
+        text, files = _read_prompt(prompt), list(map(read_image_file, images or ()))
+        llm = flags.load(model, config)
+    with llm:
         params = with_default_ends(params, llm.model.sampling_defaults)
         context = llm.engine.context
         messages: list[dict[str, Any]] = [{"role": "user", "content": text, "images": files}]
@@ -75,6 +78,7 @@ def run(
             if not as_json:
                 show(iter(stream), params, [])
                 return
+            stream.skip_deltas()
             for _ in stream:
                 pass
         for completion in stream.completions():

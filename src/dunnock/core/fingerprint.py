@@ -1,9 +1,11 @@
 """Digests of all that decides the bits of a sequence's keys, values and states."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from io import FileIO
 from pathlib import Path
 
 import xxhash
@@ -18,8 +20,13 @@ _READERS = 4  # threads, at most
 @cache
 def source_digest() -> bytes:
     """A digest of every module, since a kernel may take a constant from any of them."""
-    paths = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).digest()
+    digest = hashlib.sha256()
+    for folder, folders, names in os.walk(Path(__file__).parents[1]):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(name for name in names if name.endswith(".py")):
+            with FileIO(f"{folder}/{name}") as file:  # every start waits, and `Path` is slower
+                digest.update(file.readall())
+    return digest.digest()
 
 
 def files_digest(files: Sequence[File]) -> bytes:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass
+from importlib import import_module
 from typing import TYPE_CHECKING
 
 from dunnock.checks import one_of
@@ -30,7 +31,11 @@ class ModelConfig(LoadOptions):
         """Load a GGUF file, a Hugging Face folder or a model on the Hub."""
         if not isinstance(source, str | os.PathLike):
             raise InvalidPath(f"a model source is a path or a Hub id, not {type(source).__name__}")
-        model: Model = find_backend(self.backend).load()(source, self)
+        if self.backend == "cpu":  # finding its entry point would take 30 ms
+            load = import_module("dunnock.backends.cpu").load
+        else:
+            load = find_backend(self.backend).load()
+        model: Model = load(source, self)
         release_freed_memory()  # building a large tokenizer leaves tens of megabytes
         return model
 

@@ -1,22 +1,25 @@
 """Results on their way from the engine's thread to one reader, who may block or await."""
 
-import asyncio
 from collections import deque
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
 from dunnock.engine.results import Delta, End
+
+if TYPE_CHECKING:
+    import asyncio
 
 
 class _Waker:
     """Wakes all of an event loop's readers with one call, since a step has a delta for each."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, loop: "asyncio.AbstractEventLoop") -> None:
         self._loop = loop
         self._readers: deque[asyncio.Event] = deque()
         self._is_due = False
 
-    def wake(self, reader: asyncio.Event) -> None:
+    def wake(self, reader: "asyncio.Event") -> None:
         """Any thread may call this. It raises once the loop has closed."""
         self._readers.append(reader)
         if not self._is_due or self._loop.is_closed():
@@ -29,14 +32,14 @@ class _Waker:
             self._readers.popleft().set()
 
 
-_wakers: WeakValueDictionary[asyncio.AbstractEventLoop, _Waker] = WeakValueDictionary()
+_wakers: "WeakValueDictionary[asyncio.AbstractEventLoop, _Waker]" = WeakValueDictionary()
 
 
 class Mailbox:
     def __init__(self) -> None:
         self._results: SimpleQueue[Delta | End | None] = SimpleQueue()
         self._waker: _Waker | None = None  # from the reader's first await on
-        self._arrived = asyncio.Event()
+        self._arrived: asyncio.Event  # likewise
 
     def put(self, result: Delta | End | None) -> None:
         """Never blocks. None only wakes the reader."""
@@ -53,7 +56,9 @@ class Mailbox:
     async def wait(self) -> None:
         """Until there is something to take."""
         if self._waker is None:
-            loop = asyncio.get_running_loop()
+            import asyncio  # it is slow to import, and blocking readers do without it
+
+            loop, self._arrived = asyncio.get_running_loop(), asyncio.Event()
             self._waker = _wakers.setdefault(loop, _Waker(loop))
         while self._results.empty():
             self._arrived.clear()

@@ -1,6 +1,5 @@
 """The pooling calls of `LLM` and `AsyncLLM`."""
 
-import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, cast
 
@@ -118,4 +117,6 @@ class AsyncPoolingCalls(BaseLLM):
     ) -> T:
         priority = options.pop("priority", Priority.NORMAL)
         planned = plan(self.pooler, *arguments, **options)
-        return (await pool(self.engine, planned, priority, asyncio.to_thread, None))[0]
+        from asyncio import to_thread  # it is slow to import, and `LLM` does without it
+
+        return (await pool(self.engine, planned, priority, to_thread, None))[0]
