@@ -63,6 +63,10 @@ ROWS: dict[str, tuple[str, str, Work | Callable[..., list[rows.Result]]]] = {
     "gpt-oss": ("gpt-oss-20b", "MXFP4_MOE", Work(generate=32)),
     "chat": ("smollm2", "Q8_0", partial(rows.served, "chat")),
     "document": ("smollm2", "Q8_0", partial(rows.served, "document")),
+    "generate": ("smollm2", "Q8_0", rows.generated),
+    "start-smollm2": ("smollm2", "Q8_0", rows.started),
+    "start-0.6b": ("qwen3-0.6b", "Q4_K_M", rows.started),
+    "start-1.7b": ("qwen3-1.7b", "F16", rows.started),
     "embed": ("minilm", "F32", rows.embedded),
 }
 

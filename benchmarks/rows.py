@@ -12,6 +12,7 @@ from subprocess import CalledProcessError
 
 import embeddings
 import load
+import waits
 from peers import DUNNOCK, Figures, Peer, Work, bench, serving
 
 from dunnock import LLM, SamplingParams
@@ -139,6 +140,28 @@ def served(workload: str, peers: list[Peer], model: Path) -> list[Result]:
         partial(drive, *DUNNOCK, "serve", model),
         partial(drive, peer.tools / "llama-server", "-m", model, *flags),
         lambda _: "llama-server",
+    )
+
+
+def generated(peers: list[Peer], model: Path) -> list[Result]:
+    work = "decode through `LLM.generate`"
+    return alternate(
+        lambda: {work: waits.generate_rate(model)},
+        lambda: {work: bench(model, Work(prompt=0))["decode"]},
+        lambda _: OWN_BENCH,
+    )
+
+
+def started(peers: list[Peer], model: Path) -> list[Result]:
+    tools = next(peer.tools for peer in peers if not peer.is_ik)
+    settings = {"quickest": waits.QUICKEST, "usual": ("-c", "4096")}
+    against = {f"start-up beside the {x}, seconds": flags for x, flags in settings.items()}
+    for each in (None, tools):  # to fill the caches
+        waits.seconds_to_token(model, each)
+    return alternate(
+        lambda: dict.fromkeys(against, waits.seconds_to_token(model)),
+        lambda: {name: waits.seconds_to_token(model, tools, x) for name, x in against.items()},
+        lambda _: "llama.cpp",
     )
 
 

@@ -53,7 +53,6 @@ _PAGE = F32 * PAGE_TOKENS
 _LARGEST_WEIGHT = 32767  # times a code of 128 and a span's 256 positions, it fits an int32
 
 
-
 @dataclass(frozen=True)
 class QuantizedCache(HeadCache):
     @property
