@@ -2,27 +2,14 @@
 
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TypeVar
 
 Item = TypeVar("Item")
-_is_hidden = ContextVar("is_hidden", default=False)
-
-
-@contextmanager
-def without_bars() -> Iterator[None]:
-    """For work in the middle of an answer, whose line on the terminal a bar would erase."""
-    token = _is_hidden.set(True)
-    try:
-        yield
-    finally:
-        _is_hidden.reset(token)
 
 
 def track(items: Iterable[Item], description: str, total: int | None = None) -> Iterator[Item]:
     """Yield `items`, under a bar that goes away afterwards if standard error is a terminal."""
-    if _is_hidden.get() or sys.stderr is None or not sys.stderr.isatty():
+    if sys.stderr is None or not sys.stderr.isatty():
         yield from items
         return
     from rich.console import Console

@@ -1,7 +1,6 @@
 """A model's own head drafts, and the answers stay those of plain decoding."""
 
 import asyncio
-import logging
 from types import SimpleNamespace
 
 import numpy as np
@@ -114,13 +113,19 @@ def test_when_the_head_is_loaded(predictable, monkeypatch):
     monkeypatch.setattr(CpuExecutor, "draft_head", lambda *a: loads.append(a) or load(*a))
     for speculate in ("off", "ngram"):
         answers(predictable, [[[1]]], GREEDY, speculate=speculate)
-    with LLM(predictable) as llm:
-        llm.generate([[1]], SamplingParams(max_tokens=1))
-        assert not loads
-        llm.generate([[1]], GREEDY)
-        assert len(loads) == 1
-    LLM(predictable, speculate="mtp").close()
+    assert not loads
+    for speculate in ("auto", "mtp"):  # with the model, so that no stream waits for it later
+        LLM(predictable, speculate=speculate).close()
     assert len(loads) == 2
+
+
+def test_a_draft_model_from_the_hub_may_have_a_shorter_context(tmp_path, own_hub):
+    own_hub.publish(
+        {path.name: path.read_bytes() for path in tiny_model(tmp_path / "draft").iterdir()}
+    )
+    target = tiny_model(tmp_path / "target", max_position_embeddings=2048)
+    with LLM(target, max_model_len=1024, draft_model="org/repo") as llm:
+        assert llm.max_model_len == 1024
 
 
 def test_a_head_is_found_beside_its_model(tmp_path):
@@ -156,12 +161,11 @@ def test_a_damaged_head_stops_only_those_who_ask_for_it(tmp_path, caplog):
     assert "qwen35.nextn_predict_layers" not in open_checkpoint(tmp_path / "m.gguf").metadata
 
 
-def test_ngrams_go_on_if_the_file_changes_before_the_head_is_loaded(tmp_path, caplog):
+def test_a_loaded_head_needs_its_file_no_more(tmp_path, caplog):
     with LLM(with_head(tmp_path, "qwen35")[0]) as llm:
         (tmp_path / "model.safetensors").unlink()
-        llm.generate([[1]], SamplingParams(max_tokens=80, logit_bias={5: 100}))
-        assert llm.stats().accepted_draft_tokens > 40
-    assert [record.levelno for record in caplog.records] == [logging.ERROR]
+        llm.generate([[1]], GREEDY)
+        assert llm.stats().draft_tokens and not caplog.records
 
 
 def test_a_quantized_head_drafts(predictable, tmp_path):

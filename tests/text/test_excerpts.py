@@ -53,6 +53,12 @@ def with_loose_token(document):
     return document | {"normalizer": {"type": "Lowercase"}}
 
 
+def with_one_character_added(document):
+    table = document["model"]["vocab"]
+    document["added_tokens"].append({"id": table["▁"], "content": "▁"})
+    return document
+
+
 def prepared(checkpoint):
     tokenizer = read_tokenizer(checkpoint, wait=False)
     prepare_tokenizer(checkpoint, tokenizer)
@@ -78,7 +84,13 @@ def assert_excerpts_agree(checkpoint, texts):
 
 def texts():
     chance, parts = random.Random(1), [*"aabbccdd ~é", "</s>", "CAB!", " unmerged", LONG]
-    return [*TEXTS, "unmerged", LONG, *("".join(chance.choices(parts, k=30)) for _ in range(8))]
+    return [
+        *TEXTS,
+        "unmerged",
+        "▁ the",
+        LONG,
+        *("".join(chance.choices(parts, k=30)) for _ in range(8)),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -91,8 +103,9 @@ def texts():
         lambda: grown(sentencepiece()),
         lambda: grown(sentencepiece("first")),
         lambda: grown(sentencepiece(), byte_fallback=False),
+        lambda: with_one_character_added(grown(sentencepiece())),
     ],
-    ids=["bytes", "whole words", "lacking", "normalized", "llama", "mistral", "unknown"],
+    ids=["bytes", "whole words", "lacking", "normalized", "llama", "mistral", "unknown", "added"],
 )
 def test_a_folders_excerpts_give_the_whole_tables_ids(tmp_path, document):
     folder = write_folder(tmp_path / "model", document())

@@ -1,5 +1,7 @@
 """The commands. Each is one file, which imports the engine only when it runs."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import click
@@ -22,11 +24,21 @@ class _Commands(click.Group):
             return None
         return _command(cmd_name)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _quiet_interrupt(ctx):  # the help imports every command
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> None:
-        try:
+        with _quiet_interrupt(ctx):
             super().invoke(ctx)
-        except KeyboardInterrupt:  # Click would print a message, and exit with 1
-            ctx.exit(_INTERRUPTED)
+
+
+@contextmanager
+def _quiet_interrupt(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt:  # Click would print a message, and exit with 1
+        ctx.exit(_INTERRUPTED)
 
 
 def _command(name: str) -> Command:

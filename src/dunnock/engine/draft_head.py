@@ -1,9 +1,8 @@
 """Drafts from a model's own head, which goes on from the model's final hidden states."""
 
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -41,23 +40,19 @@ class _Trail:
 class HeadDrafter(NetworkDrafter):
     """It knows only the states that steps computed, and so nothing of a cached prefix.
 
-    `load` runs at the first draft. At most the last `prompt_tokens` of a prompt reach the head,
-    since their states cost the target its whole last layer.
+    At most the last `prompt_tokens` of a prompt reach the head, since their states cost the target
+    its whole last layer.
     """
 
     def __init__(
-        self, head: DraftHead, load: Callable[[], HeadSteps], vocabulary: int, prompt_tokens: int
+        self, head: DraftHead, steps: HeadSteps, vocabulary: int, prompt_tokens: int
     ) -> None:
         super().__init__(vocabulary)
-        self._load, self._common = load, head.network.vocabulary
+        self.steps, self._common = steps, head.network.vocabulary
         self._has_cache = not head.network.borrows_cache
         self._prompt_tokens = prompt_tokens if self._has_cache else 1
         self._trails: WeakKeyDictionary[Job, _Trail] = WeakKeyDictionary()
         self._owners: dict[int, int] = {}  # by sequence: the request that last used it
-
-    @cached_property
-    def steps(self) -> HeadSteps:
-        return self._load()
 
     def asking(self, job: Job, chunk: Chunk) -> Chunk:
         """The chunk, asking for those of its hidden states that the head can use."""

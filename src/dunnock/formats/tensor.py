@@ -156,10 +156,11 @@ class Tensor:
         return Tensor(name, "F32", values.shape, lambda i, j: rows[i:j].view(np.uint8))
 
 
-@dataclass(frozen=True)
 class _Conversion:
-    source: Tensor
-    kind: str
+    """It is no dataclass, or a network would count `source` among its own tensors."""
+
+    def __init__(self, source: Tensor, kind: str) -> None:
+        self.source, self.kind = source, kind
 
     def __call__(self, start: int, stop: int) -> Bytes:
         values = quants.decode(self.source.read(start, stop), self.source.kind)

@@ -1,7 +1,6 @@
 """From the options `speculate` and `draft_model` to a drafter."""
 
 import logging
-from collections.abc import Iterable
 from dataclasses import replace
 
 from dunnock.checks import ceil_div, one_of
@@ -16,11 +15,9 @@ from dunnock.engine.draft_head import HeadDrafter
 from dunnock.engine.draft_model import CATCH_UP_TOKENS, ModelDrafter
 from dunnock.engine.drafts import Drafter, NgramDrafter
 from dunnock.engine.speculation import Speculation
-from dunnock.errors import InvalidRequest
-from dunnock.formats.files import File
+from dunnock.errors import InvalidRequest, ModelLoaderError
 from dunnock.llm.finding_heads import Target, find_head
 from dunnock.models.draft_heads.qwen35 import WINDOW
-from dunnock.progress import without_bars
 
 _log = logging.getLogger(__name__)
 _COMPARED_TOKENS = 2000  # a sample is enough, since a missed difference only wastes drafts
@@ -74,32 +71,23 @@ def _head_drafter(
     if not (isinstance(model, PagedModel) and isinstance(sequences, PagedSequences)):
         return None
     target = Target(model.name, model.config, model.network, model.files, model.own_head)
+    files = list(model.files)
     try:
-        found = find_head(target, speculate, draft_model)
-    finally:
-        _close(model.files)
-    if found is None:
+        if (found := find_head(target, speculate, draft_model)) is None:
+            return None
+        head, files = found[0], [*files, *found[1]]
+        if model.config.backend != "torch":  # which reports a full device itself
+            require_memory(sum(t.nbytes for each in head.networks for t in each.tensors))
+        steps = HeadSteps(head, sequences)
+    except ModelLoaderError as error:
+        if speculate == "mtp" or draft_model is not None:
+            raise
+        _log.warning("the draft head is not used: %s", error)
         return None
-    head, files = found
-
-    def load() -> HeadSteps:
-        try:
-            if model.config.backend != "torch":  # which reports a full device itself
-                require_memory(sum(t.nbytes for each in head.networks for t in each.tensors))
-            return HeadSteps(head, sequences)
-        finally:
-            _close([*model.files, *files])
-
-    prompt_tokens = head_prompt_tokens(speculate)
-    if speculate == "auto" and draft_model is None:  # nobody asked, so the first token comes first
-        return HeadDrafter(head, without_bars()(load), model.vocabulary, prompt_tokens)
-    steps = load()
-    return HeadDrafter(head, lambda: steps, model.vocabulary, prompt_tokens)
-
-
-def _close(files: Iterable[File]) -> None:
-    for file in files:
-        file.close()
+    finally:
+        for file in files:
+            file.close()
+    return HeadDrafter(head, steps, model.vocabulary, head_prompt_tokens(speculate))
 
 
 def _obstacle(model: LoadedModel) -> str | None:

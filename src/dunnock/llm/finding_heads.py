@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dunnock.core.model import ModelConfig, Source
@@ -80,8 +80,9 @@ def _head_in(
         own = qwen35.own_head(checkpoint, target.network, precision)
         return own() if own and not (only_head and has_layers) else None
 
+    any_length = replace(target.config, max_model_len=None)  # a draft model keeps its own
     checkpoint = open_checkpoint(
-        source, preflight=lambda early: read(early) or read_network(early, target.config)
+        source, preflight=lambda early: read(early) or read_network(early, any_length)
     )
     try:
         head = read(checkpoint)

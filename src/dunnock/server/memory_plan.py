@@ -122,7 +122,6 @@ def measure(entry: ModelEntry) -> Needs:
 
 
 def _with_head(needs: Needs, head: DraftHead, options: LlmOptions, kv_type: str) -> Needs:
-    """Under `auto` it is loaded at the first draft, but it counts from the start."""
     rows, ring = HEAD_STEP_TOKENS * _STEP_BUFFERS, 0
     if not head.network.borrows_cache:  # each job also keeps the states that it has yet to read
         rows += min(options.max_concurrent, MOST_STREAMS) * head_prompt_tokens(options.speculate)

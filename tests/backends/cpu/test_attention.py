@@ -122,6 +122,16 @@ def test_a_quantized_cache_matches_the_reference_however_it_is_fed(
         )
 
 
+@pytest.mark.parametrize("kv_type", ["q8_0", "q4_0"])
+@pytest.mark.parametrize("table", range(3), ids=["query", "key", "value"])
+def test_a_quantized_cache_does_not_hide_nan(table, kv_type):
+    tables = normal(np.random.default_rng(5), 3, 700, 64)
+    tables[table][299 if table == 0 else 7, 40] = np.nan
+    program = cpu(with_tables(heads(1, 1, 64, pairs=0), tables), supported()[0])
+    spoiled, sound = run(program, [np.arange(300), np.arange(300, 600)], 100, kv_type)
+    assert np.isnan(spoiled[-1]).all() and np.isfinite(sound).all()
+
+
 @pytest.mark.parametrize(("kv_type", "bias"), [("q8_0", 100), ("q4_0", 10)])
 def test_rotation_keeps_a_large_bias_from_erasing_the_rest_of_a_key(kv_type, bias):
     """Four bits cannot hold a bias of 100 either way, since rotating it does not shrink it."""

@@ -12,6 +12,7 @@ from typing import Any, cast
 import tokenizers
 
 from dunnock.errors import BadModel, StringToTokenError
+from dunnock.machine import release_freed_memory
 from dunnock.text.tokenizer.detokenizer import FROM_BYTE
 from dunnock.text.tokenizer.excerpts import Excerpts, ScoredMerges
 from dunnock.text.tokenizer.vocabulary import Json, added_token
@@ -63,8 +64,10 @@ class Encoder:
             excerpts.approve()
 
     def complete(self) -> None:
+        """Do the work that excerpts have put off."""
         if self._excerpts:
             self.build()
+            release_freed_memory()  # building leaves tens of megabytes
 
     def build(self) -> dict[bool, Any]:
         """The whole tables, which encode faster than excerpts do."""
@@ -90,6 +93,8 @@ class Encoder:
                 self._credit -= cost
                 built = _excerpt(document, excerpts, texts, parse_special)
                 return _encode(built, inputs, add_special, parse_special)
+            del document, excerpts  # so that their memory can be released
+            self.complete()
         return _encode(self._whole or self.build(), inputs, add_special, parse_special)
 
     def encode_between(self, texts: Sequence[str]) -> list[list[int]]:
@@ -128,8 +133,9 @@ def _excerpt(
         "post_processor": None,
     }
     encodings = _encode(_build(speller), texts, False, parse_special)
-    data = list(_SPELLING.values())
-    seen = b"".join(data[i] for each in encodings for i in each.ids if i < len(data))
+    # The model itself gives an added token of one character, where it would else spell that out.
+    data = [_SPELLING.get(piece, piece.encode() if len(piece) == 1 else b"") for piece in table]
+    seen = b"".join(data[i] for each in encodings for i in each.ids)
     model = excerpts.model_for(seen.decode(errors="ignore"), ids)
     return _build(document | {"model": model, "added_tokens": added})
 

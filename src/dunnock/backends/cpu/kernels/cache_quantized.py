@@ -9,7 +9,6 @@ micro-kernel scores them. Its values are their float16 scales, [blocks][PAGE_TOK
 16-bit dot product. The other side of that product is the softmax weights times the values' scales.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, reduce
@@ -36,6 +35,7 @@ from dunnock.backends.cpu.kernels.layouts import Q4_0, Q8_0, SLICE, PanelPlanes,
 from dunnock.backends.cpu.kernels.math import (
     ROUNDER,
     absolute,
+    lane_sum,
     maximum,
     minimum,
     quantize,
@@ -135,10 +135,10 @@ class QuantizedCache(HeadCache):
         scales = Strided(scratch, 4 * SPAN)
         scaled = Strided(scales.row(self.blocks + 1), 4 * SPAN)  # [blocks][rows]
         units = scaled.row(self.blocks * self.tile_rows)
-        self._read_scales(span, scales)
+        fault = self._read_scales(span, scales)
         for r in loop(0, height):
             own = Strided(scaled.row(r), self.tile_rows * scaled.stride)
-            units.store(self._scale_weights(weights.row(r), span, scales, own), r)
+            units.store(self._scale_weights(weights.row(r), span, scales, own) + fault, r)
 
         isa, lanes = self.isa, self.isa.lanes
         across = min(SLICE // lanes, max(2, isa.registers // 8))
@@ -220,16 +220,25 @@ class QuantizedCache(HeadCache):
         both = [(codes + 2 * x).load(stored, pinned=True).to(I16, True) for x in columns[::2]]
         return [half - 8 for x in both for half in (x & 15, x >> 4)]
 
-    def _read_scales(self, span: SpanPages, out: Strided) -> None:
-        """A row for each block, then one of their largest sizes. What is not finite becomes 0."""
+    def _read_scales(self, span: SpanPages, out: Strided) -> Value:
+        """A row for each block, then one of their largest sizes. Unseen positions get 0.
+
+        Integers cannot carry a scale that is not finite, so the result is then NaN, and else 0.
+        """
+        totals = Variable(constant(_PAGE, 0))
         for start in span.starts():
             stored, at, sizes = span.at(start) + self.values_offset, 4 * (start % SPAN), []
+            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
+            is_seen = (positions >= span.begin.to(I32)) & (positions < span.end.to(I32))
             for block in range(self.blocks):
                 scale = self.isa.from_half(stored.load(I16 * PAGE_TOKENS, block))
-                scale = select(absolute(scale) < math.inf, scale, 0.0)
+                scale = select(is_seen, scale, 0.0)
                 (out.row(block) + at).store(scale)
-                sizes.append(absolute(scale))
-            (out.row(self.blocks) + at).store(reduce(maximum, sizes))
+                sizes.append(absolute(scale).view(I32))  # as integers, NaN is the largest
+            largest = reduce(maximum, sizes).view(F32)
+            (out.row(self.blocks) + at).store(largest)
+            totals.value += largest
+        return lane_sum(totals.value) * 0.0
 
     def _scale_weights(
         self, weights: Address, span: SpanPages, scales: Strided, out: Strided
