@@ -25,7 +25,9 @@ from dunnock.backends.cpu.jit.isa import CACHE_LINE, ISAS, supported
 from dunnock.backends.cpu.kernels.cache import SPAN
 from dunnock.backends.cpu.kernels.ceilings import READ_BYTES, MultiplyAdd, ReadMemory
 from dunnock.backends.cpu.kernels.dispatch import Board, ReadClock, Replay, WorkerLoop
+from dunnock.backends.cpu.kernels.matmul import Matmul, microkernel_for
 from dunnock.backends.cpu.kernels.microkernels import WIDEST_INPUT
+from dunnock.backends.cpu.kernels.packing import Pack
 from dunnock.backends.cpu.kernels.top_k import MOST_TOP_K
 from dunnock.backends.cpu.plan import Buffer, Launch, Plan
 from dunnock.backends.cpu.pool import ThreadPool
@@ -270,6 +272,17 @@ def ceilings(isa):
     return []
 
 
+def packing(kind, isa):
+    """Item 2 fills both panels of the matrix, each of three blocks."""
+    layout = LAYOUTS[kind]
+    planes = Matmul(microkernel_for(isa, layout, exact=False), layout).planes
+    kernel = Pack(supported()[0], layout.fields, planes.rows, len(planes.sizes))
+    source, matrix = (np.full(2 * 3 * planes.rows * layout.size(), x, np.uint8) for x in (255, 0))
+    arguments = {"source": source, "matrix": matrix, "first": 0, "panels": 2, "blocks": 3}
+    executor.Plan([Launch("", kernel, arguments, np.int32([3]))], None).run(1)
+    return []
+
+
 def shortlists(isa):
     random, results = np.random.default_rng(0), []
     for width in (1, MOST_TOP_K, 129, 1024):
@@ -288,6 +301,7 @@ def whole_model(folder, precision):
 def cases(isa, folder):
     kinds = LAYOUTS if isa == supported()[0] else ONE_OF_EACH
     found = {f"matmul {kind}": partial(matmuls, kind, isa) for kind in kinds}
+    found |= {f"packing {kind}": partial(packing, kind, isa) for kind in kinds}
     found |= {f"exact {kind}": partial(matmuls, kind, isa, True) for kind in ("F32", "Q5_1")}
     found |= {f"rows {width}": partial(rows, width, isa) for width in (1, 33, 64, 127)}
     found |= {f"causal {name}": partial(attention, x, isa) for name, x in CAUSAL.items()}
