@@ -67,7 +67,7 @@ ROWS: dict[str, tuple[str, str, Work | Callable[..., list[rows.Result]]]] = {
     "start-smollm2": ("smollm2", "Q8_0", rows.started),
     "start-0.6b": ("qwen3-0.6b", "Q4_K_M", rows.started),
     "start-1.7b": ("qwen3-1.7b", "F16", rows.started),
-    "embed": ("minilm", "F32", rows.embedded),
+    "embed": ("minilm", "", rows.embedded),
 }
 
 
@@ -90,12 +90,13 @@ def report(results: dict[str, list[dict]], chart_path: Path) -> None:
     print("| Model | Work | dunnock | The other | Ratio | Which is |\n" + "| --- " * 6 + "|")
     speeds = {}
     for row, (name, kind, _) in ROWS.items():
+        title = f"{TITLES[name]} {kind}".strip()
         for x in (rows.Result(**fields) for fields in results.get(row, [])):
             digits = 2 if x.work.endswith("seconds") else 1
             cells = f"{x.ours:.{digits}f} | {x.theirs:.{digits}f} | {x.ratio:.2f} | {x.against}"
-            print(f"| {TITLES[name]} {kind} | {x.work} | {cells} |")
+            print(f"| {title} | {x.work} | {cells} |")
             if x.against not in (rows.BANDWIDTH, rows.OWN_BENCH) and "gap" not in x.work:
-                label = f"{TITLES[name]} {kind}, {x.work.removesuffix(', seconds')}"
+                label = f"{title}, {x.work.removesuffix(', seconds')}"
                 speeds[label.replace("`", "")] = 1 / x.ratio if digits == 2 else x.ratio
     chart.draw(speeds, chart_path)
 
