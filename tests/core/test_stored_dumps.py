@@ -1,4 +1,4 @@
-"""Dumps that release 0.1.0 wrote, in the folder `dumps`. They are never to be written again.
+"""Dumps that releases wrote, in the folder `dumps`. They are never to be written again.
 
 The models are made by arithmetic, so that no library's random numbers decide their identity.
 """
@@ -20,6 +20,7 @@ ONE_HEAD = {"num_key_value_heads": 1}
 SAMPLES = {
     "llama-f16": ONE_HEAD,
     "gemma3-q8_0": ONE_HEAD | {"sliding_window": 4},
+    "gemma3-q8_0-rotated": ONE_HEAD | {"sliding_window": 4},  # format version 2
     "qwen35-f32": ONE_HEAD
     | {
         "num_hidden_layers": 2,
@@ -37,7 +38,7 @@ def patterned(name, shape):
 
 
 def sample_context(folder, sample, backend):
-    family, kv_type = sample.split("-")
+    family, kv_type, *_ = sample.split("-")
     path = tiny_model(folder, family, **SAMPLES[sample]) / "model.safetensors"
     shapes = {name: tensor.shape for name, tensor in load_file(path).items()}
     save_file({name: patterned(name, shape) for name, shape in shapes.items()}, path)
@@ -46,7 +47,7 @@ def sample_context(folder, sample, backend):
 
 @pytest.mark.parametrize("backend", BUILT_IN)
 @pytest.mark.parametrize("sample", SAMPLES)
-def test_a_dump_of_the_first_release_continues(tmp_path, sample, backend):
+def test_a_dump_of_an_earlier_release_continues(tmp_path, sample, backend):
     data = (Path(__file__).with_name("dumps") / f"{sample}.bin").read_bytes()
     context = sample_context(tmp_path, sample, backend)
     context.restore(0, data)

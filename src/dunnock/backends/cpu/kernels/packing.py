@@ -27,6 +27,8 @@ class Pack:
     rows: int  # in a panel
     planes: int
 
+    scratch_size = 0
+
     def run(
         self,
         item: Value,
