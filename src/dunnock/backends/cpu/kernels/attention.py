@@ -23,13 +23,12 @@ from dunnock.backends.cpu.jit.trace import (
     Value,
     Variable,
     constant,
-    constants,
     loop,
     select,
     tiles,
     when,
 )
-from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages
+from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages, lanes_within
 from dunnock.backends.cpu.kernels.math import (
     exp,
     exp_unclamped,
@@ -269,9 +268,7 @@ def _mask_and_max(
     for edge in (first, minimum(begin, stop)), (maximum(end - end % PAGE_TOKENS, first), stop):
         for start in loop(*edge, PAGE_TOKENS):
             place = scores + 4 * (start % SPAN)
-            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
-            inside = (positions >= begin.to(I32)) & (positions < end.to(I32))
-            place.store(select(inside, place.load(_PAGE), 2 * _MASKED))
+            place.store(select(lanes_within(start, begin, end), place.load(_PAGE), 2 * _MASKED))
     maxima = Variable(constant(_PAGE, _MASKED))
     for start in loop(first, stop, PAGE_TOKENS):
         maxima.value = maximum(maxima.value, (scores + 4 * (start % SPAN)).load(_PAGE))

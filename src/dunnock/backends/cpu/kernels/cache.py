@@ -17,11 +17,13 @@ from dunnock.backends.cpu.jit.structs import Strided
 from dunnock.backends.cpu.jit.trace import (
     F32,
     I16,
+    I32,
     Address,
     Type,
     Value,
     Variable,
     constant,
+    constants,
     loop,
     select,
     tiles,
@@ -49,6 +51,12 @@ class SpanPages(NamedTuple):
     def starts(self) -> Iterator[Value]:
         """A loop over each page's first position."""
         return loop(self.first, self.end, PAGE_TOKENS)
+
+
+def lanes_within(start: Value, begin: Value, end: Value) -> Value:
+    """For each position of the page at `start`, whether it is from `begin` up to `end`."""
+    positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
+    return (positions >= begin.to(I32)) & (positions < end.to(I32))
 
 
 @dataclass(frozen=True)

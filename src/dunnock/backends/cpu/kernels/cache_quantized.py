@@ -26,15 +26,15 @@ from dunnock.backends.cpu.jit.trace import (
     Value,
     Variable,
     constant,
-    constants,
     loop,
     select,
 )
-from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages
+from dunnock.backends.cpu.kernels.cache import SPAN, HeadCache, SpanPages, lanes_within
 from dunnock.backends.cpu.kernels.layouts import Q4_0, Q8_0, SLICE, PanelPlanes, Quantized
 from dunnock.backends.cpu.kernels.math import (
     ROUNDER,
     absolute,
+    butterflies,
     lane_sum,
     maximum,
     minimum,
@@ -76,12 +76,8 @@ class QuantizedCache(HeadCache):
         return 4 * SPAN * (self.blocks + 1 + self.tile_rows * self.blocks) + CACHE_LINE
 
     def rotate(self, x: Value) -> Value:
-        run, lanes = rotation_size(self.size), range(self.size)
-        x *= run**-0.5
-        for distance in (1 << power for power in range(run.bit_length() - 1)):
-            signs = constants(F32, [-1 if lane & distance else 1 for lane in lanes])
-            x = self.isa.fma(x, signs, x.shuffle([lane ^ distance for lane in lanes]))
-        return x
+        run = rotation_size(self.size)
+        return butterflies(self.isa, x * run**-0.5, run)
 
     def store_query(self, to: Address, x: Value) -> None:
         x = self.rotate(x)
@@ -228,8 +224,7 @@ class QuantizedCache(HeadCache):
         totals = Variable(constant(_PAGE, 0))
         for start in span.starts():
             stored, at, sizes = span.at(start) + self.values_offset, 4 * (start % SPAN), []
-            positions = constants(I32, range(PAGE_TOKENS)) + start.to(I32)
-            is_seen = (positions >= span.begin.to(I32)) & (positions < span.end.to(I32))
+            is_seen = lanes_within(start, span.begin, span.end)
             for block in range(self.blocks):
                 scale = self.isa.from_half(stored.load(I16 * PAGE_TOKENS, block))
                 scale = select(is_seen, scale, 0.0)

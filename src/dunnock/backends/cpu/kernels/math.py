@@ -11,6 +11,7 @@ from dunnock.backends.cpu.jit.trace import (
     Value,
     Variable,
     alike,
+    constants,
     intrinsic,
     select,
 )
@@ -79,6 +80,15 @@ def add_outer(
     for totals, x in zip(tile, down, strict=True):
         for sum, y in zip(totals, held, strict=True):
             sum.value = isa.pin(isa.fma(x, y, sum.value))
+
+
+def butterflies(isa: Isa, x: Value, run: int) -> Value:
+    """Multiply each `run` of lanes, a power of two, by Sylvester's Hadamard matrix."""
+    lanes = range(x.type.lanes)
+    for distance in (1 << power for power in range(run.bit_length() - 1)):
+        signs = constants(F32, [-1 if lane & distance else 1 for lane in lanes])
+        x = isa.fma(x, signs, x.shuffle([lane ^ distance for lane in lanes]))
+    return x
 
 
 def polynomial(isa: Isa, x: Value, coefficients: list[float]) -> Value:

@@ -20,7 +20,14 @@ from dunnock.backends.cpu.jit.trace import (
     when,
 )
 from dunnock.backends.cpu.kernels.layouts import SLICE, BlockLayout, PanelPlanes
-from dunnock.backends.cpu.kernels.math import activate, lane_sum, maximum, minimum, rsqrt
+from dunnock.backends.cpu.kernels.math import (
+    activate,
+    butterflies,
+    lane_sum,
+    maximum,
+    minimum,
+    rsqrt,
+)
 from dunnock.backends.cpu.kernels.microkernels import MicroKernel
 from dunnock.models.ops import Activation, ClampedSwiglu
 
@@ -192,10 +199,7 @@ class HadamardTransform:
         for index in loop(0, slices):
             y = x.load(_SLICE, index) * self.block**-0.5
             y = y if self.inverse else y * (signs + skipped).load(_SLICE, index)
-            for distance in (1, 2, 4, 8, 16):
-                own = constants(F32, [-1 if lane & distance else 1 for lane in range(SLICE)])
-                y = self.isa.fma(y, own, y.shuffle([lane ^ distance for lane in range(SLICE)]))
-            out.store(y, index)
+            out.store(butterflies(self.isa, y, SLICE), index)
         for distance in (1 << power for power in range(slices.bit_length() - 1)):
             for start in loop(0, slices, 2 * distance):
                 for index in loop(start, start + distance):
