@@ -5,13 +5,21 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
+from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedModel
 from dunnock.formats import gguf_file, hub, ollama_store, safetensors_file
+from dunnock.formats.adapters import (
+    PEFT_CONFIG,
+    AdapterFiles,
+    gguf_adapter,
+    has_peft_adapter,
+    is_gguf_adapter,
+    read_adapter,
+)
 from dunnock.formats.files import File, Opener, parse_json, read_text
 from dunnock.formats.gguf_header import TEMPLATE, Header
 from dunnock.formats.hub_source import HubSource
@@ -23,8 +31,16 @@ from dunnock.formats.tensor import Tensor
 _SAMPLED_ROWS = 4
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class _Adapted:
+    # If the source is an adapter, the checkpoint is that of its base, and this must be applied.
+    adapter: AdapterFiles | None = field(default=None, repr=False)
+    # How a merged adapter changes tensors as they are taken, by GGUF's names.
+    changes: Mapping[str, Callable[[Tensor], Tensor]] = field(default_factory=dict, repr=False)
+
+
 @dataclass(frozen=True, eq=False)
-class GgufCheckpoint:
+class GgufCheckpoint(_Adapted):
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     headers: tuple[Header, ...] = field(repr=False)  # one for each shard
@@ -49,7 +65,7 @@ class GgufCheckpoint:
 
 
 @dataclass(frozen=True, eq=False)
-class FolderCheckpoint:
+class FolderCheckpoint(_Adapted):
     name: str  # the source as it was given, for messages
     tensors: Mapping[str, Tensor] = field(repr=False)
     folder: Path
@@ -59,17 +75,23 @@ class FolderCheckpoint:
     def path(self) -> Path:
         return self.folder
 
+    def place(self, name: str) -> Path:
+        """An adapter's own tokenizer, template and pooling take the place of its base's."""
+        if self.adapter and name != "config.json" and os.path.lexists(self.adapter.path / name):
+            return self.adapter.path / name
+        return self.folder / name
+
     def text(self, name: str) -> str | None:
         """The text of a file in the folder, or None if there is no such file."""
         if not safetensors_file.stays_inside(name):
             raise BadModel(f"{self.name} names the file {name!r}, which is outside its folder")
-        path = self.folder / name
+        path = self.place(name)
         return read_text(path) if os.path.lexists(path) else None
 
     def json(self, name: str) -> dict[str, Any] | None:
         """The object in a JSON file in the folder, or None if there is no such file."""
         text = self.text(name)
-        return None if text is None else parse_json(text, self.folder / name)
+        return None if text is None else parse_json(text, self.place(name))
 
     def identity(self) -> str:
         """A fingerprint of the settings and weights. Moving or copying the files keeps it."""
@@ -87,7 +109,35 @@ def open_checkpoint(
     source: str | os.PathLike[str], *, weights: bool = True, preflight: Preflight | None = None
 ) -> Checkpoint:
     """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
+    opened = _open(os.fspath(source), weights, preflight)
+    if not isinstance(opened, AdapterFiles):
+        return opened
+    how = f"load the base, and add --adapter NAME={opened.name} (adapters= in Python)"
+    if not opened.base:
+        raise InvalidPath(f"{opened.name} is an adapter that does not name its base: {how}")
+    try:
+        base = _open(opened.base, weights, preflight)
+    except InvalidPath as error:
+        raise InvalidPath(f"{opened.name} needs its base, but {error}. Or {how}") from None
+    if isinstance(base, AdapterFiles) or base.adapter:
+        raise UnsupportedModel(f"{opened.name} names a base that has an adapter too: {opened.base}")
+    return replace(base, adapter=opened)
+
+
+def open_adapter(source: str | os.PathLike[str]) -> AdapterFiles:
+    """Open an adapter, and nothing of its base."""
     name = os.fspath(source)
+    is_local = os.path.lexists(os.path.expanduser(name))  # noqa: PTH111
+    try:
+        if not is_local and (remote := HubSource.parse(name)):
+            remote = replace(remote, selector=remote.selector or PEFT_CONFIG)
+            return read_adapter(name, download(remote, name, refresh=False, preflight=None))
+        return read_adapter(name, locate(name))
+    except OSError as error:
+        raise ModelLoaderError(f"cannot read {name}: {error}") from error
+
+
+def _open(name: str, weights: bool, preflight: Preflight | None) -> Checkpoint | AdapterFiles:
     files: list[File] = []
 
     def opener(path: Path) -> File:
@@ -97,13 +147,22 @@ def open_checkpoint(
     try:
         path = locate(name, weights=weights, preflight=preflight)
         if path.is_dir():
+            adapter = read_adapter(name, path, weights=weights) if has_peft_adapter(path) else None
+            if adapter and not _has_base_weights(path):
+                return adapter
             tensors = safetensors_file.read_folder(path, opener) if weights else {}
-            return FolderCheckpoint(name, tensors, path, files=files)
+            return FolderCheckpoint(name, tensors, path, files=files, adapter=adapter)
         headers = tuple(gguf_file.read_headers(path, first_only=not weights))
     except OSError as error:  # without permission for a folder, even looking for a file fails
         raise ModelLoaderError(f"cannot read {name}: {error}") from error
+    if is_gguf_adapter(headers[0]):
+        return gguf_adapter(name, headers)
     tensors = gguf_file.read_tensors(headers) if weights else {}
     return gguf_checkpoint(name, in_usual_layout(headers[0].metadata, tensors), headers)
+
+
+def _has_base_weights(folder: Path) -> bool:
+    return any((folder / n).exists() for n in (safetensors_file.SINGLE, safetensors_file.INDEX))
 
 
 def gguf_checkpoint(
@@ -164,11 +223,12 @@ def _inspect(name: str, preflight: Preflight, path: Path, opener: Opener | None)
             preflight(FolderCheckpoint(name, {}, path))
     elif not path.is_dir():
         headers = tuple(gguf_file.read_headers(path, opener))
-        usual = in_usual_layout(headers[0].metadata, gguf_file.read_tensors(headers))
-        preflight(GgufCheckpoint(name, usual, headers))
+        if not is_gguf_adapter(headers[0]):
+            usual = in_usual_layout(headers[0].metadata, gguf_file.read_tensors(headers))
+            preflight(GgufCheckpoint(name, usual, headers))
     elif (path / safetensors_file.INDEX).exists():
         preflight(FolderCheckpoint(name, safetensors_file.read_shards(path, opener), path))
-    else:
+    elif not has_peft_adapter(path):
         tensors = safetensors_file.read_file(path / safetensors_file.SINGLE, opener)
         preflight(FolderCheckpoint(name, tensors, path))
 

@@ -17,9 +17,16 @@ from shutil import rmtree
 from typing import Any
 
 from dunnock.errors import BadModel, InvalidPath, ModelLoaderError
+from dunnock.formats.adapters import PEFT_CONFIG
 from dunnock.formats.files import File, Opener
 from dunnock.formats.gguf_file import shard_names
-from dunnock.formats.hub_files import choose_gguf, folder_files, is_pickled, is_setting
+from dunnock.formats.hub_files import (
+    adapter_files,
+    choose_gguf,
+    folder_files,
+    is_pickled,
+    is_setting,
+)
 from dunnock.formats.hub_preview import NoPreview, RemoteFile
 from dunnock.formats.hub_source import HubSource
 from dunnock.formats.safetensors_file import INDEX, stays_inside
@@ -57,6 +64,8 @@ class _Snapshot:
     def missing(self) -> list[str]:
         if name := choose_gguf(self.source.repo, self.files, self.source.selector):
             needed = shard_names(name) if self.weights else [name]
+        elif self.source.selector == PEFT_CONFIG:
+            needed = adapter_files(self.source.repo, self.files)
         else:
             needed = folder_files(self.source.repo, self.files, self.folder, self.weights)
         return [name for name in needed if not (self.folder / name).exists()]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from dunnock.errors import InvalidPath, UnsupportedModel
+from dunnock.formats.adapters import HOW_TO_RESAVE, PEFT_CONFIG, PEFT_PICKLE, PEFT_WEIGHTS
 from dunnock.formats.gguf_file import shard_names
 from dunnock.formats.safetensors_file import HOW_TO_CONVERT, INDEX, SINGLE, read_index
 
@@ -19,6 +20,7 @@ _SECOND_CHOICE = re.compile(r"(^|[-_./])mtp[-_./]", re.IGNORECASE)
 _TYPE = re.compile(r"(^|[-_./])([it]?q[1-8]_\w+|b?f16|f32|(mx|nv)fp4\w*)[-_./]", re.IGNORECASE)
 _SETTINGS = (
     "config.json",
+    PEFT_CONFIG,
     "generation_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
@@ -37,7 +39,12 @@ _MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors)")
 
 
 def choose_gguf(repo: str, files: Collection[str], selector: str | None) -> str | None:
-    """The GGUF file (or first shard) that is meant. None means the repository as a folder."""
+    """The GGUF file (or first shard) that is meant. None means the repository as a folder.
+
+    The selector `PEFT_CONFIG` asks for an adapter: PEFT's if there is one, or else a GGUF.
+    """
+    if selector == PEFT_CONFIG:
+        return None if PEFT_CONFIG in files else choose_gguf(repo, files, None)
     ggufs = sorted(name for name in files if name.lower().endswith(".gguf"))
     models = gguf_models(ggufs)
     if selector is None and (SINGLE in files or INDEX in files or not models):
@@ -117,6 +124,15 @@ def is_pickled(files: Collection[str]) -> bool:
     return not has_others and any(name.startswith("pytorch_model") for name in files)
 
 
+def adapter_files(repo: str, files: Collection[str]) -> list[str]:
+    if PEFT_CONFIG in files and PEFT_WEIGHTS in files:
+        return [PEFT_CONFIG, PEFT_WEIGHTS]
+    if PEFT_PICKLE in files:
+        why = f"{repo} has its adapter only in a pickle, which can run code. {HOW_TO_RESAVE}"
+        raise UnsupportedModel(why)
+    raise InvalidPath(f"{repo} has no adapter: that takes {PEFT_CONFIG} and {PEFT_WEIGHTS}")
+
+
 def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool) -> list[str]:
     """The files of a Hugging Face folder. Shards are listed once their index is in `folder`."""
     wanted = _SETTINGS if "tokenizer.json" in files else _SETTINGS + _OLDER_TOKENIZERS
@@ -126,6 +142,10 @@ def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool)
         names += [name for name in modules if weights or name.endswith(".json")]
     if not weights:
         return names
+    if PEFT_CONFIG in files:
+        names += adapter_files(repo, files)[1:]
+        if SINGLE not in files and INDEX not in files:
+            return names
     if SINGLE in files:
         return [*names, SINGLE]
     if is_pickled(files):

@@ -9,7 +9,7 @@ import numpy as np
 
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.classifier import Classifier, Dense
-from dunnock.models.ops import Convolution, Experts, Heads, Linear, Ops, Recurrence, T
+from dunnock.models.ops import Convolution, Experts, Heads, Linear, Ops, Origin, Recurrence, T
 
 Part = TypeVar("Part")
 Stateful = Heads | Convolution | Recurrence
@@ -106,7 +106,7 @@ class Network:
 
 
 def _walk(node: object) -> Iterator[object]:
-    if isinstance(node, tuple):
+    if isinstance(node, tuple) and not isinstance(node, Origin):
         for child in node:
             yield from _walk(child)
     elif isinstance(node, np.ndarray):

@@ -8,7 +8,7 @@ The descriptions below compare by identity, so a backend can key what it prepare
 """
 
 from dataclasses import dataclass
-from typing import Literal, Protocol, TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
@@ -33,6 +33,18 @@ class Hadamard:
     inverse: bool = False
 
 
+class Origin(NamedTuple):
+    """Where a linear layer is in its model's files, which is how an adapter finds it."""
+
+    stem: str  # GGUF's name for its matrix, where that is not fused with others
+    size: int  # the rows of that matrix
+    stored: str  # GGUF's name for the matrix that the file has it in
+    from_gguf: bool
+    start: int = 0  # the first row of `stem` in `stored`
+    rows: np.ndarray | None = None  # its outputs among the rows of `stem`; by default, all
+    is_paired: bool = False  # GGUF puts the rows of each of RoPE's pairs side by side
+
+
 @dataclass(frozen=True, eq=False)
 class Linear:
     """`scale * (rotation(x) @ weight.T) + bias`
@@ -44,6 +56,20 @@ class Linear:
     bias: Floats | None = None  # [outputs]
     scale: Floats | None = None  # one number: of shape [1], or in `Experts`, [count]
     rotation: Hadamard | None = None  # never in `Experts`
+    origin: Origin | None = None  # no adapter can change a layer that has none
+
+
+@dataclass(frozen=True, eq=False)
+class Update:
+    """What an adapter adds to a linear layer's `y`: `x @ a.T @ b.T + gain * y + bias`
+
+    That `x` is not rotated, and that `y` has no residual.
+    """
+
+    a: Floats  # [rank, inputs]
+    b: Floats  # [outputs, rank], times the adapter's scale
+    gain: Floats | None = None  # [outputs], for DoRA
+    bias: Floats | None = None  # [outputs]
 
 
 @dataclass(frozen=True, eq=False)
@@ -220,7 +246,7 @@ class Ops(Protocol[T]):
     def norm(self, x: T, norm: Norm) -> T: ...
 
     def linear(self, x: T, linear: Linear, residual: T | None = None) -> T:
-        """The matmul, plus `residual`."""
+        """The matmul, plus the `Update` that a row's adapter has for it, plus `residual`."""
 
     def activate(self, x: T, activation: Activation, times: T | None = None) -> T:
         """`activation(x)`, multiplied by `times`. An `x` of one column meets all of theirs."""

@@ -21,14 +21,14 @@ from dunnock.models.loading.weights import ModelWeights
 from dunnock.models.network import Network
 
 # Every family in every file of `families/`. Each comes after the one that it is derived from.
-_FAMILIES = [
+FAMILIES = [
     value
     for module in pkgutil.iter_modules(families.__path__, f"{families.__name__}.")
     for value in vars(import_module(module.name)).values()
     if isinstance(value, Family)
 ]
-GGUF_FAMILIES = {family.name: family for family in reversed(_FAMILIES) if family.in_gguf}
-_FOLDER_FAMILIES = {name: family for family in _FAMILIES for name in family.model_types}
+GGUF_FAMILIES = {family.name: family for family in reversed(FAMILIES) if family.in_gguf}
+_FOLDER_FAMILIES = {name: family for family in FAMILIES for name in family.model_types}
 # Each multimodal `model_type`, with its language model's in case `text_config` names none.
 _MULTIMODAL = {
     "qwen3_5": "qwen3_5_text",

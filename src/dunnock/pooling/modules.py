@@ -153,7 +153,7 @@ def _layers(
 def _weights(
     checkpoint: FolderCheckpoint, folder: str, shapes: dict[str, tuple[int, ...]]
 ) -> list[Floats]:
-    tensors = safetensors_file.read_folder(checkpoint.folder / folder)
+    tensors = safetensors_file.read_folder(checkpoint.place(folder))
     found = {name: tensor.shape for name, tensor in tensors.items()}
     if found != shapes:
         raise BadModel(f"{checkpoint.name}: {folder} has the tensors {found!r:.300}, not {shapes}")

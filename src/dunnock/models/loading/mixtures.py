@@ -92,4 +92,4 @@ def _split(weights: ModelWeights, stem: str, shape: tuple[int, ...], interleaved
 def _exact(weights: ModelWeights, stem: str, rows: int, width: int, bias: bool = False) -> Linear:
     """A linear layer that `precision` leaves alone, since it decides which experts run."""
     weight = weights.take(f"{stem}.weight", rows, width).converted("F32")
-    return Linear(weight, weights.bias(stem, rows, bias))
+    return Linear(weight, weights.bias(stem, rows, bias), origin=weights.origin(stem, rows))

@@ -16,7 +16,7 @@ from dunnock.models.loading.variant import Bias, Variant
 from dunnock.models.loading.weights import ModelWeights, picked
 from dunnock.models.loading.windows import WINDOW
 from dunnock.models.network import Network
-from dunnock.models.ops import Activation, Heads, Index, Norm
+from dunnock.models.ops import Activation, Heads, Index, Linear, Norm
 
 ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -135,9 +135,8 @@ class Reader:
                 part: weights.linear(name + part, sizes[part], self.width, bias)
                 for part in ("q" if heads.source else "qk" if shared else "qkv")
             }
-        if variant.rope and variant.rope.paired_rows and self.settings.from_gguf:
-            for part in "qk":
-                parts[part] = picked(parts[part], np.argsort(paired_rows(sizes[part], heads.size)))
+        if variant.rope and variant.rope.paired_rows:
+            parts |= {part: _unpaired(parts[part], heads.size) for part in "qk"}
         if gated:
             rows = np.arange(2 * queries).reshape(heads.count, 2, heads.size)
             parts["q"], parts["gate"] = (picked(parts["q"], rows[:, i].ravel()) for i in (0, 1))
@@ -243,6 +242,15 @@ class Reader:
             classifier=classifier,
             projection=read_projection(settings, weights, self.width),
         )
+
+
+def _unpaired(linear: Linear, head_size: int) -> Linear:
+    """Llama's Q or K, with its rows in transformers' order."""
+    assert linear.origin is not None
+    marked = replace(linear, origin=linear.origin._replace(is_paired=True))
+    if not linear.origin.from_gguf:
+        return marked
+    return picked(marked, np.argsort(paired_rows(linear.weight.rows, head_size)))
 
 
 def paired_rows(rows: int, head_size: int) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from typing import cast, get_args
 
 from dunnock.formats.tensor import Tensor
@@ -26,13 +27,14 @@ def read_head(settings: ModelSettings, weights: ModelWeights, embedding: Tensor)
     """The language-model head. As in transformers, a stored head that differs is not tied."""
     tied = settings.switch("tie_word_embeddings")
     name = _class_name(settings)
+    shared = Linear(embedding, origin=weights.origin("output", embedding.rows))
     if "output.weight" in weights:
         if tied and weights.drop_if_copy("output.weight", "token_embd.weight"):
-            return Linear(embedding)
+            return shared
     elif weights.bare and (not tied or (name.endswith("Model") and "LMHead" not in name)):
         return None
     elif tied is not False:
-        return Linear(embedding, rotation=weights.rotations.of_tied_head(embedding.columns))
+        return replace(shared, rotation=weights.rotations.of_tied_head(embedding.columns))
     bias = None if settings.from_gguf else False
     return weights.linear("output", embedding.rows, embedding.columns, bias)
 

@@ -16,7 +16,7 @@ from dunnock.formats.scales import with_scales_applied
 from dunnock.formats.stacks import with_experts_stacked
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.loading.rotations import Rotations
-from dunnock.models.ops import Linear
+from dunnock.models.ops import Linear, Origin
 
 _LAYER = re.compile(r"(?<=\.)[0-9]+(?=\.)")
 _OLDER_ENDINGS = {"gamma": "weight", "beta": "bias"}
@@ -26,6 +26,14 @@ TOWER_MODULES = (
     "vision_(?:tower|model|embedder)|visual|multi_modal_projector|connector|embed_vision"
 )
 _OTHER_MODALITIES = rf"{TOWER_MODULES}|audio_tower|embed_audio"
+# The matrices that some files store as one, and others apart.
+FUSED = {
+    "attn_qkv": ("attn_q", "attn_k", "attn_v"),
+    "attn_qkv_gate": ("attn_qkv", "attn_gate"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha"),
+    "ffn_up": ("ffn_gate", "ffn_up"),
+    "ffn_gate_up_shexp": ("ffn_gate_shexp", "ffn_up_shexp"),
+}
 
 
 @dataclass(frozen=True)
@@ -67,7 +75,7 @@ class ModelWeights:
         self.rotations = Rotations(self.source, metadata)
         self._skipped: set[str] = set()
         self._names = names
-        self._convert = convert
+        self._convert, self._changes = convert, checkpoint.changes
         tensors = with_scales_applied(self.source, checkpoint.tensors, scale_block)
         self._tensors = with_experts_stacked(self.source, with_mxfp4_joined(self.source, tensors))
         self._parts: dict[str, Tensor] = {}  # what `split` has made
@@ -98,6 +106,8 @@ class ModelWeights:
         if (tensor := self._parts.get(name)) is None:
             tensor = self._checked(name, shape)
             tensor = tensor.transposed() if self._is_transposed(tensor) else tensor
+        if change := self._changes.get(name):
+            tensor = change(tensor)
         self.taken[name] = tensor
         return tensor
 
@@ -116,7 +126,11 @@ class ModelWeights:
     def linear(self, stem: str, outputs: int, inputs: int, bias: bool | None = False) -> Linear:
         weight = self.matrix(f"{stem}.weight", outputs, inputs)
         rotation = self.rotations.of_input(f"{stem}.weight", inputs)
-        return Linear(weight, self.bias(stem, outputs, bias), self._scale(stem, 1), rotation)
+        biases, origin = self.bias(stem, outputs, bias), self.origin(stem, outputs)
+        return Linear(weight, biases, self._scale(stem, 1), rotation, origin)
+
+    def origin(self, stem: str, outputs: int) -> Origin:
+        return Origin(stem, outputs, stem, self._from_gguf)
 
     def experts(self, stem: str, count: int, outputs: int, inputs: int, bias: bool) -> Linear:
         """A stack of `count` linear layers."""
@@ -129,7 +143,13 @@ class ModelWeights:
     ) -> list[Linear]:
         """Several linear layers that are stored as one matrix, with so many `outputs` each."""
         whole = self.linear(stem, sum(outputs), inputs, bias)
-        return [picked(whole, np.arange(*rows)) for rows in pairwise([0, *accumulate(outputs)])]
+        starts = [0, *accumulate(outputs)]
+        linears = [picked(whole, np.arange(*rows)) for rows in pairwise(starts)]
+        layer, _, kind = stem.rpartition(".")
+        for index, part in enumerate(FUSED.get(kind, ())):
+            origin = Origin(f"{layer}.{part}", outputs[index], stem, self._from_gguf, starts[index])
+            linears[index] = replace(linears[index], origin=origin)
+        return linears
 
     def split(self, stem: str, shape: tuple[int, ...], parts: Mapping[str, slice]) -> None:
         """If the file has the linear layer `stem`, offer these rows of it under their own stems.
@@ -235,4 +255,6 @@ def _usual_name(name: str) -> str:
 def picked(linear: Linear, order: np.ndarray) -> Linear:
     """The linear layer with just these outputs, in this order."""
     bias = None if linear.bias is None else linear.bias[order]
-    return replace(linear, weight=linear.weight.picked(order), bias=bias)
+    if origin := linear.origin:
+        origin = origin._replace(rows=order if origin.rows is None else origin.rows[order])
+    return replace(linear, weight=linear.weight.picked(order), bias=bias, origin=origin)
