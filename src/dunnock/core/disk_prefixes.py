@@ -21,7 +21,7 @@ from dunnock.core.cache_folder import CacheFolder
 from dunnock.core.executor import PAGE_TOKENS
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.prefixes import History, prefix_keys
-from dunnock.core.sequences import Chunk
+from dunnock.core.sequences import Adapter, Chunk
 from dunnock.text.chat.image_prompt import Span
 
 _PAGE, _SNAPSHOT = b"page", b"snapshot"
@@ -56,7 +56,11 @@ class DiskPrefixes:
         sequences.on_progress = self._note
 
     def recall(
-        self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span] = ()
+        self,
+        seq_id: int,
+        tokens: Sequence[int],
+        spans: Sequence[Span] = (),
+        adapter: Adapter | None = None,
     ) -> Iterator[None]:
         """Extend a sequence that `reuse` has started, to the longest stored prefix of `tokens`.
 
@@ -64,23 +68,27 @@ class DiskPrefixes:
         """
         start = len(self._sequences.tokens(seq_id))
         try:
-            yield from self._recall(seq_id, tokens, spans, start)
+            yield from self._recall(seq_id, tokens, spans, adapter, start)
         except MemoryError:  # if computing runs out of memory too, that fails only its request
             self._sequences.truncate(seq_id, start)
 
     def _recall(
-        self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span], start: int
+        self,
+        seq_id: int,
+        tokens: Sequence[int],
+        spans: Sequence[Span],
+        adapter: Adapter | None,
+        start: int,
     ) -> Iterator[None]:
         sequences = self._sequences
-        keys = list(
-            takewhile(self._has_page, prefix_keys(sequences.last_key(seq_id), tokens, start, spans))
-        )
+        last = sequences.last_key(seq_id, adapter)
+        keys = list(takewhile(self._has_page, prefix_keys(last, tokens, start, spans)))
         while keys:
             states = self._last_states(keys, start) if self._slots else []
             for place, key in enumerate(keys):
                 ids = tokens[start + place * PAGE_TOKENS : start + (place + 1) * PAGE_TOKENS]
                 if not sequences.append_page(
-                    seq_id, ids, spans, key, partial(self._read_page, key)
+                    seq_id, ids, spans, adapter, key, partial(self._read_page, key)
                 ):
                     del keys[place:]
                     break

@@ -4,7 +4,7 @@ The context owns the bookkeeping: which page holds which tokens. An executor own
 the arithmetic. The context checks every id, position and page before it builds a `Step`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.checks import ceil_div
-from dunnock.core.sequences import MOST_DRAFTS, KvType, Rows
+from dunnock.core.sequences import MOST_DRAFTS, AdapterWeights, KvType, Rows
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
+from dunnock.models.ops import Linear, Update
 
 Ints = NDArray[np.int32]
 
@@ -59,6 +60,7 @@ class Step:
     embedded: Ints | None = None
     rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
     horizons: Ints | None = None  # [tokens]: the last position that each sees; by default, its own
+    adapters: Sequence[AdapterWeights | None] = ()  # [sequences], or empty if none has one
 
 
 @dataclass(frozen=True)
@@ -127,3 +129,11 @@ class Program(Protocol):
     """A network's weights as a backend holds them. Immutable, and shared by its executors."""
 
     def executor(self, capacity: Capacity) -> Executor: ...
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    """A program that runs adapters. The executors of any other never get a step with one."""
+
+    def adapter(self, updates: Mapping[Linear, Update]) -> AdapterWeights:
+        """Any thread may call this, while executors run too."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from dunnock import machine
+from dunnock.core.adapters import compile_adapter
 from dunnock.core.encoder_sequences import EncoderSequences
 from dunnock.core.executor import Capacity, InPlace, Program
 from dunnock.core.fingerprint import files_digest, source_digest
@@ -14,12 +15,13 @@ from dunnock.core.image_encoder import ImageEncoder
 from dunnock.core.layout import Layout
 from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged_sequences import PagedSequences
-from dunnock.core.sequences import Limits, Sequences
-from dunnock.core.steps import Bounds, build_step, split_result
+from dunnock.core.sequences import Adapter, Chunk, Limits, Rows, Sequences
+from dunnock.core.steps import Bounds, build_step, split_result, with_adapter
 from dunnock.core.vision import LazyVision
 from dunnock.errors import InvalidRequest, ModelLoaderError, UnsupportedModel
 from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
 from dunnock.formats.files import File
+from dunnock.models.adapters.fitting import fit_adapter
 from dunnock.models.draft_heads.head import LazyHead
 from dunnock.models.draft_heads.qwen35 import own_head
 from dunnock.models.network import Network
@@ -39,6 +41,7 @@ class PagedModel(Model):
     files: Sequence[File] = ()  # that hold the weights
     images: ImageEncoder | None = None
     own_head: LazyHead | None = None  # the draft head in its own files, of which nothing is read
+    adapter: Adapter | None = None  # if its source is one; sequences that name no other use it
 
     def fingerprint(self, executor: InPlace) -> bytes:
         """Unlike `identity`, it covers every weight, and differs wherever a last bit could."""
@@ -55,7 +58,8 @@ class PagedModel(Model):
 
     def open_sequences(self, limits: Limits) -> Sequences:
         if self.is_causal:
-            return PagedSequences(self.network, self.program, limits, self.identity, self.images)
+            own = self.identity, self.images, self.adapter
+            return PagedSequences(self.network, self.program, limits, *own)
         if self.network.caches:
             raise UnsupportedModel("the model mixes causal and bidirectional attention")
         capacity = Capacity(limits.n_batch, limits.n_seq_max, 0, limits.kv_type)
@@ -63,10 +67,12 @@ class PagedModel(Model):
             self.program.executor(capacity),
             np.zeros((limits.n_seq_max, 0), np.int32),
         )
-        return EncoderSequences(
-            Bounds.of(self.network, limits),
-            lambda chunks: split_result(chunks, executor.forward(build_step(chunks, no_pages))),
-        )
+
+        def compute(chunks: Sequence[Chunk]) -> list[Rows]:
+            step = build_step(with_adapter(chunks, self.adapter), no_pages)
+            return split_result(chunks, executor.forward(step))
+
+        return EncoderSequences(Bounds.of(self.network, limits), compute)
 
 
 def read_network(checkpoint: Checkpoint, config: ModelConfig) -> tuple[Network, Tokenizer, Recipe]:
@@ -116,12 +122,14 @@ def load_paged(
     )
     network, tokenizer, recipe = read_network(checkpoint, config)
     check(network)
+    name = checkpoint.adapter.name if checkpoint.adapter else checkpoint.name
+    updates = checkpoint.adapter and fit_adapter(checkpoint.adapter, network, checkpoint.name)
     prepare_tokenizer(checkpoint, tokenizer)
     if config.max_model_len is None and recipe.max_length is not None:
         network = replace(network, max_length=min(network.max_length, recipe.max_length))
     vision = LazyVision(checkpoint, network, config, check)
     model = PagedModel(
-        name=checkpoint.name,
+        name=name,
         config=config,
         tokenizer=tokenizer,
         chat_template=read_chat_template(checkpoint, tokenizer, vision),
@@ -139,6 +147,10 @@ def load_paged(
         images=ImageEncoder(vision, compile),
         own_head=own_head(checkpoint, network, config.precision),
     )
+    if updates:
+        adapter = compile_adapter(name, updates, model.program, config.backend)
+        identity = hashlib.sha256(model.identity + adapter.digest).digest()
+        model = replace(model, adapter=adapter, identity=identity)
     for file in checkpoint.files:  # or Windows would let nobody replace or delete them
         file.close()
     return model

@@ -13,7 +13,7 @@ from dunnock.core.layout import Layout
 from dunnock.core.memory import Memory
 from dunnock.core.pages import Pages
 from dunnock.core.prefixes import History, prefix_keys, root_key
-from dunnock.core.sequences import VERSION, Chunk, Limits, Rows
+from dunnock.core.sequences import VERSION, Adapter, Chunk, Limits, Rows
 from dunnock.core.slots import Slots
 from dunnock.core.spans import with_images
 from dunnock.core.steps import (
@@ -22,8 +22,10 @@ from dunnock.core.steps import (
     check_chunks,
     check_room,
     split_result,
+    with_adapter,
     with_hidden,
 )
+from dunnock.errors import DecodeError
 from dunnock.models.network import Network
 from dunnock.models.ops import Rope
 from dunnock.text.chat.image_prompt import Span
@@ -44,10 +46,12 @@ class PagedSequences:
         limits: Limits,
         identity: bytes = b"",
         images: ImageEncoder | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        self.adapter = adapter  # for the sequences that name none
         self._limits, self.layout = limits, Layout(network, limits.kv_type)
         self._bounds = Bounds.of(network, limits)
-        self._root = root_key(identity, limits.kv_type)
+        self._root = partial(root_key, identity, limits.kv_type)
         self._histories: dict[int, History] = {}  # only of sequences that hold something
         self._most_cached = PREFIX_CACHE_BYTES // max(PAGE_TOKENS * self.layout.token_bytes, 1)
         # Each sequence may end in a part-filled page, and one more serves while it is copied.
@@ -67,10 +71,10 @@ class PagedSequences:
 
     def forward(self, chunks: Sequence[Chunk]) -> list[Rows]:
         check_chunks(chunks, self._bounds, self.tokens, self.used())
-        histories = [
-            self._histories.get(chunk.seq_id) or History([self._root], spans=chunk.spans)
-            for chunk in chunks
-        ]
+        chunks = with_adapter(chunks, self.adapter)
+        histories = [self._history(chunk.seq_id, chunk.spans, chunk.adapter) for chunk in chunks]
+        if any(own.adapter != chunk.adapter for own, chunk in zip(histories, chunks, strict=True)):
+            raise DecodeError("a sequence must keep the adapter that it started with")
         try:
             for memory in self._memories:
                 for chunk, history in zip(chunks, histories, strict=True):
@@ -115,25 +119,33 @@ class PagedSequences:
             self._histories[target] = replace(original, keys=keys, tokens=tokens)
             self._trim_cache()
 
-    def reuse(self, seq_id: int, tokens: Sequence[int], spans: Sequence[Span] = ()) -> int:
-        keys: Iterable[bytes] = prefix_keys(self._root, tokens, 0, spans)
+    def reuse(
+        self,
+        seq_id: int,
+        tokens: Sequence[int],
+        spans: Sequence[Span] = (),
+        adapter: Adapter | None = None,
+    ) -> int:
+        root = self._root(adapter := adapter or self.adapter)
+        keys: Iterable[bytes] = prefix_keys(root, tokens, 0, spans)
         for memory in self._memories:
             keys = found = memory.find(keys)
         if length := PAGE_TOKENS * len(found):
-            history = History([self._root, *found], list(tokens[:length]), spans)
+            history = History([root, *found], list(tokens[:length]), spans, adapter)
             self._histories[seq_id] = history
             for memory in self._memories:
                 memory.resume(seq_id, history)
         return length
 
-    def last_key(self, seq_id: int) -> bytes:
-        return self._histories[seq_id].keys[-1] if seq_id in self._histories else self._root
+    def last_key(self, seq_id: int, adapter: Adapter | None) -> bytes:
+        return self._history(seq_id, (), adapter).keys[-1]
 
     def append_page(
         self,
         seq_id: int,
         ids: Sequence[int],
         spans: Sequence[Span],
+        adapter: Adapter | None,
         key: bytes,
         fill: Callable[[list[np.ndarray]], bool],
     ) -> bool:
@@ -142,7 +154,7 @@ class PagedSequences:
         The caller has made sure of room for it, and ends with `set_states` if there are any.
         """
         if is_added := self.pages.append(seq_id, key, fill):
-            self._histories.setdefault(seq_id, History([self._root], spans=spans)).extend(ids)
+            self._histories.setdefault(seq_id, self._history(seq_id, spans, adapter)).extend(ids)
             self._trim_cache()
         return is_added
 
@@ -166,7 +178,7 @@ class PagedSequences:
         if not tokens:
             return
         # A dump is not trusted, so its keys start from a root that no other sequence can have.
-        history = History([secrets.token_bytes(len(self._root))])
+        history = History([secrets.token_bytes(len(self._root()))], adapter=self.adapter)
         history.extend(tokens)
         try:
             for memory, layers in zip(self._memories, views, strict=False):
@@ -182,6 +194,13 @@ class PagedSequences:
         for memory in self._memories:
             memory.audit(self._histories)
         assert self.used() + self.cached() <= self._limits.n_ctx or not self.cached()
+
+    def _history(self, seq_id: int, spans: Sequence[Span], adapter: Adapter | None) -> History:
+        """The sequence's own, or else the one that it would start with."""
+        if history := self._histories.get(seq_id):
+            return history
+        adapter = adapter or self.adapter
+        return History([self._root(adapter)], spans=spans, adapter=adapter)
 
     def _report(self, chunks: Sequence[Chunk], histories: list[History]) -> None:
         if self.on_progress is not None:

@@ -1,9 +1,9 @@
 """The prefix key, which names a sequence's first pages of tokens.
 
 A key is a hash of the key before it, of one page's ids, and of the images that start in that page.
-The first comes from the model and the KV type. So a key holds nothing of this process, and names
-the same keys and values in any other. Whatever else comes to change a token's keys and values must
-go into the hash too.
+The first comes from the model, the KV type and any adapter's contents. So a key holds nothing of
+this process, and names the same keys and values in any other. Whatever else comes to change a
+token's keys and values must go into the hash too.
 """
 
 from bisect import bisect_left
@@ -14,13 +14,14 @@ from operator import attrgetter
 from struct import Struct
 
 from dunnock.core.executor import PAGE_TOKENS
+from dunnock.core.sequences import Adapter
 from dunnock.text.chat.image_prompt import Span
 
 _PAGE = Struct(f"<{PAGE_TOKENS}I")
 
 
-def root_key(identity: bytes, kv_type: str) -> bytes:
-    return sha256(identity + kv_type.encode()).digest()
+def root_key(identity: bytes, kv_type: str, adapter: Adapter | None = None) -> bytes:
+    return sha256(identity + kv_type.encode() + (adapter.digest if adapter else b"")).digest()
 
 
 def image_digests(spans: Sequence[Span], start: int, stop: int) -> bytes:
@@ -48,6 +49,7 @@ class History:
     keys: list[bytes]  # `keys[n]` names its first n pages
     tokens: list[int] = field(default_factory=list)
     spans: Sequence[Span] = ()  # those of its whole prompt, even past `tokens`
+    adapter: Adapter | None = None
 
     def extend(self, tokens: Sequence[int]) -> None:
         self.tokens += tokens

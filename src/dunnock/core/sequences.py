@@ -4,7 +4,7 @@ This protocol is provisional: it may change in any release, and `VERSION` then g
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -28,6 +28,21 @@ class Limits:
     kv_type: KvType
 
 
+class AdapterWeights(Protocol):
+    """An adapter's updates as one program holds them."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A loaded adapter. Two are equal if they compute the same, whatever their names."""
+
+    digest: bytes
+    weights: AdapterWeights = field(compare=False, repr=False)
+
+
 class Chunk(NamedTuple):
     """One sequence's part in a forward pass."""
 
@@ -45,6 +60,9 @@ class Chunk(NamedTuple):
     drafts: int = 0
     spans: Sequence[Span] = ()  # all of the sequence's images, in this chunk or not
     hidden: int = 0  # for a draft head: how many of the last tokens' hidden states to return too
+    # The same in all of a sequence's chunks; by default, the model's own. Only the sequences of a
+    # `PagedModel` are given one, and their `reuse` then gets it too.
+    adapter: Adapter | None = None
 
 
 class Rows(NamedTuple):

@@ -120,7 +120,9 @@ class Slots:
         first = slot.length
         while (start := slot.length) < len(tokens):
             stop = chunk_stop(history.spans, start, start + self._step_tokens)
-            chunk = Chunk(seq_id, start, tokens[start:stop], (), spans=history.spans)
+            chunk = Chunk(
+                seq_id, start, tokens[start:stop], (), spans=history.spans, adapter=history.adapter
+            )
             slot.length = slot.checkpoint = 0
             self._executor.forward(self._step_of([chunk]))
             slot.length = slot.checkpoint = start + len(chunk.tokens)

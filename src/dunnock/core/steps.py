@@ -8,7 +8,7 @@ import numpy as np
 
 from dunnock.checks import ceil_div
 from dunnock.core.executor import PAGE_TOKENS, Ints, Step, StepResult
-from dunnock.core.sequences import MOST_DRAFTS, Chunk, Limits, Rows
+from dunnock.core.sequences import MOST_DRAFTS, Adapter, Chunk, Limits, Rows
 from dunnock.errors import DecodeError, NoKvCacheSlot, NTokensZero, NtokTooLarge
 from dunnock.models.network import Network
 
@@ -85,6 +85,13 @@ def check_room(count: int, used: int, limits: Limits) -> None:
         )
 
 
+def with_adapter(chunks: Sequence[Chunk], adapter: Adapter | None) -> Sequence[Chunk]:
+    """The chunks, with `adapter` in each that names none."""
+    if adapter is None:
+        return chunks
+    return [chunk if chunk.adapter else chunk._replace(adapter=adapter) for chunk in chunks]
+
+
 def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
     """`page_table` has a row for each sequence id."""
     tokens: list[int] = []
@@ -107,6 +114,7 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
             types[start : start + len(chunk.tokens)] = chunk.token_types
     slots = np.array([chunk.seq_id for chunk in chunks], np.int32)
     tops = [chunk.top for chunk in chunks if chunk.logits and chunk.outputs]
+    adapters = [chunk.adapter.weights if chunk.adapter else None for chunk in chunks]
     return Step(
         tokens=np.array(tokens, np.int32),
         positions=np.array(positions, np.int32),
@@ -118,6 +126,7 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
         logits=len(logits),
         top=max(tops) if tops and all(tops) else 0,
         drafts={chunk.seq_id: chunk.drafts for chunk in chunks if chunk.drafts},
+        adapters=adapters if any(adapters) else (),
     )
 
 

@@ -101,8 +101,10 @@ class Generation(Job):
         wanted = stop if self.request.max_tokens else min(stop, len(self.tokens) - 1)
         outputs = range(max(first - start, 0), wanted - start)
         top = self._sampler.top if self._only_samples else 0
-        tokens = self.tokens[start:stop]
-        return Chunk(seq_id, start, tokens, outputs, remember=True, top=top, spans=spans)
+        tokens, adapter = self.tokens[start:stop], self.request.adapter
+        return Chunk(
+            seq_id, start, tokens, outputs, remember=True, top=top, spans=spans, adapter=adapter
+        )
 
     def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:
         if (scores := self.status.prompt_logprobs) is not None:

@@ -11,6 +11,7 @@ from dunnock.core.context import Context
 from dunnock.core.disk_prefixes import DiskPrefixes
 from dunnock.core.image_encoder import Encoding
 from dunnock.core.paged import PagedModel
+from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.prefixes import image_digests
 from dunnock.core.sequences import Chunk, Rows
 from dunnock.core.spans import overlapping
@@ -185,7 +186,7 @@ class Policy:
         if seq_id is None:
             self._blocked = job
             return False
-        found = self._sequences.reuse(seq_id, job.tokens[: job.reusable()], job.request.spans)
+        found = self._reuse(seq_id, job)
         if not self._is_being_computed(job, found):
             if self._room() >= len(job.tokens) - found + _HEADROOM * len(self.running):
                 self._start(job, seq_id, found)
@@ -193,6 +194,12 @@ class Policy:
             self._blocked = job
         self._sequences.truncate(seq_id, 0)
         return False
+
+    def _reuse(self, seq_id: int, job: Job) -> int:
+        prefix, request = job.tokens[: job.reusable()], job.request
+        if request.adapter and isinstance(self._sequences, PagedSequences):
+            return self._sequences.reuse(seq_id, prefix, request.spans, request.adapter)
+        return self._sequences.reuse(seq_id, prefix, request.spans)
 
     def _free_sequences(self) -> Iterator[int]:
         """Sequences that the context's owner filled by hand are left alone."""
@@ -207,6 +214,7 @@ class Policy:
         length = found + self._sequences.reuse_unit
         return length <= job.reusable() and any(
             other.computed < length <= len(other.tokens)
+            and other.request.adapter == job.request.adapter
             and other.tokens[:length] == job.tokens[:length]
             and image_digests(other.request.spans, 0, length)
             == image_digests(job.request.spans, 0, length)
@@ -221,7 +229,8 @@ class Policy:
         if self.disk is None:
             self._begin_computing(job)
         else:
-            job.recall = self.disk.recall(seq_id, job.tokens[: job.reusable()], job.request.spans)
+            prefix, request = job.tokens[: job.reusable()], job.request
+            job.recall = self.disk.recall(seq_id, prefix, request.spans, request.adapter)
 
     def _recall(self, job: Job, deadline: float) -> bool:
         """Read more of a job's prefix from disk. False if there is more to read after that."""

@@ -1,7 +1,7 @@
 """The one form in which work enters the engine, and the checks that make it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from functools import partial
 from typing import TYPE_CHECKING, Any
@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from dunnock.checks import shown, whole
 from dunnock.core.context import Context
 from dunnock.core.prompts import checked_prompt
+from dunnock.core.sequences import Adapter
 from dunnock.errors import InvalidRequest
 from dunnock.pooling.methods import Gatherer
 from dunnock.sampling.grammars import grammar_of
@@ -41,6 +42,7 @@ class Request:
     priority: Priority
     token_types: Sequence[int] | None = None
     spans: tuple[Span, ...] = ()  # the runs of `tokens` that stand for images
+    adapter: Adapter | None = None  # by default, the model's own, if it has one
 
     # A request that generates has `params.n` answers.
     params: SamplingParams = field(default=SamplingParams())  # with every setting filled in
@@ -115,6 +117,11 @@ def chat_request(
     tokens, reply = next_turn(model.chat_template, messages, is_constrained=is_constrained, **turn)
     tokens = truncated(tokens, keep, model.tokenizer)
     return prompt_requests(context, [tokens], params, priority, reply)[0]
+
+
+def adapted(requests: list[Request], adapter: Adapter | None) -> list[Request]:
+    """The requests, for an adapter of the model that they were made for."""
+    return [replace(request, adapter=adapter) for request in requests] if adapter else requests
 
 
 def truncated(tokens: list[int], keep: int | None, tokenizer: Tokenizer) -> list[int]:

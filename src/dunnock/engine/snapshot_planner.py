@@ -75,6 +75,8 @@ class SnapshotPlanner:
             self._prompts[job] = np.array(job.tokens[: len(job.request.tokens)], np.int32)
             for start, crop in job.request.spans:  # so that prompts diverge where images differ
                 self._prompts[job][start] = ~int.from_bytes(crop.digest[:3])
+            if adapter := job.request.adapter:  # and at once, where adapters do
+                self._prompts[job][0] ^= ~int.from_bytes(adapter.digest[:3])
         return self._prompts[job]
 
 

@@ -21,9 +21,10 @@ class AsyncLLM(AsyncPoolingCalls):
         params: Params = None,
         *,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> list[Completion]:
         """`n` answers for each prompt, in order. `params` may have one entry for each prompt."""
-        requests = await asyncio.to_thread(self._requests, prompts, params, priority)
+        requests = await asyncio.to_thread(self._requests, prompts, params, priority, adapter)
         return await ResultStream(self.engine, requests).finish()
 
     async def chat(
@@ -36,6 +37,7 @@ class AsyncLLM(AsyncPoolingCalls):
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> Completion:
         """The next turn of a conversation."""
         requests = await asyncio.to_thread(
@@ -43,6 +45,7 @@ class AsyncLLM(AsyncPoolingCalls):
             messages,
             params,
             priority,
+            adapter,
             is_chat=True,
             tools=tools,
             tool_choice=tool_choice,
@@ -61,6 +64,7 @@ class AsyncLLM(AsyncPoolingCalls):
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> AsyncGenerator[Delta, None]:
         """One answer, a token at a time. Closing or dropping the stream cancels it."""
         requests = await asyncio.to_thread(
@@ -68,6 +72,7 @@ class AsyncLLM(AsyncPoolingCalls):
             prompt,
             params,
             priority,
+            adapter,
             is_chat=False,
             tools=tools,
             tool_choice=tool_choice,

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, cast
 
 import numpy as np
@@ -9,10 +10,12 @@ import numpy as np
 from dunnock.checks import shown
 from dunnock.core.context import Context
 from dunnock.core.model import Model, Source
+from dunnock.core.sequences import Adapter
 from dunnock.engine.batcher import Batcher
 from dunnock.engine.engine import Engine
 from dunnock.engine.request import (
     Request,
+    adapted,
     chat_request,
     checked_params,
     longest_sequence,
@@ -20,6 +23,7 @@ from dunnock.engine.request import (
 )
 from dunnock.engine.stats import SchedulerStats
 from dunnock.errors import InvalidRequest
+from dunnock.llm.adapting import checked_files, load_adapter, named_adapter
 from dunnock.llm.drafting import build_speculation
 from dunnock.llm.options import checked_options
 from dunnock.llm.persisting import build_disk_prefixes
@@ -62,10 +66,13 @@ class BaseLLM:
         prefix_cache_gb: float | None = None,
         mmproj: Source | None = None,
         max_image_tokens: int | None = None,
+        adapters: Mapping[str, Source] | None = None,
     ) -> None:
         """Load a model. With `max_queue_size`, a call that finds no room raises `QueueFull`."""
         options = checked_options(locals())
+        files = {name: checked_files(source) for name, source in options.adapters.items()}
         loaded, most = options.config.load(model), options.max_concurrent
+        self._adapters = {name: load_adapter(loaded, each) for name, each in files.items()}
         context = build_context(loaded, most, options.kv_cache_tokens, kv_type)
         batcher = Batcher(context, most, options.max_queue_size)
         batcher.policy.speculation = build_speculation(context, options.speculate, draft_model)
@@ -94,6 +101,11 @@ class BaseLLM:
         return self.pooler.recipe.tasks
 
     @property
+    def adapters(self) -> Mapping[str, Adapter]:
+        """Its keys are the names that a call's `adapter` takes. Its values are provisional."""
+        return MappingProxyType(self._adapters)
+
+    @property
     def pooler_config(self) -> PoolerConfig:
         """The config that was given, with the model's defaults filled in."""
         return self.pooler.config
@@ -106,12 +118,21 @@ class BaseLLM:
     def stats(self) -> SchedulerStats:
         return self.engine.batcher.stats()
 
-    def _requests(self, prompts: object, params: Params, priority: int) -> list[Request]:
+    def _requests(
+        self, prompts: object, params: Params, priority: int, adapter: str | None
+    ) -> list[Request]:
         self.pooler.recipe.require(GENERATE, self.pooler.name)
-        return prompt_requests(self.engine.context, _listed(prompts), params, priority)
+        context, own = self.engine.context, named_adapter(self._adapters, adapter)
+        return adapted(prompt_requests(context, _listed(prompts), params, priority), own)
 
     def _request(
-        self, prompt: Any, params: SamplingParams | None, priority: int, is_chat: bool, **turn: Any
+        self,
+        prompt: Any,
+        params: SamplingParams | None,
+        priority: int,
+        adapter: str | None,
+        is_chat: bool,
+        **turn: Any,
     ) -> list[Request]:
         """The one request of `chat` or `stream`, as a list. `turn` has the options of a chat."""
         params = one_answer(params)
@@ -119,14 +140,14 @@ class BaseLLM:
             isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
         ):
             self.pooler.recipe.require(GENERATE, self.pooler.name)
-            return [
-                chat_request(self.engine.context, with_files_read(prompt), params, priority, **turn)
-            ]
+            context, own = self.engine.context, named_adapter(self._adapters, adapter)
+            request = chat_request(context, with_files_read(prompt), params, priority, **turn)
+            return adapted([request], own)
         if given := [name for name, value in turn.items() if value is not None]:
             raise InvalidRequest(
                 f"{given[0]} would need messages, not a raw prompt", param=given[0]
             )
-        return self._requests([prompt], params, priority)
+        return self._requests([prompt], params, priority, adapter)
 
 
 def new_pooler(context: Context, config: PoolerConfig) -> Pooler:

@@ -23,9 +23,10 @@ class LLM(PoolingCalls):
         params: Params = None,
         *,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> list[Completion]:
         """`n` answers for each prompt, in order. `params` may have one entry for each prompt."""
-        return self._finish(self._requests(prompts, params, priority))
+        return self._finish(self._requests(prompts, params, priority, adapter))
 
     def chat(
         self,
@@ -37,12 +38,14 @@ class LLM(PoolingCalls):
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> Completion:
         """The next turn of a conversation."""
         requests = self._request(
             messages,
             params,
             priority,
+            adapter,
             is_chat=True,
             tools=tools,
             tool_choice=tool_choice,
@@ -61,12 +64,14 @@ class LLM(PoolingCalls):
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
+        adapter: str | None = None,
     ) -> Generator[Delta, None, None]:
         """One answer, a token at a time. Closing or dropping the stream cancels it."""
         requests = self._request(
             prompt,
             params,
             priority,
+            adapter,
             is_chat=False,
             tools=tools,
             tool_choice=tool_choice,

@@ -10,6 +10,7 @@ from dunnock.core.builder import KV_TYPES, MOST_SEQUENCES
 from dunnock.core.cache_folder import CacheFolder
 from dunnock.core.model import ModelConfig, Source
 from dunnock.errors import InvalidRequest
+from dunnock.llm.adapting import checked_adapters
 from dunnock.llm.drafting import checked_speculate
 from dunnock.llm.persisting import open_cache_folder
 from dunnock.pooling.config import PoolerConfig, read_config
@@ -26,6 +27,7 @@ class LlmOptions:
     draft_model: Source | None
     pooler_config: PoolerConfig
     cache_folder: CacheFolder | None
+    adapters: Mapping[str, str]
 
 
 def checked_options(given: Mapping[str, Any]) -> LlmOptions:
@@ -46,4 +48,5 @@ def checked_options(given: Mapping[str, Any]) -> LlmOptions:
         draft_model=given["draft_model"],
         pooler_config=read_config(given["pooler_config"]),
         cache_folder=open_cache_folder(given["prefix_cache_dir"], given["prefix_cache_gb"]),
+        adapters=checked_adapters(given["adapters"], given["backend"]),
     )

@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar, cast
 
+from dunnock.core.sequences import Adapter
 from dunnock.engine.engine import Engine
 from dunnock.engine.request import Priority, Request, checked_priority
 from dunnock.engine.results import End
@@ -43,7 +44,9 @@ class PooledTexts:
         *,
         keep_going: bool = False,
         most_values: int | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        self._adapter = adapter
         self.tokens = 0  # of the texts that have been read
         self._priority, self._keep_going = checked_priority(priority), keep_going
         self._most_values, self._values = most_values, 0
@@ -108,6 +111,7 @@ class PooledTexts:
             tokens=piece.tokens,
             priority=self._priority,
             token_types=piece.types,
+            adapter=self._adapter,
             gatherer=gatherer,
             gathers_logits=item.task.logit_ids is not None,
         )
@@ -145,12 +149,13 @@ async def pool(
     priority: object,
     compute: Compute,
     most_values: int | None,
+    adapter: Adapter | None,
 ) -> tuple[T, int]:
     """The result, and the tokens read.
 
     `compute` takes work off the event loop. Results may hold `most_values` numbers in all.
     """
-    texts = PooledTexts(engine, work.items, priority, most_values=most_values)
+    texts = PooledTexts(engine, work.items, priority, most_values=most_values, adapter=adapter)
     results: list[Floats] = []
 
     def advance() -> T | None:

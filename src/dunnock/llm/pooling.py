@@ -5,6 +5,7 @@ from typing import Any, TypeVar, Unpack, cast
 
 from dunnock.engine.request import Priority
 from dunnock.formats.tensor import Floats
+from dunnock.llm.adapting import named_adapter
 from dunnock.llm.base import BaseLLM
 from dunnock.llm.pooled import PooledTexts, pool
 from dunnock.pooling import work
@@ -19,6 +20,7 @@ _LONG_LIST = 256  # texts, from which on a terminal shows a progress bar
 
 class CallOptions(Options, total=False):
     priority: Priority | int
+    adapter: str | None
 
 
 class PoolingCalls(BaseLLM):
@@ -67,8 +69,10 @@ class PoolingCalls(BaseLLM):
 
     def _pool(self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any) -> T:
         priority = options.pop("priority", Priority.NORMAL)
+        adapter = named_adapter(self.adapters, options.pop("adapter", None))
         planned = plan(self.pooler, *arguments, **options)
-        texts, total = PooledTexts(self.engine, planned.items, priority), len(planned.items)
+        texts = PooledTexts(self.engine, planned.items, priority, adapter=adapter)
+        total = len(planned.items)
         with texts.stream:
             results = list(texts if total < _LONG_LIST else track(texts, "Reading", total))
         return planned.conclude(cast(list[Floats], results))
@@ -116,7 +120,8 @@ class AsyncPoolingCalls(BaseLLM):
         self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any
     ) -> T:
         priority = options.pop("priority", Priority.NORMAL)
+        adapter = named_adapter(self.adapters, options.pop("adapter", None))
         planned = plan(self.pooler, *arguments, **options)
         from asyncio import to_thread  # it is slow to import, and `LLM` does without it
 
-        return (await pool(self.engine, planned, priority, to_thread, None))[0]
+        return (await pool(self.engine, planned, priority, to_thread, None, adapter))[0]

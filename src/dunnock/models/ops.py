@@ -71,6 +71,10 @@ class Update:
     gain: Floats | None = None  # [outputs], for DoRA
     bias: Floats | None = None  # [outputs]
 
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.a, self.b, self.gain, self.bias) if x is not None)
+
 
 @dataclass(frozen=True, eq=False)
 class Norm:

@@ -1,11 +1,16 @@
 """Runs steps by replaying the plan that it recorded from the network."""
 
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
+from typing import NamedTuple, cast
+from weakref import WeakSet
 
 import numpy as np
 
 from dunnock import machine
+from dunnock.backends.cpu.adapter_weights import PackedAdapter, pack_adapter
+from dunnock.backends.cpu.adapting import AdapterInputs, AdaptingRecorder
 from dunnock.backends.cpu.inputs import StepInputs
 from dunnock.backends.cpu.jit.compiler import toolchain
 from dunnock.backends.cpu.kernels.layouts import SLICE
@@ -20,7 +25,7 @@ from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
 from dunnock.formats.tensor import Bytes, Floats, Tensor
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
+from dunnock.models.ops import Heads, Linear, Update
 
 # Multiply-adds in one part of a step: a tenth of a second or less. Between two parts, a step can be
 # abandoned and other models get the threads.
@@ -39,6 +44,14 @@ class CpuProgram:
     def executor(self, capacity: Capacity) -> "CpuExecutor":
         return CpuExecutor(self, capacity)
 
+    def adapter(self, updates: Mapping[Linear, Update]) -> PackedAdapter:
+        return pack_adapter(updates, self.network, self.weights, self.exact)
+
+
+class _Recording(NamedTuple):
+    plan: Plan
+    hidden: Floats  # where it leaves the final hidden states
+
 
 class CpuExecutor:
     rolls_back = True
@@ -56,41 +69,66 @@ class CpuExecutor:
         self._position_work = sum(4 * h.count * h.size for h in (*network.caches, *whole))
         self._whole_layers = len(whole)
 
-        recorder = Recorder(program.weights, capacity, self._inputs, self._memory)
-        hidden = recorder.stored(record(network.body, recorder))
-        hidden.kept = True
-        self._logits_address = LateAddress()
+        self._capacity, self._logits_address = capacity, LateAddress()
         self._logits = np.empty((0, network.vocabulary), np.float32)
         self._shortlist = None
         if network.head:
             self._shortlist = Shortlist(
                 self._isa, capacity.tokens, network.vocabulary, program.threads
             )
-            rows = LazyRows(
-                self._inputs.logit_count, network.width, hidden, stride_of(network.width)
-            )
+        self._plain = self._record(Recorder(program.weights, capacity, self._inputs, self._memory))
+        # Steps with adapters have a plan of their own, for all that have come so far.
+        self._adapted, self._sorted_rows = self._plain, AdapterInputs(self._inputs, capacity)
+        self._ranks: dict[Linear, int] = {}
+        self._planned: WeakSet[PackedAdapter] = WeakSet()
+
+    def _record(self, recorder: Recorder) -> _Recording:
+        network, width = self._network, self._network.width
+        hidden = recorder.stored(record(network.body, recorder))
+        hidden.kept = True
+        if network.head:
+            rows = LazyRows(self._inputs.logit_count, width, hidden, stride_of(width))
             recorder.multiply(rows, network.head, self._logits_address)
-        self._plan = Plan(recorder.launches, program.threads)
-        self._hidden = _floats(self._plan.view(hidden), network.width)
+        plan = Plan(recorder.launches, self._program.threads)
+        plan.bind(self._logits_address, self._logits)
+        return _Recording(plan, _floats(plan.view(hidden), width))
+
+    def _recording_for(self, step: Step) -> _Recording:
+        if not step.adapters:
+            return self._plain
+        adapters, program = cast(Sequence[PackedAdapter | None], step.adapters), self._program
+        if new := [each for each in adapters if each and each not in self._planned]:
+            ranks = dict(self._ranks)
+            for adapter in new:
+                ranks |= {x: rank for x, rank in adapter.ranks.items() if rank > ranks.get(x, 0)}
+            if ranks != self._ranks:
+                own = self._capacity, self._inputs, self._memory, self._sorted_rows, ranks
+                recorder = AdaptingRecorder(self._network, program.weights, program.exact, *own)
+                self._adapted, self._ranks = self._record(recorder), ranks
+            self._planned.update(new)
+        self._sorted_rows.fill(step, adapters)
+        return self._adapted
 
     def forward(self, step: Step) -> StepResult:
+        plan, hidden = self._recording_for(step)
         self._inputs.fill(step)
         if step.logits > len(self._logits):
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
-            self._plan.bind(self._logits_address, memory)
+            for recording in (self._plain, self._adapted):
+                recording.plan.bind(self._logits_address, memory)
             self._logits = _floats(memory, self._network.vocabulary)
         if step.embeddings is not None:
             embeddings = np.append(step.embeddings, np.zeros(SLICE, np.float32))
-            self._plan.bind(self._inputs.embeddings_address, embeddings)
+            plan.bind(self._inputs.embeddings_address, embeddings)
         work = len(step.tokens) * (
             self._token_work + self._position_work * int(step.positions.max())
         )
         parts = 1 + int(work // _PART_WORK)
         slices = ceil_div(parts, self._whole_layers or parts)
-        self._plan.run(parts, _GENERATING_WEIGHT if step.logits else 1, slices)
+        plan.run(parts, _GENERATING_WEIGHT if step.logits else 1, slices)
         logits = self._network.finish_logits(self._logits[: step.logits])
         rows = self._shortlist(logits, step.top) if self._shortlist and step.top else Rows(logits)
-        return StepResult(self._hidden[: len(step.outputs)], rows)
+        return StepResult(hidden[: len(step.outputs)], rows)
 
     def read_page(self, page: int) -> list[np.ndarray]:
         return [self._memory.paged.read(heads, page) for heads in self._network.caches]

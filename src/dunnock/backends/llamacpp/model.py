@@ -14,12 +14,14 @@ from dunnock.backends.llamacpp.native import Weights
 from dunnock.backends.llamacpp.probe import Facts, probe
 from dunnock.backends.llamacpp.sequences import MOST_SEQUENCES, DecoderSequences
 from dunnock.backends.llamacpp.tokenizer import read_any_tokenizer
+from dunnock.core.adapters import no_adapters
 from dunnock.core.loaded import Capabilities
 from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.sequences import KvType, Limits, Sequences
 from dunnock.core.steps import Bounds
 from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
 from dunnock.formats import gguf_file, quants
+from dunnock.formats.adapters import has_peft_adapter, is_gguf_adapter
 from dunnock.formats.checkpoint import GgufCheckpoint, gguf_checkpoint, locate
 from dunnock.models.classifier import Classifier
 from dunnock.pooling.files import read_recipe
@@ -121,12 +123,16 @@ def _check(config: ModelConfig) -> None:
 
 def _open(source: str) -> GgufCheckpoint:
     path = locate(source, weights=False)  # so that a folder is refused before it is downloaded
+    if has_peft_adapter(path):
+        raise no_adapters("llamacpp")
     if path.is_dir():
         raise UnsupportedModel(
             f"the llamacpp backend runs GGUF files, and {source} is a Hugging Face folder: "
             "name a GGUF, as in org/repo:Q4_K_M"
         )
     headers = tuple(gguf_file.read_headers(locate(source)))
+    if is_gguf_adapter(headers[0]):
+        raise no_adapters("llamacpp")
     # Tensors count in the identity that stored files carry only if release 0.1.0 knew their types.
     types = quants.GGUF_KINDS.keys() - {quants.type_id("F8_E4M3")}
     known = all(entry.type_id in types for header in headers for entry in header.entries)

@@ -1,13 +1,16 @@
 """Weights as float32 arrays, and a step computed one operation at a time."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from dunnock.backends.reference.adapters import AdaptedOps, ReferenceAdapter
 from dunnock.backends.reference.memory import ReferenceMemory
 from dunnock.backends.reference.ops import NumpyOps
 from dunnock.core.executor import Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
 from dunnock.models.network import Network
-from dunnock.models.ops import Heads
+from dunnock.models.ops import Heads, Linear, Update
 
 
 class ReferenceProgram:
@@ -17,6 +20,9 @@ class ReferenceProgram:
 
     def executor(self, capacity: Capacity) -> "ReferenceExecutor":
         return ReferenceExecutor(self, capacity)
+
+    def adapter(self, updates: Mapping[Linear, Update]) -> ReferenceAdapter:
+        return ReferenceAdapter(updates)
 
 
 class ReferenceExecutor:
@@ -29,7 +35,7 @@ class ReferenceExecutor:
 
     def forward(self, step: Step) -> StepResult:
         network = self._program.network
-        ops = NumpyOps(step, self._program.weights, self._memory)
+        ops = (AdaptedOps if step.adapters else NumpyOps)(step, self._program.weights, self._memory)
         hidden = network.body(ops)
         if network.head is None:
             return StepResult(hidden, Rows(np.empty((0, network.vocabulary), np.float32)))

@@ -1,14 +1,16 @@
 """Runs steps on a device, and brings back as little of their results as it may."""
 
+from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
 
 from dunnock.backends.torch import inputs
+from dunnock.backends.torch.adapters import AdaptedOps, DeviceAdapter
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.graphs import Graphs
 from dunnock.backends.torch.memory import TorchMemory
@@ -20,6 +22,7 @@ from dunnock.core.executor import PAGE_TOKENS, Capacity, Step, StepResult
 from dunnock.core.sequences import Rows
 from dunnock.errors import ContextBuilderError, DecodeError, ModelLoaderError
 from dunnock.models.network import Network
+from dunnock.models.ops import Linear, Update
 
 if TYPE_CHECKING:
     from dunnock.backends.torch.fused import FusedOps
@@ -43,6 +46,10 @@ class TorchProgram:
     def executor(self, capacity: Capacity, memory: TorchMemory | None = None) -> "TorchExecutor":
         with self.device.working(ContextBuilderError, "making the KV cache", _SHRINK):
             return TorchExecutor(self, capacity, memory)
+
+    def adapter(self, updates: Mapping[Linear, Update]) -> DeviceAdapter:
+        with self.device.working(ModelLoaderError, "loading an adapter", MEMORY_ADVICE):
+            return DeviceAdapter(updates, self.device)
 
 
 class TorchExecutor:
@@ -72,8 +79,8 @@ class TorchExecutor:
             if self._graphs is not None and self._graphs.takes(step):
                 hidden = self._graphs.run(step)
             else:
-                hidden = self._network.body(self._ops(self._upload(step)))
-            logits = self._logits(hidden[: step.logits], step.top)
+                hidden = self._network.body(self._ops_for(step, self._upload(step)))
+            logits = self._logits(hidden[: step.logits], step)
             return StepResult(self._device.download(hidden.float())[0], logits)
 
     def read_page(self, page: int) -> list[np.ndarray]:
@@ -100,6 +107,10 @@ class TorchExecutor:
         program = TorchProgram(network, self._device, self._weights)
         return program.executor(capacity, self._memory if network.borrows_cache else None)
 
+    def _ops_for(self, step: Step, given: inputs.Inputs) -> "PlainOps | FusedOps":
+        ops = self._ops(given)
+        return cast(PlainOps, AdaptedOps(ops, step)) if step.adapters else ops
+
     def _upload(self, step: Step) -> inputs.Inputs:
         given = inputs.upload(step, self._device.place)
         if step.embeddings is not None and step.embedded is not None:
@@ -113,15 +124,15 @@ class TorchExecutor:
     def _working(self) -> AbstractContextManager[None]:
         return self._device.working(DecodeError, "computing a step", _SHRINK)
 
-    def _logits(self, hidden: torch.Tensor, top: int) -> Rows:
+    def _logits(self, hidden: torch.Tensor, step: Step) -> Rows:
         """The head is launched while a replay still runs, so no graph need keep its rows."""
         network = self._network
         if network.head is None or not len(hidden):
             return Rows(np.empty((0, network.vocabulary), np.float32))
-        logits = self._ops(self._no_inputs).logits(hidden, network.head)
+        logits = self._ops_for(step, self._no_inputs).logits(hidden, network.head)
         if network.logit_cap is not None:
             logits.mul_(network.logit_scale / network.logit_cap).tanh_().mul_(network.logit_cap)
         elif network.logit_scale != 1:
             logits.mul_(network.logit_scale)
-        best = shortlist(self._device, logits, top) if top else None
+        best = shortlist(self._device, logits, step.top) if step.top else None
         return Rows(self._device.download(logits)[0]) if best is None else best

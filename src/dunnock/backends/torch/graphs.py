@@ -77,7 +77,8 @@ class Graphs:
 
     @staticmethod
     def takes(step: Step) -> bool:
-        return len(step.tokens) == len(step.slots) <= _SIZES[-1] and step.embeddings is None
+        is_plain = step.embeddings is None and not step.adapters
+        return len(step.tokens) == len(step.slots) <= _SIZES[-1] and is_plain
 
     def run(self, step: Step) -> torch.Tensor:
         """The hidden states of the step's outputs."""

@@ -34,7 +34,7 @@ from dunnock.backends.cpu.jit.trace import (
 )
 from dunnock.backends.cpu.kernels.math import maximum, minimum
 
-STAGE_CALLS = 4  # the most kernel calls in one stage
+STAGE_CALLS = 8  # the most kernel calls in one stage
 # A claim costs up to a tenth of a short item. So it takes this many items, or near the end of a
 # range, one in this many of those that are left.
 _CLAIM = 8
