@@ -1,6 +1,6 @@
 """What LoRA adapters cost: decoding with them, as a share of the same server's speed without.
 
-    python -m benchmarks.adapters MODEL_FOLDER MODEL.gguf [--llama-server PATH] [--rounds N]
+    python benchmarks/adapters.py MODEL_FOLDER MODEL.gguf [--llama-server PATH] [--rounds N]
 
 MODEL_FOLDER is the Hugging Face form of the GGUF, which gives the adapters their shapes. Eight
 random adapters of rank 16 change every linear layer. Base and adapters take turns in each round, on
@@ -21,9 +21,9 @@ from statistics import median
 
 import gguf
 import numpy as np
+from peers import DUNNOCK, serving
 from safetensors.numpy import save_file
 
-from benchmarks.peers import DUNNOCK, serving
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.machine import usable_cores
 from dunnock.models.ops import Linear

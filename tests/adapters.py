@@ -8,6 +8,9 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from dunnock import LLM, SamplingParams
+from tests.logits import TOKENS
+
 _NOT_LINEAR = re.compile(
     r"embed|wte|wpe|experts|block_sparse_moe\.\w+_linear|router|\.gate\.|lm_head|classifier|pooler"
 )
@@ -80,3 +83,11 @@ def merged_model(folder, base, adapter, scale=None):
     shutil.copytree(base, folder)
     save_file(weights, Path(folder) / "model.safetensors", metadata={"format": "pt"})
     return Path(folder)
+
+
+def logprobs(source, adapter=None, **options):
+    """Those of a prompt's tokens, from the model alone or with the adapter."""
+    params = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    with LLM(source, adapters=adapter and {"a": adapter}, **options) as llm:
+        [answer] = llm.generate([TOKENS], params, adapter=adapter and "a")
+    return np.array([each.logprob for each in answer.prompt_logprobs[1:]])

@@ -79,16 +79,41 @@ class LlmFlags(EngineFlags):
         "A GGUF's vision tower. By default, the one beside it.", metavar="FILE"
     )
     max_image_tokens: int | None = flag("Scale each image down to so many tokens, for speed.")
+    adapters: list[str] | None = flag(
+        "A LoRA adapter, which a request names as its model. Repeatable. "
+        "run and chat answer with it.",
+        "--adapter",
+        metavar="NAME=SOURCE",
+    )
+
+    def given(self) -> dict[str, Any]:
+        if not self.adapters:
+            return super().given()
+        from dunnock.library.config import name_and_source
+
+        if len(named := dict(map(name_and_source, self.adapters))) < len(self.adapters):
+            raise InvalidRequest("two adapters have one name; tell them apart with NAME=SOURCE")
+        return super().given() | {"adapters": named}
 
     def load(self, model: str, config: Path | None) -> "LLM":
         """A model, or the one of that name in the config file. These flags win over its table."""
         from dunnock.library.config import config_tables, named_entry
+        from dunnock.llm.adapting import use_by_default
         from dunnock.llm.blocking import LLM
 
         entry = named_entry(model, config_tables(config))
         if entry.options:
             entry.checked()
-        return replace(entry, options={**entry.options, **self.given()}).load(LLM)
+        if len(chosen := self.given().get("adapters", {})) > 1:
+            raise InvalidRequest("this command answers with one --adapter; `serve` takes several")
+        listed = entry.options.get("adapters") or {}
+        chosen = {name: listed.get(source, source) for name, source in chosen.items()}
+        llm = replace(entry, options={**entry.options, **self.given(), "adapters": chosen}).load(
+            LLM
+        )
+        for adapter in llm.adapters.values():
+            use_by_default(llm.engine.context, adapter)
+        return llm
 
 
 @dataclass(frozen=True)

@@ -90,6 +90,7 @@ def serve(
     # An empty variable is refused, since treating it as unset would leave the server open.
     settings = ServerSettings(**{"api_key": os.environ.get(KEY_VARIABLE), **server.given()})
     tables, options = config_tables(config), flags.given()
+    adapters = options.pop("adapters", None)  # unlike the other flags, it is for one model
     wants_others = bool(models_dir or keep_alive is not None or server.allow_pull)
     if wants_others and models and not on_demand:
         raise InvalidRequest(
@@ -102,6 +103,15 @@ def serve(
     )
     if flags.mmproj is not None and (on_demand or len(entries) > 1):
         raise InvalidRequest("--mmproj is for one model; with several, set mmproj in --config")
+    if adapters:
+        if len(entries) != 1:
+            raise InvalidRequest(
+                "--adapter is for one named model; with several, set adapters in --config"
+            )
+        own = entries[0].checked().adapters
+        entries = [
+            replace(entries[0], options={**entries[0].options, "adapters": {**own, **adapters}})
+        ]
     entries = [replace(entry, shared_pooler_config=shared) for entry in entries]
     load: Callable[[], Models] = partial(load_models, entries)
     if on_demand or max_memory_gb is not None:

@@ -1,6 +1,7 @@
 """A LoRA adapter's files: the folder that PEFT saves, or the GGUF that llama.cpp makes of that."""
 
 import os
+import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,8 @@ PEFT_CONFIG = "adapter_config.json"
 PEFT_WEIGHTS = "adapter_model.safetensors"
 PEFT_PICKLE = "adapter_model.bin"
 HOW_TO_RESAVE = "Have PEFT load it, and save it again with save_pretrained(FOLDER)"
+# The key and value as a GGUF stores them, among its first few: a string of seven bytes.
+_GGUF_TYPE, _GGUF_START = b"general.type" + struct.pack("<IQ", 8, 7) + b"adapter", 4096
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,10 +37,9 @@ class AdapterFiles:
         if not isinstance(name := self.settings.get(key), str) or not name:
             return ""
         name = name.removeprefix("https://huggingface.co/")
-        if os.path.lexists(name):
-            return name
-        if os.path.lexists(beside := self.path.parent / name):  # it was saved with a relative path
-            return str(beside)
+        for path in (Path(name), self.path.parent / name):  # it may have been saved beside its base
+            if os.path.lexists(path):
+                return str(path.absolute())
         revision = self.settings.get("revision")
         return f"{name}@{revision}" if isinstance(revision, str) and revision else name
 
@@ -48,6 +50,18 @@ class AdapterFiles:
 
 def has_peft_adapter(folder: Path) -> bool:
     return os.path.lexists(folder / PEFT_CONFIG)
+
+
+def is_adapter(path: Path) -> bool:
+    """Whether it is an adapter with no base beside it. Of a GGUF, this reads only the start."""
+    if path.is_dir():
+        weights = safetensors_file.SINGLE, safetensors_file.INDEX
+        return has_peft_adapter(path) and not any((path / name).exists() for name in weights)
+    file = File(path)
+    try:
+        return _GGUF_TYPE in file.read(0, min(file.size, _GGUF_START)).tobytes()
+    finally:
+        file.close()
 
 
 def is_gguf_adapter(header: Header) -> bool:

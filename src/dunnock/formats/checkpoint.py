@@ -17,6 +17,7 @@ from dunnock.formats.adapters import (
     AdapterFiles,
     gguf_adapter,
     has_peft_adapter,
+    is_adapter,
     is_gguf_adapter,
     read_adapter,
 )
@@ -108,15 +109,18 @@ Preflight = Callable[[Checkpoint], object]
 def open_checkpoint(
     source: str | os.PathLike[str], *, weights: bool = True, preflight: Preflight | None = None
 ) -> Checkpoint:
-    """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read."""
-    opened = _open(os.fspath(source), weights, preflight)
+    """Open any model source. Without `weights`, `tensors` is empty and no safetensors are read.
+
+    For an adapter, this is its base, with the adapter as `adapter`.
+    """
+    opened = open_source(os.fspath(source), weights, preflight)
     if not isinstance(opened, AdapterFiles):
         return opened
     how = f"load the base, and add --adapter NAME={opened.name} (adapters= in Python)"
     if not opened.base:
         raise InvalidPath(f"{opened.name} is an adapter that does not name its base: {how}")
     try:
-        base = _open(opened.base, weights, preflight)
+        base = open_source(opened.base, weights, preflight)
     except InvalidPath as error:
         raise InvalidPath(f"{opened.name} needs its base, but {error}. Or {how}") from None
     if isinstance(base, AdapterFiles) or base.adapter:
@@ -137,7 +141,10 @@ def open_adapter(source: str | os.PathLike[str]) -> AdapterFiles:
         raise ModelLoaderError(f"cannot read {name}: {error}") from error
 
 
-def _open(name: str, weights: bool, preflight: Preflight | None) -> Checkpoint | AdapterFiles:
+def open_source(
+    name: str, weights: bool = True, preflight: Preflight | None = None
+) -> Checkpoint | AdapterFiles:
+    """Like `open_checkpoint`, but it does not go on from an adapter to its base."""
     files: list[File] = []
 
     def opener(path: Path) -> File:
@@ -148,7 +155,7 @@ def _open(name: str, weights: bool, preflight: Preflight | None) -> Checkpoint |
         path = locate(name, weights=weights, preflight=preflight)
         if path.is_dir():
             adapter = read_adapter(name, path, weights=weights) if has_peft_adapter(path) else None
-            if adapter and not _has_base_weights(path):
+            if adapter and is_adapter(path):
                 return adapter
             tensors = safetensors_file.read_folder(path, opener) if weights else {}
             return FolderCheckpoint(name, tensors, path, files=files, adapter=adapter)
@@ -159,10 +166,6 @@ def _open(name: str, weights: bool, preflight: Preflight | None) -> Checkpoint |
         return gguf_adapter(name, headers)
     tensors = gguf_file.read_tensors(headers) if weights else {}
     return gguf_checkpoint(name, in_usual_layout(headers[0].metadata, tensors), headers)
-
-
-def _has_base_weights(folder: Path) -> bool:
-    return any((folder / n).exists() for n in (safetensors_file.SINGLE, safetensors_file.INDEX))
 
 
 def gguf_checkpoint(

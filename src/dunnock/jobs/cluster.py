@@ -87,5 +87,7 @@ def portable(source: str) -> str:
 
 
 def portable_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    if adapters := options.get("adapters"):
+        options = {**options, "adapters": {name: portable(each) for name, each in adapters.items()}}
     draft = options.get("draft_model")
     return {**options, "draft_model": portable(draft)} if isinstance(draft, str) else {**options}

@@ -47,7 +47,8 @@ class Responder:
         self._llm = next(iter(self._models)).llm
         self._most_open = max(_LEAST_OPEN, 2 * options.get("max_concurrent", 0))
         self._runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self.identity = self._llm.model.identity
+        adapters = sorted((name, each.digest) for name, each in self._llm.adapters.items())
+        self.identity = self._llm.model.identity + (repr(adapters).encode() if adapters else b"")
 
     def replies(self, requests: Iterable[RouteCall]) -> Generator[Reply, None, None]:
         """Replies as they finish. It reads only a little ahead, and raises if the engine dies."""

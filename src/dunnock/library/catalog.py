@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from dunnock.library.adapters import with_named_adapters, with_parents
 from dunnock.library.config import Tables
 from dunnock.library.entries import ModelEntry
 from dunnock.library.finding import check_folders, entry_named, found_models, without_twins
@@ -23,9 +24,10 @@ class Catalog:
         check_folders(self.folders)
         for name, table in {"every model": {}, **self.tables}.items():
             ModelEntry(name, name, {**self.flags, **table}).checked()
+        with_named_adapters(ModelEntry(name, name, table) for name, table in self.tables.items())
 
-    def entries(self) -> dict[str, ModelEntry]:
-        """By name, as the disks have them now. The tables' come first."""
+    def entries(self, pinned: Sequence[ModelEntry] = ()) -> dict[str, ModelEntry]:
+        """By name, as the disks have them now. `pinned` come first, and then the tables'."""
         found, entries = found_models(self.folders), []
         in_folders = {name: entry for name, entry in found.items() if entry.store == "folder"}
         for name, table in self.tables.items():
@@ -35,7 +37,9 @@ class Catalog:
                 is_listed = source in in_folders and not os.path.lexists(source)
                 entry = ModelEntry(name, in_folders[source].source if is_listed else source)
             entries.append(self._with_options(entry, table))
-        return without_twins([*entries, *(self._with_options(each, {}) for each in found.values())])
+        entries += [self._with_options(each, {}) for each in found.values()]
+        listed = with_named_adapters(without_twins([*pinned, *entries]).values())
+        return with_parents(listed, self._with_options(ModelEntry("", ""), {}))
 
     def _with_options(self, entry: ModelEntry, table: Mapping[str, Any]) -> ModelEntry:
         own = {key: value for key, value in table.items() if key != "source"}

@@ -45,7 +45,7 @@ def model_entries(
     """
     entries: dict[str, ModelEntry] = {}
     for argument in arguments:
-        name, source = _name_and_source(argument)
+        name, source = name_and_source(argument)
         if name in entries:
             raise InvalidRequest(f"two models are named {name}; tell them apart with NAME=SOURCE")
         entry = named_entry(source, tables) if not all_tables else ModelEntry(name, source)
@@ -67,7 +67,7 @@ def model_entries(
     ]
 
 
-def _name_and_source(argument: str) -> tuple[str, str]:
+def name_and_source(argument: str) -> tuple[str, str]:
     name, equals, source = argument.partition("=")
     is_address = "/" in name and "?" in name  # as in org/repo/resolve/main/a.gguf?download=true
     if not equals or is_address or os.path.exists(argument):  # noqa: PTH110 (it never raises)

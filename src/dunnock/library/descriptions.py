@@ -19,11 +19,13 @@ from dunnock.core.paged import read_network
 from dunnock.core.vision import usable_tower
 from dunnock.errors import DunnockError
 from dunnock.formats import hub
-from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, ollama_model, open_checkpoint
+from dunnock.formats.adapters import AdapterFiles, has_peft_adapter
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, ollama_model, open_source
 from dunnock.formats.gguf_file import shard_names
 from dunnock.formats.hub_source import HubSource
 from dunnock.formats.mmproj import find_mmproj
 from dunnock.library.entries import SAMPLING_KEYS, ModelEntry
+from dunnock.models.adapters.reading import read_modules
 from dunnock.models.summary import storage_type
 from dunnock.sampling.params import read_defaults
 from dunnock.text.chat.template import read_chat_template
@@ -53,16 +55,15 @@ class Description:
     template: str = ""
     system: str = ""
     sampling: dict[str, Any] = field(default_factory=dict)
+    base: str | None = None  # the source that an adapter names as its base; None for other models
 
 
 def describe(entry: ModelEntry) -> Description:
     """The model as the entry's options make it. Whatever is wrong with it becomes its `problem`."""
-    try:
-        own = _of_source(entry.source)
-    except (DunnockError, OSError) as error:
-        own = Description(problem=str(error))
-    options = entry.options
-    if options.get("backend", "cpu") not in OWN_BACKENDS and own.format == "gguf":
+    own, options = _of_any_source(entry.source), entry.options
+    if entry.parent or own.base is not None:
+        own = _on_its_base(entry, own)
+    elif options.get("backend", "cpu") not in OWN_BACKENDS and own.format == "gguf":
         own = replace(own, problem="")  # only that backend can tell
     return replace(
         own,
@@ -73,6 +74,26 @@ def describe(entry: ModelEntry) -> Description:
         system=options.get("system", own.system),
         sampling=own.sampling | entry.sampling,
     )
+
+
+def _on_its_base(entry: ModelEntry, own: Description) -> Description:
+    """An adapter has its own files, and does what its base does."""
+    if entry.parent:
+        base = describe(entry.parent)
+    elif not own.base:
+        how = "give it to its base with --adapter, or as adapters in the base's table"
+        base = Description(problem=f"it is an adapter that does not name its base: {how}")
+    elif not (base := _of_any_source(own.base)).size and entry.store:  # no request downloads one
+        base = Description(problem=f"its base, {own.base}, is not on this machine")
+    files = {key: getattr(own, key) for key in ("size", "modified", "digest", "format", "base")}
+    return replace(base, problem=own.problem or base.problem, **files)
+
+
+def _of_any_source(source: str) -> Description:
+    try:
+        return _of_source(source)
+    except (DunnockError, OSError) as error:
+        return Description(problem=str(error))
 
 
 def _of_source(source: str) -> Description:
@@ -86,7 +107,8 @@ def _of_source(source: str) -> Description:
         return Description()
     files = [path.with_name(name) for name in shard_names(path.name)]
     if path.is_dir():
-        files = sorted(path.glob("*" if (path / "config.json").exists() else "**/*"))
+        is_flat = (path / "config.json").exists() or has_peft_adapter(path)
+        files = sorted(path.glob("*" if is_flat else "**/*"))
     elif mmproj := find_mmproj(source, path):
         files.append(mmproj)
     stats = {str(file): file.stat() for file in files if file.is_file()}
@@ -110,7 +132,9 @@ def _remembered(source: str, digest: str) -> Description:
     path = cache_folder() / "descriptions" / f"{name[:32]}.json"
     with suppress(OSError, ValueError, LookupError, TypeError):
         return Description(**json.loads(path.read_bytes())[version])
-    checkpoint = open_checkpoint(source)  # a file that cannot be read now may be readable later
+    checkpoint = open_source(source)  # a file that cannot be read now may be readable later
+    if isinstance(checkpoint, AdapterFiles):  # quick to read, and its base may come and go
+        return _read_adapter(checkpoint)
     try:
         description = _read(checkpoint)
     finally:
@@ -120,6 +144,17 @@ def _remembered(source: str, digest: str) -> Description:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # it holds system prompts
     keep_in_cache(path, json.dumps({version: asdict(description)}).encode())
     return description
+
+
+def _read_adapter(adapter: AdapterFiles) -> Description:
+    stored = Description(format="gguf" if adapter.is_gguf else "safetensors", base=adapter.base)
+    try:
+        read_modules(adapter)
+    except DunnockError as error:
+        return replace(stored, problem=str(error))
+    finally:
+        adapter.close()
+    return stored
 
 
 def _read(checkpoint: Checkpoint) -> Description:

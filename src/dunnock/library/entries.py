@@ -34,6 +34,12 @@ class ModelEntry:
     shared_pooler_config: PoolerConfig | None = None  # from --pooler-config, for the pooling models
     shared: frozenset[str] = frozenset()  # the options that were given for several models at once
     store: str = field(default="", compare=False)  # where it was found: "hub", "ollama" or "folder"
+    parent: "ModelEntry | None" = None  # of an adapter that runs on another entry's weights
+
+    @property
+    def root(self) -> "ModelEntry":
+        """The entry that is loaded to serve this one."""
+        return self.parent or self
 
     @property
     def sampling(self) -> dict[str, Any]:

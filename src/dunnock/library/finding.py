@@ -8,6 +8,7 @@ from pathlib import Path
 
 from dunnock.errors import InvalidPath
 from dunnock.formats import hub, ollama_store
+from dunnock.formats.adapters import PEFT_CONFIG
 from dunnock.formats.hub_files import gguf_models, type_in
 from dunnock.formats.hub_source import HubSource
 from dunnock.library.entries import ModelEntry
@@ -76,7 +77,7 @@ def _in_folder(folder: Path, prefix: str, depth: int) -> Iterator[ModelEntry]:
     except OSError:  # a file, or a folder that this user may not read
         return
     is_model = "config.json" in names and any(name.endswith(_WEIGHTS) for name in names)
-    if is_model:
+    if is_model or PEFT_CONFIG in names:
         yield ModelEntry(prefix.rstrip("/") or folder.resolve().name, str(folder), store="folder")
     for name in gguf_models(names):
         stem = _GGUF_ENDING.sub("", name)

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 
 from dunnock.checks import must_be, shown
 from dunnock.core.adapters import compile_adapter, no_adapters
+from dunnock.core.context import Context
 from dunnock.core.loaded import LoadedModel
 from dunnock.core.paged import PagedModel
+from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Adapter
 from dunnock.errors import DunnockError, InvalidRequest
 from dunnock.formats.adapters import AdapterFiles
@@ -47,11 +49,19 @@ def load_adapter(model: LoadedModel, adapter: AdapterFiles) -> Adapter:
     if not isinstance(model, PagedModel):
         raise no_adapters(model.config.backend)
     updates = fit_adapter(adapter, model.network, model.name)
-    if _has_other_template(adapter, model):
-        why = "%s comes with another chat template than %s has, which is the one that is used. "
-        why += "For its own template, load the adapter as the model"
-        logging.getLogger("dunnock").warning(why, adapter.name, model.name)
+    if unused := _own_setting(adapter, model):
+        why = (
+            "%s comes with its own %s, but runs with that of %s. To use it, load the adapter alone"
+        )
+        logging.getLogger("dunnock").warning(why, adapter.name, unused, model.name)
     return compile_adapter(adapter.name, updates, model.program, model.config.backend)
+
+
+def use_by_default(context: Context, adapter: Adapter) -> None:
+    """For a command that generates with one adapter. The context must be empty still."""
+    if not isinstance(context.sequences, PagedSequences):
+        raise InvalidRequest(f"{context.model.name} does not generate text", param="model")
+    context.sequences.adapter = adapter
 
 
 def named_adapter(adapters: Mapping[str, Adapter], name: object) -> Adapter | None:
@@ -63,14 +73,18 @@ def named_adapter(adapters: Mapping[str, Adapter], name: object) -> Adapter | No
     raise InvalidRequest(f"there is no adapter {shown(name)}; {known}", param="adapter")
 
 
-def _has_other_template(adapter: AdapterFiles, model: LoadedModel) -> bool:
-    if adapter.is_gguf or not model.generates:
-        return False
+def _own_setting(adapter: AdapterFiles, model: LoadedModel) -> str:
+    """What the adapter's folder has in place of its base's, which a shared base cannot follow."""
+    if adapter.is_gguf:
+        return ""
     folder = FolderCheckpoint(adapter.name, {}, adapter.path)
     try:
+        modules = folder.text("modules.json")
         own = folder.text("chat_template.jinja")
         own = own or (folder.json("tokenizer_config.json") or {}).get("chat_template")
     except DunnockError:  # these files are not used, so they cannot be wrong
-        return False
-    used = model.chat_template.source(has_tools=False)
-    return isinstance(own, str) and own.strip() != used.strip()
+        return ""
+    if modules and (not model.recipe.methods or "Dense" in modules):
+        return "pooling"
+    used = model.chat_template.source(has_tools=False).strip()
+    return "chat template" if isinstance(own, str) and own.strip() != used else ""

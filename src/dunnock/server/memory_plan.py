@@ -21,7 +21,8 @@ from dunnock.core.snapshots import MOST_BYTES
 from dunnock.core.vision import usable_tower
 from dunnock.engine.speculation import MOST_STREAMS
 from dunnock.formats import quants
-from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
+from dunnock.formats.adapters import AdapterFiles
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_adapter, open_checkpoint
 from dunnock.library.descriptions import OWN_BACKENDS, describe
 from dunnock.library.entries import ModelEntry
 from dunnock.llm.drafting import head_prompt_tokens
@@ -93,8 +94,11 @@ def measure(entry: ModelEntry) -> Needs:
         return _with_cache(_estimated(entry, kv_type), options, _FOREIGN_TOKENS, grows=False)
     checkpoint, network = _read(entry.source, config)
     length = min(network.max_length, config.max_model_len or network.max_length)
+    adapters = sum(
+        map(_adapter, [checkpoint.adapter, *map(open_adapter, options.adapters.values())])
+    )
     if not network.is_causal:
-        return Needs(fixed=_fixed(network, config, max(ENCODER_STEP_TOKENS, length)))
+        return Needs(fixed=adapters + _fixed(network, config, max(ENCODER_STEP_TOKENS, length)))
     networks = [network]
     own = own_head(checkpoint, network, config.precision)
     target = Target(checkpoint.name, config, network, checkpoint.files, own)
@@ -102,7 +106,7 @@ def measure(entry: ModelEntry) -> Needs:
     if options.draft_model is not None and not found:
         networks.append(_read(options.draft_model, config)[1])
     layouts = [Layout(each, kv_type) for each in networks]
-    fixed = sum(_fixed(each, config, step) for each in networks)
+    fixed = adapters + sum(_fixed(each, config, step) for each in networks)
     if tower := usable_tower(checkpoint, network, config):
         fixed += EMBEDDING_CACHE_BYTES + sum(_fixed(n, config, _TILE_ROWS) for n in tower.networks)
     needs = Needs(
@@ -203,6 +207,14 @@ def _read(source: Source, config: ModelConfig) -> tuple[Checkpoint, Network]:
     for file in checkpoint.files:
         file.close()
     return checkpoint, network
+
+
+def _adapter(adapter: AdapterFiles | None) -> int:
+    """At most, since a backend may hold it in fewer bits than float32 has."""
+    if adapter is None:
+        return 0
+    adapter.close()
+    return sum(4 * t.rows * t.columns for t in adapter.tensors.values() if "lora_" in t.name)
 
 
 def _fixed(network: Network, config: ModelConfig, step: int) -> int:

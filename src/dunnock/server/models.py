@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field, replace
@@ -11,7 +12,11 @@ from itertools import islice
 from typing import NamedTuple
 
 from dunnock.checks import shown
+from dunnock.core.sequences import Adapter
+from dunnock.engine.request import Request, adapted
+from dunnock.engine.stream import ResultStream
 from dunnock.errors import DunnockError, InvalidRequest
+from dunnock.library.adapters import with_named_adapters
 from dunnock.library.descriptions import Description, describe
 from dunnock.library.entries import ModelEntry
 from dunnock.library.finding import entry_named
@@ -30,13 +35,27 @@ DEFAULT_QUEUE_SIZE = 1024
 _MOST_NAMED = 30  # in a message
 
 
+@dataclass(eq=False)
+class FoundAdapter:
+    """One that was loaded on demand."""
+
+    adapter: Adapter
+    version: str
+    users: int = 0  # requests
+
+
 @dataclass(frozen=True)
 class ServedModel:
+    """An adapter's is a copy of its base's, with another `entry` and an `adapter`."""
+
     entry: ModelEntry
     llm: AsyncLLM
     tasks: tuple[str, ...]  # its main task first
     created: int = field(default_factory=lambda: int(time.time()))
     activity: Activity = field(default_factory=Activity)
+    adapter: Adapter | None = None
+    # By name, with the least recently used first.
+    found_adapters: OrderedDict[str, FoundAdapter] = field(default_factory=OrderedDict)
 
     @property
     def name(self) -> str:
@@ -45,7 +64,18 @@ class ServedModel:
     @property
     def truncates(self) -> bool:
         """Whether the pooling routes cut over-long inputs."""
-        return bool(self.entry.options.get("truncate"))
+        return bool(self.entry.root.options.get("truncate"))
+
+    def answers(self, requests: list[Request]) -> ResultStream:
+        return ResultStream(self.llm.engine, adapted(requests, self.adapter))
+
+    def serving(self, entry: ModelEntry) -> "ServedModel | None":
+        """Itself as `entry`, which may be one of its adapters. None if that is not loaded."""
+        if entry.parent is None:
+            return self
+        found = self.found_adapters.get(entry.name) if entry.store else None
+        adapter = found.adapter if found else self.llm.adapters.get(entry.name)
+        return replace(self, entry=entry, adapter=adapter) if adapter else None
 
 
 class Residence(NamedTuple):
@@ -58,6 +88,7 @@ class Models:
 
     def __init__(self, served: Sequence[ServedModel]) -> None:
         self._by_name = {model.name: model for model in served}
+        self._entries = with_named_adapters(model.entry for model in served)
         self.workers = Workers()
         self.recent = Recent()
         self.on_load: Callable[[ServedModel], None] = lambda model: None  # for later ones
@@ -66,17 +97,18 @@ class Models:
         return iter(self._by_name.values())
 
     def __str__(self) -> str:
-        return ", ".join(self._by_name)
+        return ", ".join(self._entries)
 
     def loaded(self, entry: ModelEntry) -> ServedModel | None:
-        return self._by_name.get(entry.name)
+        model = next((model for model in self if model.name == entry.root.name), None)
+        return model and model.serving(entry)
 
     def residence(self, model: ServedModel) -> Residence:
         return Residence(None, math.inf)
 
     async def offered(self) -> list[ModelEntry]:
         """Every model that a request may name."""
-        return [model.entry for model in self]
+        return list(self._entries.values())
 
     async def find(
         self, name: str | None, task: str | None = None, *, pooling: bool = False
@@ -85,15 +117,16 @@ class Models:
 
         With `pooling`, a language model is the last resort.
         """
-        if name and len(self._by_name) > 1:
-            return known_entry(name, {model.name: model.entry for model in self})
+        if name and len(self._entries) > 1:
+            return known_entry(name, self._entries)
         return min(self, key=lambda model: unfitness(model.tasks, task, pooling)).entry
 
     async def use(
         self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None = None
     ) -> ServedModel:
         """The model, which stays loaded until `held` is closed, and then for `keep_alive`."""
-        model = self._by_name[entry.name]
+        model = self.loaded(entry)
+        assert model is not None
         require_task(entry.name, model.tasks, task)
         return model
 
@@ -109,7 +142,7 @@ class Models:
 
     async def length(self, entry: ModelEntry) -> int:
         """The most tokens that a prompt and its answer can count on; 0 if that is not known."""
-        return self._by_name[entry.name].llm.max_model_len
+        return self._by_name[entry.root.name].llm.max_model_len
 
     def start(self) -> None:
         """The server's event loop has begun."""
@@ -132,6 +165,11 @@ class Models:
                     await model.llm.generate([[0]], SamplingParams(max_tokens=0, regex="a"))
             else:
                 await model.llm.encode([[0]])
+            for name in model.llm.adapters:
+                if GENERATE in model.tasks:
+                    await model.llm.generate([[0]], SamplingParams(max_tokens=1), adapter=name)
+                else:
+                    await model.llm.encode([[0]], adapter=name)
 
     async def close(self) -> None:
         """Requests that are under way fail with status 503."""
@@ -161,6 +199,7 @@ def require_task(name: str, tasks: Sequence[str], task: str | None) -> None:
 def load_models(entries: Sequence[ModelEntry]) -> Models:
     for entry in entries:
         entry.checked()
+    with_named_adapters(entries)  # this refuses a name that is taken, before anything is loaded
     served = list(map(load_model, entries))
     for model in served:  # now, while that stalls no stream
         build_tables(model.llm.tokenizer)

@@ -3,14 +3,17 @@
 import asyncio
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 
 from dunnock.errors import InvalidRequest, UnsupportedModel
+from dunnock.library.adapters import with_named_adapters
 from dunnock.library.catalog import Catalog
 from dunnock.library.descriptions import describe
 from dunnock.library.entries import ModelEntry
-from dunnock.library.finding import matching, without_twins
+from dunnock.library.finding import matching
 from dunnock.pooling.recipe import GENERATE
+from dunnock.server.found_adapters import FoundAdapters
 from dunnock.server.memory_plan import measure, plan_within
 from dunnock.server.models import (
     Models,
@@ -39,11 +42,17 @@ class OnDemandModels(Models):
     ) -> None:
         super().__init__([])
         self._catalog = catalog
+        for entry in pinned:
+            entry.checked()
+        self._named = with_named_adapters(pinned)
+        if catalog and len(self._named) > len(pinned):
+            catalog.entries(pinned)  # this refuses an adapter's name that a table has too
         self._residents = Residents(self.workers, most_bytes, keep_alive, pinned)
+        self._adapters = FoundAdapters(self.workers, self._residents)
         self._residents.on_load = self._on_load
         self._pinned = {entry.name: entry for entry in pinned}
         self._pinned_tasks = {model.name: model.tasks for model in self}
-        self._entries = self._pinned  # as of the latest scan
+        self._entries = self._named  # as of the latest scan
         pools = any(tasks[0] != GENERATE for tasks in self._pinned_tasks.values())
         self._has_pooling_models = pools or catalog is not None
         share_pooler_config(list(self), has_others=self._has_pooling_models)
@@ -52,10 +61,7 @@ class OnDemandModels(Models):
         return iter(self._residents)
 
     def __str__(self) -> str:
-        return ", ".join([*self._pinned, *(["models on demand"] if self._catalog else [])])
-
-    def loaded(self, entry: ModelEntry) -> ServedModel | None:
-        return next((model for model in self if model.name == entry.name), None)
+        return ", ".join([*self._named, *(["models on demand"] if self._catalog else [])])
 
     def residence(self, model: ServedModel) -> Residence:
         return self._residents.residence(model)
@@ -72,7 +78,7 @@ class OnDemandModels(Models):
     async def find(
         self, name: str | None, task: str | None = None, *, pooling: bool = False
     ) -> ModelEntry:
-        if not name or (self._catalog is None and len(self._pinned) == 1):
+        if not name or (self._catalog is None and len(self._named) == 1):
             return await self._unnamed(task, pooling)
         entry = self._entries.get(matching(name, self._entries) or "")
         if entry and self.loaded(entry):
@@ -82,6 +88,20 @@ class OnDemandModels(Models):
 
     async def use(
         self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None = None
+    ) -> ServedModel:
+        if entry.parent is None:
+            return await self._use_model(entry, task, held, keep_alive)
+        if not entry.store:  # it is one of its parent's options, and so is loaded with that
+            base = await self._use_model(entry.parent, task, held, keep_alive)
+            return replace(base, entry=entry, adapter=base.llm.adapters[entry.name])
+        if (description := await self.describe(entry)).problem:
+            raise UnsupportedModel(f"{entry.name} cannot run: {description.problem}")
+        base = await self._use_model(entry.parent, task, held, keep_alive)
+        adapter = await self._adapters.use(base, entry, description.digest, held)
+        return replace(base, entry=entry, adapter=adapter)
+
+    async def _use_model(
+        self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None
     ) -> ServedModel:
         if not self.loaded(entry):  # no other model is unloaded for a request that must fail
             description = await self.describe(entry)
@@ -96,13 +116,15 @@ class OnDemandModels(Models):
         return model
 
     async def unload(self, entry: ModelEntry) -> None:
-        if entry.name in self._pinned:
+        if entry.parent and entry.store:
+            self._residents.drop_adapter(entry.parent.name, entry.name)
+        elif entry.root.name in self._pinned:
             await super().unload(entry)
         else:
-            await self._residents.unload(entry.name)
+            await self._residents.unload(entry.root.name)
 
     async def length(self, entry: ModelEntry) -> int:
-        if model := self.loaded(entry):
+        if model := self.loaded(entry := entry.root):
             return model.llm.max_model_len
         needs = await self.workers.run_apart(partial(measure, entry), "measuring")
         return min(needs.length, plan_within(needs, self._residents.budget(entry)).grown(0).tokens)
@@ -126,8 +148,8 @@ class OnDemandModels(Models):
 
     async def _scan(self) -> dict[str, ModelEntry]:
         if self._catalog is not None:
-            found = await self.workers.run_apart(self._catalog.entries, "scanning")
-            self._entries = without_twins([*self._pinned.values(), *found.values()])
+            scan = partial(self._catalog.entries, list(self._pinned.values()))
+            self._entries = await self.workers.run_apart(scan, "scanning")
         return self._entries
 
     async def _unnamed(self, task: str | None, pooling: bool) -> ModelEntry:
@@ -136,7 +158,7 @@ class OnDemandModels(Models):
         name = min(own, key=lambda name: unfitness(own[name], task, pooling), default=None)
         if name and (self._catalog is None or task is None or task in own[name]):
             return self._pinned[name]
-        entries = await self.offered()
+        entries = [entry for entry in await self.offered() if entry.parent is None]
         fit = [e for e in entries if task is None or (await self.describe(e)).tasks[:1] == [task]]
         if len(fit) != 1:
             raise InvalidRequest("name a model; /v1/models lists them", param="model")

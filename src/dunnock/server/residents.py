@@ -20,13 +20,14 @@ from dunnock.errors import DunnockError, ModelLoaderError, SchedulerError
 from dunnock.library.entries import ModelEntry
 from dunnock.server.errors import SHUTTING_DOWN, ApiError
 from dunnock.server.memory_plan import MemoryPlan, Needs, load_as_planned, measure, plan_within
-from dunnock.server.models import Residence, ServedModel
+from dunnock.server.models import FoundAdapter, Residence, ServedModel
 from dunnock.server.workers import Workers
 
 T = TypeVar("T")
 
 _log = logging.getLogger(__name__)
 _USUAL_SHARE = 0.9  # of the memory that other programs leave
+_MOST_ADAPTERS = 64  # that were loaded on demand beside one model, and are kept though idle
 
 
 @dataclass(eq=False)
@@ -107,6 +108,33 @@ class Residents:
                 self._retire(resident)
             while resident.is_leaving and self._residents.get(name) is resident:
                 await self._change()
+
+    def add_adapter(self, model: ServedModel, name: str, found: FoundAdapter) -> None:
+        """Count it as part of its base, which is in use. Idle adapters, and then idle models, go to
+        make room for it.
+        """
+        self.drop_adapter(model.name, name)
+        resident, size = self._residents[model.name], found.adapter.weights.nbytes
+        others = [e for key, e in self._residents.items() if key not in {*self._pinned, model.name}]
+        others = [each for each in others if each.users or not each.is_leaving]
+        room = self.budget(model.entry) - sum(each.size for each in others) - size
+        for idle in [key for key, each in model.found_adapters.items() if not each.users]:
+            if resident.size > room or len(model.found_adapters) >= _MOST_ADAPTERS:
+                self.drop_adapter(model.name, idle)
+        unused = [each for each in others if each.model and not each.users]
+        if self._most_bytes and resident.size > room + sum(each.size for each in unused):
+            why = f"{name} needs {size / 1e9:.3g} GB beside {model.name}, which --max-memory-gb"
+            raise ApiError(503, "no_memory", f"{why} does not leave now: try again, or raise that")
+        for each in _victims(unused, resident.size - room):
+            self._retire(each)
+        model.found_adapters[name] = found
+        resident.size += size
+
+    def drop_adapter(self, base: str, name: str) -> None:
+        """Its memory is free once its requests have ended."""
+        resident = self._residents.get(base)
+        if resident and resident.model and (found := resident.model.found_adapters.pop(name, None)):
+            resident.size -= found.adapter.weights.nbytes
 
     async def close(self) -> None:
         self._is_closed = True

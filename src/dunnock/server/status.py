@@ -1,6 +1,7 @@
 """`/v1/models`, `/health` and `/engine`"""
 
 import time
+from pathlib import Path
 
 from dunnock.errors import SchedulerError
 from dunnock.library.entries import ModelEntry
@@ -13,7 +14,7 @@ from dunnock.server.route import Exchange, Route
 
 
 async def list_models(body: Fields, exchange: Exchange) -> Json:
-    """List the models, each with its `tasks` and `max_model_len`."""
+    """List the models, each with its `tasks` and `max_model_len`, and an adapter's `parent`."""
     models = exchange.models
     return {
         "object": "list",
@@ -52,7 +53,18 @@ async def _model(entry: ModelEntry, models: Models) -> Json:
         "owned_by": "dunnock",
         "max_model_len": length or None,
         "tasks": tasks or [GENERATE],
+        "parent": await _parent(entry, models),
     }
+
+
+async def _parent(entry: ModelEntry, models: Models) -> str | None:
+    """An adapter that was loaded as a whole model names its base, without that one's path."""
+    if entry.parent:
+        return entry.parent.name
+    if (model := models.loaded(entry)) and not getattr(model.llm.model, "adapter", None):
+        return None
+    base = (await models.describe(entry)).base
+    return Path(base).name if base and Path(base).is_absolute() else base or None
 
 
 def _engine(model: ServedModel, now: float) -> Json:

@@ -46,6 +46,7 @@ from tests.backends.cpu.harness import (
     random_tensor,
     run,
 )
+from tests.backends.cpu.test_adapters import adapted
 from tests.backends.cpu.test_attention import BIDIRECTIONAL, CAUSAL, heads
 from tests.backends.cpu.test_experts import NETWORKS as MIXTURES
 from tests.backends.cpu.test_recurrent import NETWORKS as RECURRENT
@@ -316,6 +317,8 @@ def cases(isa, folder):
     found["rotations"] = lambda: fed(cpu(rotated(64, 192), isa), ([1], None), ([9], None))
     found |= {"split spans": partial(split_spans, isa), "ceilings": partial(ceilings, isa)}
     found |= {f"image rows {width}": partial(image_rows, width, isa) for width in (1, 33, 64)}
+    for width, inner, kind in ((33, 128, "F32"), (128, 130, "F16"), (96, 64, "Q8_0")):
+        found[f"adapters on {kind}"] = partial(adapted, isa, width, inner, kind, kind == "F32")
     found["shortlists"] = partial(shortlists, isa)
     found["quantized at load"] = partial(matmuls, "Q8_0", isa, at_load=True)
     if isa == supported()[0]:

@@ -70,7 +70,7 @@ def updates_digest(updates: Updates) -> bytes:
 
 def _in_reading_order(module: Module) -> list[str]:
     """A message then names the first layer that differs, and not layer 10 before layer 2."""
-    return [word.zfill(8) for word in module.name.split(".")]
+    return [word.zfill(8) if word.isdigit() else word for word in module.name.split(".")]
 
 
 def _fit_module(

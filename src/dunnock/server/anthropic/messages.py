@@ -5,7 +5,6 @@ from typing import Any, ClassVar, Literal
 from pydantic import Field, SkipValidation
 
 from dunnock.engine.request import Request, prompt_requests
-from dunnock.engine.stream import ResultStream
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
@@ -86,7 +85,7 @@ async def messages(body: MessagesRequest, exchange: Exchange) -> Json | Stream:
     request = await exchange.compute(_prepare, body, model.llm)
     reply = MessageReply(
         {"id": f"msg_{exchange.id}", "type": "message", "role": "assistant", "model": model.name},
-        ResultStream(model.llm.engine, [request]),
+        model.answers([request]),
         body.max_tokens,
         request.params.stop if body.stop_sequences else (),
         shows_thinking=not (body.thinking and body.thinking.display == "omitted"),

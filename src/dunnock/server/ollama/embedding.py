@@ -62,7 +62,9 @@ async def _vectors(
         dimensions=body.dimensions or None,
         use_activation=normalizes,
     )
-    return await pool(model.llm.engine, planned, 0, exchange.compute, MAX_REPLY_VALUES)
+    return await pool(
+        model.llm.engine, planned, 0, exchange.compute, MAX_REPLY_VALUES, model.adapter
+    )
 
 
 ROUTES = (

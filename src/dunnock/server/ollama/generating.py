@@ -10,7 +10,6 @@ from pydantic import SkipValidation
 from dunnock.checks import bad_param, token_ids
 from dunnock.engine.request import Request, prompt_requests
 from dunnock.engine.results import Completion, Delta
-from dunnock.engine.stream import ResultStream
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
@@ -216,7 +215,7 @@ async def _answer(
     except ContextLengthExceeded as error:
         error.args = (f"{error}; shorten it, or {MORE_ROOM}",)
         raise
-    answers, tokenizer = ResultStream(model.llm.engine, [request]), model.llm.tokenizer
+    answers, tokenizer = model.answers([request]), model.llm.tokenizer
     name = body.name_for(model.entry)
 
     def reply(part: Part, whole: Completion | None) -> Json:

@@ -71,7 +71,7 @@ async def show(body: OllamaShowRequest, exchange: Exchange) -> Json:
         "parameters": "\n".join(parameters),
         "template": f"{{# {uses} #}}{about.template}" if _generates(about) else "",
         "system": about.system,
-        "details": _details(about),
+        "details": _details(entry, about),
         "model_info": {
             "general.architecture": about.family,
             "general.basename": entry.name,
@@ -89,13 +89,13 @@ def _summary(entry: ModelEntry, about: Description) -> Json:
     if (entry.store, about.format) == ("hub", "gguf"):
         name = f"hf.co/{name}"  # as Ollama lists what it has pulled from there
     stored = {"size": about.size, "digest": about.digest or "0" * 64}
-    return {"name": name, "model": name, **stored, "details": _details(about)}
+    return {"name": name, "model": name, **stored, "details": _details(entry, about)}
 
 
-def _details(about: Description) -> Json:
+def _details(entry: ModelEntry, about: Description) -> Json:
     count = about.parameters
     return {
-        "parent_model": "",
+        "parent_model": entry.parent.name if entry.parent else "",
         "format": about.format,
         "family": about.family,
         "families": [about.family],

@@ -7,7 +7,6 @@ from pydantic import Field, SkipValidation, WithJsonSchema
 
 from dunnock.engine.request import Request, chat_request
 from dunnock.engine.results import Completion, Delta
-from dunnock.engine.stream import ResultStream
 from dunnock.errors import InvalidRequest
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
@@ -96,7 +95,7 @@ async def chat(body: ChatRequest, exchange: Exchange) -> Json | Stream:
         names["max_tokens"] = "max_completion_tokens"
     with generating.naming(names):
         prepared = await exchange.compute(_prepare, body, model.llm)
-    answers = ResultStream(model.llm.engine, [prepared])
+    answers = model.answers([prepared])
     kind = "chat.completion.chunk" if body.stream else "chat.completion"
     head = envelope(f"chatcmpl-{exchange.id}", kind, model.name)
     if body.stream:

@@ -60,7 +60,7 @@ async def completions(body: CompletionRequest, exchange: Exchange) -> Json | Str
     with generating.naming(body.own_names):
         prompts, prepared = await exchange.compute(_prepare, body, model.llm)
     choices, params = _TextChoices(body, model.llm.tokenizer, prompts), prepared[0].params
-    answers = ResultStream(model.llm.engine, prepared)
+    answers = model.answers(prepared)
     head = envelope(f"cmpl-{exchange.id}", "text_completion", model.name)
     if body.stream:
         scored = params.prompt_logprobs is not None

@@ -7,7 +7,6 @@ from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from dunnock.engine.request import Request, chat_request
-from dunnock.engine.stream import ResultStream
 from dunnock.llm.asynchronous import AsyncLLM
 from dunnock.pooling.recipe import GENERATE
 from dunnock.sampling.params import SamplingParams
@@ -108,7 +107,7 @@ async def responses(body: ResponseRequest, exchange: Exchange) -> Json | Stream:
             for item, text in zip(output, texts, strict=True):
                 recent.keep(item["id"], f"[{text}]")
 
-    answers = ResultStream(model.llm.engine, [turn.request])
+    answers = model.answers([turn.request])
     head |= {"model": model.name} | turn.settings
     events = ResponseEvents(head, exchange.id, turn.tools.origins, keep, bool(body.stream))
     if body.stream:

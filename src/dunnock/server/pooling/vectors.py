@@ -191,7 +191,9 @@ async def computed(
     """The result, and the `usage`."""
     engine, priority = model.llm.engine, body.priority or 0
     try:
-        result, tokens = await pool(engine, planned, priority, exchange.compute, MAX_REPLY_VALUES)
+        result, tokens = await pool(
+            engine, planned, priority, exchange.compute, MAX_REPLY_VALUES, model.adapter
+        )
     except InvalidRequest as error:
         if isinstance(error, ContextLengthExceeded) and "truncate_prompt_tokens" in str(error):
             error.args = (f"{error}, or start the server with --truncate",)

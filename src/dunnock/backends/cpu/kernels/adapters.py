@@ -54,7 +54,7 @@ class AdapterTask(NamedTuple, Generic[Number]):
     """Some of the sorted rows, which have one adapter."""
 
     first: Number
-    count: Number
+    rows: Number
 
 
 @dataclass(frozen=True)
@@ -114,7 +114,7 @@ class Shrink(_LowRank):
             _start_reading(a + first * vectors * stored.size)
         for rank in loop(first, minimum(first + ITEM_RANKS, entry.rank), RANK_GROUP):
             group = a + rank * vectors * stored.size
-            for start, size in tiles(task.count, self._tile_sizes):
+            for start, size in tiles(task.rows, self._tile_sizes):
                 own = [task.first + start + index for index in range(size)]
                 inputs = [x + rows.load_int(row) * x_stride for row in own]
                 tile = self._zeros(size, RANK_GROUP)
@@ -175,7 +175,7 @@ class Expand(_LowRank):
 
         with when(entry.rank > 0):
             _start_reading(b + first * size_of_panel)
-            for start, size in tiles(task.count, self._tile_sizes):
+            for start, size in tiles(task.rows, self._tile_sizes):
                 own = [task.first + start + index for index in range(size)]
                 inputs = [shrunk + row * shrunk_stride for row in own]
                 places = [rows.load_int(row) * out_stride for row in own]
