@@ -9,7 +9,7 @@ from tests.server.serving import serving
 MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
 ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
 LLM = f"{ENGINE} --speculate --draft-model --prefix-cache-dir --prefix-cache-gb"
-LLM += " --mmproj --max-image-tokens"
+LLM += " --mmproj --max-image-tokens --adapter"
 JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty

@@ -12,6 +12,7 @@ from dunnock.core.sequences import Chunk
 from dunnock.engine.request import adapted, prompt_requests
 from dunnock.engine.stream import ResultStream
 from tests.adapters import merged_model, tiny_adapter
+from tests.cli.commands import typed
 from tests.contexts import before_each_pass, random_tokens, tiny_folder
 from tests.pooling.folders import embedder
 

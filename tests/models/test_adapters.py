@@ -19,6 +19,9 @@ from tests.adapters import (
     save_adapter,
     tiny_adapter,
 )
+from tests.cli.commands import typed
+from tests.contexts import tiny_folder
+from tests.library.stores import add_to_ollama, tiny_gguf
 from tests.logits import BACKENDS, INEXPRESSIBLE, PORTABLE, from_dunnock
 from tests.tiny import tiny_model
 
@@ -271,3 +274,16 @@ def test_missing_files_are_named(tmp_path, base):
     (adapter / "adapter_model.safetensors").rename(adapter / "adapter_model.bin")
     with pytest.raises(errors.UnsupportedModel, match="pickle"):
         LLM("no model is looked for", adapters={"a": adapter})
+
+
+def test_a_model_of_ollamas_runs_with_its_adapter(tmp_path, store):
+    adapter = as_gguf(tmp_path / "adapter.gguf", tiny_adapter(tmp_path / "adapter", tiny_folder()))
+    add_to_ollama(store, "tuned/latest", model=tiny_gguf(), adapter=adapter.read_bytes())
+    np.testing.assert_array_equal(logprobs("tuned"), logprobs(tiny_folder(), adapter))
+
+
+def test_info_checks_an_adapter_against_its_base(tmp_path, base):
+    adapter = tiny_adapter(tmp_path / "adapter", base)
+    assert "on 14 matrices, of rank up to 4" in typed("info", adapter).out
+    tiny_adapter(adapter, base, more=pair(Q))
+    assert "another base" in typed("info", adapter).err

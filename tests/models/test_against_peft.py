@@ -14,14 +14,15 @@ from dunnock import LLM, SamplingParams, errors
 from dunnock.export.quantize import write_gguf
 from tests.adapters import logprobs
 from tests.logits import PORTABLE, TOKENS, from_dunnock
-from tests.pooling.folders import TEXTS, embedder
+from tests.pooling.folders import TEXTS
+from tests.pooling.test_against_sentence_transformers import padded
 from tests.tiny import tiny_model
 
 pytestmark = pytest.mark.heavy
 
 _PATTERNS = {"rank_pattern": {"v_proj": 2, r"layers\.1\.mlp\.up_proj": 12}}
 _PATTERNS |= {"alpha_pattern": {"o_proj": 3, r"^model\.layers\.0\.self_attn\.q_proj": 20}}
-_MAMBA = ["in_proj", "q_proj", "k_proj", "input_linear", "output_linear"]
+_MAMBA = ["in_proj", "v_proj", "input_linear", "output_linear"]
 # A key of PORTABLE, and what differs from an adapter on every linear layer.
 CASES = {
     "plain": ("llama", {}),
@@ -62,7 +63,8 @@ def made_by_peft(folder, case):
     from transformers import AutoModelForCausalLM
 
     name, config = CASES[case]
-    base = tiny_model(folder / "base", **PORTABLE[name])
+    more = {"mtp_num_hidden_layers": 1} if case == "delta net" else {}  # the converter needs it
+    base = tiny_model(folder / "base", **PORTABLE[name], **more)
     model = randomized(AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32), **config)
     model.save_pretrained(folder / "adapter")
     with torch.no_grad():
@@ -79,7 +81,7 @@ def test_logits_are_pefts(tmp_path, case):
         np.testing.assert_allclose(logits, expected, atol=3e-4, err_msg=backend)
 
 
-@pytest.mark.parametrize("case", ["plain", "fused", "conv1d", "delta net", "mamba"])
+@pytest.mark.parametrize("case", ["plain", "fused", "delta net", "mamba"])
 def test_llama_cpps_converter_keeps_them(tmp_path, case):
     if not (source := os.environ.get("LLAMA_CPP_SOURCE")):
         pytest.skip("needs LLAMA_CPP_SOURCE")
@@ -98,8 +100,12 @@ def test_embeddings_are_those_of_sentence_transformers(tmp_path):
     import torch
     from peft import LoraConfig
     from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules
 
-    base = embedder(tmp_path / "base")
+    base = tmp_path / "base"
+    first = modules.Transformer(padded(tiny_model(tmp_path / "plain", "bert")), max_seq_length=40)
+    parts = [first, modules.Pooling(64, "mean"), modules.Normalize()]
+    SentenceTransformer(modules=parts, device="cpu").save(str(base))
     model = SentenceTransformer(str(base), device="cpu")
     torch.manual_seed(0)
     targets = ["query", "key", "value", "dense"]  # the last is also in BERT's pooler

@@ -20,16 +20,25 @@ def info(
     from dunnock.backends.cpu.jit.isa import choose
     from dunnock.formats.checkpoint import open_checkpoint
     from dunnock.machine import default_threads
+    from dunnock.models.adapters.fitting import fit_adapter
     from dunnock.models.registry import read_model
     from dunnock.models.summary import summarize
 
-    summary = None if model is None else summarize(open_checkpoint(model, preflight=read_model))
+    summary, adapter = None, {}
+    if model is not None:
+        summary = summarize(checkpoint := open_checkpoint(model, preflight=read_model))
+        if files := checkpoint.adapter:
+            updates = fit_adapter(files, read_model(checkpoint)[0], checkpoint.name).values()
+            rank = max(len(update.a) for update in updates)
+            adapter = {"Adapter": f"{files.name}, on {len(updates)} matrices, of rank up to {rank}"}
     isa, threads = choose().name, default_threads()
     if as_json:
         cpu = {"instruction_set": isa, "threads": threads}
-        print(json.dumps((asdict(summary) if summary else {}) | cpu))
+        own = {"adapter": model} if adapter else {}
+        print(json.dumps((asdict(summary) if summary else {}) | own | cpu))
         return
-    rows = (_rows(summary) if summary else {}) | {"CPU": f"{isa} kernels, {threads} threads"}
+    rows = (_rows(summary) if summary else {}) | adapter
+    rows["CPU"] = f"{isa} kernels, {threads} threads"
     for label, text in rows.items():
         print(f"{label:<12}{text}")
 

@@ -13,13 +13,13 @@ def pull(model: ModelSource, backend: Annotated[str, Option(help=_BACKEND)] = "c
     """Download a model or its newest commit, and print where it is."""
     from dunnock.core.model import ModelConfig, find_backend
     from dunnock.core.paged import read_network
-    from dunnock.formats.checkpoint import locate, open_checkpoint
+    from dunnock.formats.checkpoint import locate, open_source
     from dunnock.formats.mmproj import fetch_for_images, on_hub
 
     is_ours = find_backend(backend).name in ("cpu", "reference", "torch")
     preflight = partial(read_network, config=ModelConfig()) if is_ours else None
     path = locate(model, refresh=True, preflight=preflight)
-    open_checkpoint(path, weights=is_ours or path.is_dir())  # this finds a damaged download
+    open_source(str(path), weights=is_ours or path.is_dir())  # this finds a damaged download
     if is_ours:
         fetch_for_images(on_hub(model), path)
     print(path)

@@ -73,7 +73,7 @@ class PagedSequences:
         check_chunks(chunks, self._bounds, self.tokens, self.used())
         chunks = with_adapter(chunks, self.adapter)
         histories = [self._history(chunk.seq_id, chunk.spans, chunk.adapter) for chunk in chunks]
-        if any(own.adapter != chunk.adapter for own, chunk in zip(histories, chunks, strict=True)):
+        if [own.adapter for own in histories] != [chunk.adapter for chunk in chunks]:
             raise DecodeError("a sequence must keep the adapter that it started with")
         try:
             for memory in self._memories:

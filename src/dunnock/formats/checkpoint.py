@@ -177,7 +177,11 @@ def gguf_checkpoint(
         tokens, own = metadata.get("tokenizer.ggml.tokens"), str(metadata.get(TEMPLATE) or "")
         if source := fitting_template(ollama.template, tokens if type(tokens) is list else (), own):
             metadata[TEMPLATE] = source
-    return GgufCheckpoint(name, tensors, headers, ollama)
+    try:
+        adapter = read_adapter(name, ollama.adapter) if ollama and ollama.adapter else None
+    except (BadModel, InvalidPath) as error:  # Ollama once kept them in an older format
+        raise UnsupportedModel(f"{name} has a LoRA adapter that cannot be read: {error}") from None
+    return GgufCheckpoint(name, tensors, headers, ollama, adapter=adapter)
 
 
 def locate(

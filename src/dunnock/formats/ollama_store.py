@@ -29,6 +29,7 @@ _SERVICE_STORE = Path("/usr/share/ollama/.ollama/models")  # where Linux's insta
 class OllamaModel:
     weights: Path
     projector: Path | None = None  # an mmproj file
+    adapter: Path | None = None  # a LoRA, as a GGUF
     template: str = ""  # in Go's template language
     system: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)  # that start each conversation
@@ -67,9 +68,11 @@ def read_manifest(path: Path, name: str) -> OllamaModel:
             if not (digest := _DIGEST.fullmatch(layer["digest"])):
                 raise ValueError(f"{layer['digest']!r:.80} is not a digest")
             blob = path.parents[4] / "blobs" / f"sha256-{digest[1]}"
-            layers[layer["mediaType"].removeprefix(_LAYER)] = blob
-        if "adapter" in layers:
-            raise UnsupportedModel(f"{name} has a LoRA adapter, which dunnock cannot apply")
+            if (kind := layer["mediaType"].removeprefix(_LAYER)) == "adapter" and kind in layers:
+                raise UnsupportedModel(f"{name} has several LoRA adapters, and only one can run")
+            layers[kind] = blob
+        if "adapter" in layers and "model" not in layers:
+            raise UnsupportedModel(f"{name} is a LoRA adapter with no base model")
         if "model" not in layers:
             where = "is not stored as GGUF" if layers else "runs in Ollama's cloud"
             raise UnsupportedModel(f"{name} {where}, so dunnock cannot run it")
@@ -80,6 +83,7 @@ def read_manifest(path: Path, name: str) -> OllamaModel:
         return OllamaModel(
             weights=layers["model"],
             projector=layers.get("projector"),
+            adapter=layers.get("adapter"),
             template=texts.get("template", texts.get("prompt", "")),
             system=texts.get("system", ""),
             messages=list(map(dict, json.loads(texts.get("messages", "[]")) or ())),

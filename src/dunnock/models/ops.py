@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 Index = Literal["tokens", "positions", "token_types", "ranks"]
+MOST_RANK = 4096  # of an `Update`
 
 
 @dataclass(frozen=True, eq=False)

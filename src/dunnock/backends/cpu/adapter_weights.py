@@ -8,8 +8,13 @@ import numpy as np
 from dunnock import machine
 from dunnock.backends.cpu.jit.isa import CACHE_LINE
 from dunnock.backends.cpu.jit.trace import F32, I8, I16, Type
-from dunnock.backends.cpu.kernels.adapters import PANEL_VECTORS, RANK_GROUP, UpdateEntry
-from dunnock.backends.cpu.kernels.layouts import BFloat16, Float16, Float32, Int16
+from dunnock.backends.cpu.kernels.adapters import (
+    PANEL_VECTORS,
+    RANK_GROUP,
+    WEIGHT_LENGTH,
+    UpdateEntry,
+)
+from dunnock.backends.cpu.kernels.layouts import SLICE, BFloat16, Float16, Float32, Int16
 from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.checks import ceil_div
 from dunnock.formats.tensor import Bytes, Floats
@@ -60,12 +65,13 @@ def pack_adapter(
 
 def _arrays(update: Update, element: Type, lanes: int) -> list[np.ndarray | None]:
     """In the order of `UpdateEntry`."""
-    panel = PANEL_VECTORS * lanes
-    a, a_scales = _rounded(_padded(update.a, RANK_GROUP, lanes), element)
+    panel, columns = PANEL_VECTORS * lanes, 1 if element.is_float else 2  # in a lane
+    a, a_scales = _rounded(_padded(update.a, RANK_GROUP, SLICE), element)
     b, b_scales = _rounded(_padded(update.b, panel, RANK_GROUP) * a_scales, element)
-    groups = a.reshape(-1, RANK_GROUP, a.shape[1] // lanes, lanes).swapaxes(1, 2)
-    panels = np.ascontiguousarray(b.reshape(-1, panel, len(a)).swapaxes(1, 2))
-    fields = panels.reshape(len(panels), -1), b_scales.reshape(-1, panel)
+    groups = a.reshape(len(a) // RANK_GROUP, RANK_GROUP, -1, columns * lanes).swapaxes(1, 2)
+    panels = np.ascontiguousarray(b.reshape(len(b) // panel, panel, -1, columns).swapaxes(1, 2))
+    halves = (b_scales.view(np.uint32) >> 16).astype(np.uint16)
+    fields = panels.reshape(len(panels), -1), halves.reshape(-1, panel)
     vectors = (None if x is None else _padded(x, panel) for x in (update.gain, update.bias))
     return [groups, np.hstack([field.view(np.uint8) for field in fields]), *vectors]
 
@@ -76,9 +82,12 @@ def _padded(values: Floats, *multiples: int) -> Floats:
 
 
 def _rounded(rows: Floats, element: Type) -> tuple[np.ndarray, Floats]:
-    """The values as `element`, and a scale for each row."""
+    """The values as `element`, and a scale for each row that bfloat16 holds."""
     if element.is_float:
         return rows, np.ones(len(rows), np.float32)
-    scales = np.abs(rows).max(axis=1) / np.float32(2 ** (element.bits - 1) - 1)
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    largest = np.abs(rows).max(axis=1) / (2 ** (element.bits - 1) - 1)
+    scales = np.maximum(largest, lengths / WEIGHT_LENGTH).astype(np.float32)
+    scales = ((scales.view(np.uint32) + 0xFFFF) >> 16 << 16).view(np.float32)  # rounded up
     codes = np.rint(rows / np.maximum(scales, np.finfo(np.float32).tiny)[:, None])
     return codes.astype(f"i{element.size}"), scales

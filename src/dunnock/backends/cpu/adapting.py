@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
 from itertools import pairwise
 
 import numpy as np
@@ -16,8 +17,10 @@ from dunnock.backends.cpu.kernels.adapters import (
     TASK_ROWS,
     AdapterTask,
     Expand,
+    MapRowsAndWords,
     Shrink,
 )
+from dunnock.backends.cpu.kernels.rows import MapRows
 from dunnock.backends.cpu.memory import CpuMemory
 from dunnock.backends.cpu.plan import Argument, Buffer, LateAddress
 from dunnock.backends.cpu.recorder import LazyRows, Recorder, stride_of
@@ -27,7 +30,7 @@ from dunnock.core.executor import Capacity, Step
 from dunnock.models.network import Network
 from dunnock.models.ops import Linear
 
-_ITEM_WEIGHTS = 1 << 14  # of B, in an item of `Expand`
+_ITEM_WEIGHTS = 1 << 15  # of B, in an item of `Expand`
 
 
 class _SortedRows:
@@ -95,6 +98,7 @@ class AdaptingRecorder(Recorder):
         super().__init__(weights, capacity, inputs, memory)
         self._layers = {linear: index for index, linear in enumerate(network.parts(Linear))}
         self._exact, self._sorted_rows, self._ranks = exact, sorted_rows, ranks
+        self._as_words: dict[LazyRows, tuple[Buffer, int, int]] = {}
 
     def multiply(
         self, x: LazyRows, linear: Linear, out: Buffer | LateAddress, residual: Buffer | None = None
@@ -106,18 +110,22 @@ class AdaptingRecorder(Recorder):
         element = element_for(linear, self._weights, self._exact)
         common: dict[str, Argument] = {"tasks": own.tasks.values, "adapters": own.adapters}
         common |= {"rows": own.rows, "layer": self._layers[linear]}
-        floats, stride = self._inputs_for(x, self._floats)
+        shrink = Shrink(self._isa, element)
+        inputs, stride, offset = (
+            (*self._inputs_for(x, self._floats), 0) if element.is_float else self._words(x, linear)
+        )
         parts = ceil_div(rank, ITEM_RANKS)
         shrunk_stride = 4 * ITEM_RANKS * parts
         shrunk = Buffer(self._capacity.tokens * shrunk_stride)
         self._launch(
             ("shrink", own.tasks.count, 1, parts),
-            Shrink(self._isa, element),
+            shrink,
             **common,
             parts=parts,
-            x=floats,
+            x=inputs,
+            x_offset=offset,
             x_stride=stride,
-            vectors=ceil_div(x.width, lanes),
+            vectors=shrink.vectors(x.width),
             out=shrunk,
             out_stride=shrunk_stride,
         )
@@ -136,3 +144,24 @@ class AdaptingRecorder(Recorder):
             out=out,
             out_stride=stride_of(outputs),
         )
+
+    def _words(self, x: LazyRows, linear: Linear) -> tuple[Buffer, int, int]:
+        """`x` as int16: the buffer, its stride, and where they start in a row.
+
+        The call that stores the base's inputs stores these too, so a norm is computed once.
+        """
+        if x not in self._as_words:
+            micro = self._weights.matmul(self._weights[linear.weight][0].layout).micro
+            # Floats that are stored already would get no call, so this copy claims to be gathered.
+            rows = np.arange(self._capacity.tokens, dtype=np.int32) if x.is_stored else x.gathered
+            start = self._inputs_for(replace(x, stored_as={}, gathered=rows), micro)[1]
+            call, stride = self.launches.pop(), start + MapRowsAndWords.size_of_end(x.width)
+            assert isinstance(call.kernel, MapRows)
+            out = Buffer(self._capacity.tokens * stride)
+            arguments = {**call.arguments, "out": out, "out_stride": stride}
+            kernel = MapRowsAndWords(*(getattr(call.kernel, f.name) for f in fields(MapRows)))
+            self.launches.append(replace(call, kernel=kernel, arguments=arguments))
+            if micro != self._floats:  # other readers of floats expect the usual stride
+                x.stored_as.setdefault(micro, (out, stride))
+            self._as_words[x] = out, stride, start
+        return self._as_words[x]

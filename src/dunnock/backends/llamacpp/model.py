@@ -54,7 +54,8 @@ class LlamaModel(Model):
 
 def load_model(source: Source, config: ModelConfig) -> LlamaModel:
     _check(config)
-    checkpoint = _open(os.fspath(source))
+    if (checkpoint := _open(os.fspath(source))).adapter:  # as a model of Ollama's may have
+        raise no_adapters("llamacpp")
     paths = [header.file.path for header in checkpoint.headers]
     names = [entry.name for header in checkpoint.headers for entry in header.entries]
     has_head = any(name.startswith("cls.") for name in names)

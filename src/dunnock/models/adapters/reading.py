@@ -13,9 +13,9 @@ from dunnock.formats import quants
 from dunnock.formats.adapters import PEFT_CONFIG, AdapterFiles
 from dunnock.formats.tensor import Floats, Tensor
 from dunnock.models.loading.values import Values
+from dunnock.models.ops import MOST_RANK
 
 HOW_TO_MERGE = "Merge it into its base with PEFT's merge_and_unload(), and load the result"
-MOST_RANK = 4096
 
 # The endings of a module's tensors, with what each one is. `weight` and `bias` replace the base's.
 _PEFT_PARTS = {

@@ -133,9 +133,16 @@ class MapRows:
                 for row in rows[: 1 + (self.gated or self.function == "add")]:
                     for line in range(0, 4 * step, CACHE_LINE):
                         (row + (stride + 4 * start + line)).prefetch()
-                to = out + token * out_stride + start // step * self.micro.stored_size
                 columns = (start + offset for offset in range(0, step, SLICE))
-                self.micro.store_input(to, [inside(slices(c), c) for c in columns])
+                values = [inside(slices(c), c) for c in columns]
+                self.store_slices(out + token * out_stride, out_stride, width, start, values)
+
+    def store_slices(
+        self, row: Address, stride: Value, width: Value, start: Value, slices: list[Value]
+    ) -> None:
+        """Store the micro-kernel's `input_columns` of a row, from the column `start`."""
+        skipped = start // self.micro.input_columns * self.micro.stored_size
+        self.micro.store_input(row + skipped, slices)
 
 
 def _clamped_swiglu(isa: Isa, gate: Value, up: Value, form: ClampedSwiglu) -> Value:
