@@ -1,4 +1,4 @@
-"""Time dunnock beside its peers, print the table of docs/performance.md, and draw a chart.
+"""Time dunnock beside its peers, print a table of the figures, and draw a chart.
 
     python benchmarks/compare.py --llama-cpp BIN [--ik BIN] --models FOLDER [ROW...]
 

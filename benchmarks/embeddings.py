@@ -18,7 +18,7 @@ _BATCH = 32
 
 def sentences(count: int) -> list[str]:
     """Those of the manual, which every clone has. A number keeps each one distinct."""
-    pages = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+    pages = sorted((Path(__file__).parents[1] / "docs").rglob("*.md"))
     text = " ".join(" ".join(page.read_text(encoding="utf-8").split()) for page in pages)
     found = re.findall(r"(?<=\. )[A-Z][^.|#]{30,300}\.(?= )", text)
     return [f"{number}. {x}" for number, x in enumerate(islice(cycle(found), count))]

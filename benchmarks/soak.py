@@ -5,7 +5,7 @@
     python benchmarks/soak.py MODEL -- --kv-cache-tokens 2048   with flags for `dunnock serve`
 
 Meanwhile, one process polls /health and another reads a steady stream, and the report gives the
-longest stall of each under each kind. docs/server.md lists what makes the run fail. Needs Linux.
+longest stall of each under each kind. Needs Linux.
 """
 
 import argparse

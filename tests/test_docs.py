@@ -19,7 +19,7 @@ from dunnock.models.families import gemma3
 from tests.server.serving import serving
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^(<!-- not run: .+ -->\n)?```(\w*)\n((?s:.*?))^```$", re.MULTILINE)
 SERVER = "http://127.0.0.1:8000"
 MOST_TOKENS = 48

@@ -1,4 +1,4 @@
-"""Every row of docs/limits.md, tried just past the value that the page gives."""
+"""Every row of docs/reference/limits.md, tried just past the value that the page gives."""
 
 import http.client
 import io
@@ -37,7 +37,7 @@ from tests.text.vocabularies import MARKERS, byte_level, write_folder
 from tests.tiny import tiny_model
 
 TESTS = Path(__file__).parent
-_PAGE = (TESTS.parent / "docs" / "limits.md").read_text(encoding="utf-8")
+_PAGE = (TESTS.parent / "docs" / "reference" / "limits.md").read_text(encoding="utf-8")
 LIMITS = {
     what: int(value.replace(",", ""))
     for what, value in re.findall(r"^\| (.+?) \| (\d+(?:,\d{3})*)", _PAGE, re.MULTILINE)

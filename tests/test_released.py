@@ -19,7 +19,7 @@ from tests.contexts import load, new_context, tiny_folder
 
 CONSTRUCTED = "LLM AsyncLLM Assistant ModelConfig PoolerConfig SamplingParams Scheduler"
 RETURNED = (Classification, Logprob, Ranked, SchedulerStats)
-# docs/python.md names these as the only ones that are not promised.
+# docs/reference/python.md names these as the only ones that are not promised.
 PROVISIONAL = {
     "AsyncLLM": "engine pooler",
     "Context": "lock sequences",
@@ -74,6 +74,6 @@ def test_the_public_surface_is_the_released_one():
 
 
 def test_the_manual_names_all_that_is_provisional():
-    page = (Path(__file__).parents[1] / "docs" / "python.md").read_text()
+    page = (Path(__file__).parents[1] / "docs" / "reference" / "python.md").read_text()
     section = page.partition("## What is promised")[2]
     assert all(f"`{name}`" in section for names in PROVISIONAL.values() for name in names.split())

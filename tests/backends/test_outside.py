@@ -1,4 +1,4 @@
-"""The backend in docs/backends.md, installed as that page says."""
+"""The backend in docs/contributing/writing-a-backend.md, installed as that page says."""
 
 import re
 import tomllib
@@ -9,7 +9,7 @@ import pytest
 from dunnock import LLM, SamplingParams, errors
 from tests.contexts import tiny_folder
 
-PAGE = Path(__file__).parents[2] / "docs" / "backends.md"
+PAGE = Path(__file__).parents[2] / "docs" / "contributing" / "writing-a-backend.md"
 
 
 @pytest.fixture

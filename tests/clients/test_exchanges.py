@@ -1,4 +1,4 @@
-"""Real clients against a scripted model. docs/testing.md says how to install them."""
+"""Real clients against a scripted model. docs/contributing/testing.md says how to install them."""
 
 import json
 import os
