@@ -13,12 +13,13 @@ import dunnock
 from dunnock import LLM, Assistant, AsyncLLM, Scheduler, errors
 from dunnock.engine.stats import SchedulerStats
 from dunnock.llm.pooling import CallOptions
+from dunnock.pooling.entities import Entity
 from dunnock.pooling.work import Classification, Ranked
 from dunnock.sampling.logprobs import Logprob
 from tests.contexts import load, new_context, tiny_folder
 
 CONSTRUCTED = "LLM AsyncLLM Assistant ModelConfig PoolerConfig SamplingParams Scheduler"
-RETURNED = (Classification, Logprob, Ranked, SchedulerStats)
+RETURNED = (Classification, Entity, Logprob, Ranked, SchedulerStats)
 # docs/python.md names these as the only ones that are not promised.
 PROVISIONAL = {
     "AsyncLLM": "engine pooler",

@@ -68,8 +68,10 @@ POSTS = {
         client_metadata prompt""",
     "/v1/embeddings": f"{POOLING} input dimensions encoding_format",
     "/embed": f"{POOLING} inputs input dimensions",
-    "/pooling": f"{POOLING} input dimensions encoding_format task",
+    "/pooling": f"{POOLING} input dimensions encoding_format task layer",
     "/classify": f"{POOLING} input",
+    "/entities": """model input inputs truncate_prompt_tokens truncate priority user keep_alive
+        request_id add_special_tokens truncation_direction aggregation_strategy""",
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     "/tokenize": """model prompt messages add_special_tokens add_generation_prompt

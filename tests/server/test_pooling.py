@@ -56,6 +56,33 @@ def test_embeddings(served, folders):
     assert len(post(served, EMBED, input=["x"] * 300)["data"]) == 300
 
 
+def test_pooling_gives_a_layer_of_any_model(served, folders):
+    for name in ("chat", "labeller"):
+        with opened(folders[name]) as llm:
+            [expected] = llm.encode("Hello", layer=1)
+        for task in ({}, {"task": "token_embed"}):
+            [entry] = post(served, "/pooling", model=name, input="Hello", layer=1, **task)["data"]
+            close(entry["data"], expected)
+    reply = served.http.post("/pooling", json={"model": "chat", "input": "x", "layer": 99})
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "layer")
+
+
+def test_entities(served, tmp_path):
+    folder, texts = classifier(tmp_path, ["O", "B-PER", "I-PER"], "Token"), ["Zoë 🐦 sings", ""]
+    with opened(folder) as llm:
+        expected = llm.entities(texts)
+    with serving(folder, {"precision": "f32"}) as tagger:
+        first, second = post(tagger, "/entities", input=texts)["data"]
+        long = tagger.http.post("/entities", json={"inputs": "Q" * 600})
+        assert long.status_code == 400 and "--truncate" in long.text
+        post(tagger, "/entities", input="Q" * 600, truncate=True)
+    assert first["entities"] == [pytest.approx(vars(each), abs=1e-4) for each in expected[0]] != []
+    assert second == {"index": 1, "entities": []}
+    for name in ("chat", "embedder"):
+        reply = served.http.post("/entities", json={"model": name, "input": "x"})
+        assert reply.status_code == 400 and "not a token classifier" in reply.text
+
+
 def test_embeddings_follow_the_specification(served, conforms):
     conforms(post(served, EMBED, input="x"), "CreateEmbeddingResponse")
 

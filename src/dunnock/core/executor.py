@@ -52,6 +52,7 @@ class Step:
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
+    layer: int | None = None  # as in `Chunk`: the step runs `Network.body_for(layer)`
     drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
     # The rest are for images, and a draft head gets its hidden states as `embeddings`. That has a
     # row for each of the step's rows in `embedded`.

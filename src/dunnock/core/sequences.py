@@ -45,6 +45,9 @@ class Chunk(NamedTuple):
     drafts: int = 0
     spans: Sequence[Span] = ()  # all of the sequence's images, in this chunk or not
     hidden: int = 0  # for a draft head: how many of the last tokens' hidden states to return too
+    # The rows are the hidden states after so many layers, fewer than `Recipe.depth`, in place of
+    # the final ones. All the chunks of a pass must agree on it.
+    layer: int | None = None
 
 
 class Rows(NamedTuple):

@@ -57,6 +57,8 @@ def check_chunks(
             raise DecodeError(f"a sequence may end in at most {MOST_DRAFTS} drafts")
         if not 0 <= chunk.hidden <= len(tokens):
             raise DecodeError("a chunk has only one hidden state for each token")
+        if chunk.layer != chunks[0].layer or (chunk.layer is not None and chunk.logits):
+            raise DecodeError("a pass gives the hidden states of one layer, or else logits")
         if types is not None:
             if len(types) != len(tokens) or min(types) < 0 or max(types) >= bounds.token_types:
                 raise DecodeError(f"each token needs a type below {bounds.token_types}")
@@ -117,6 +119,7 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
         outputs=np.array(logits + hidden + others, np.int32),
         logits=len(logits),
         top=max(tops) if tops and all(tops) else 0,
+        layer=chunks[0].layer,
         drafts={chunk.seq_id: chunk.drafts for chunk in chunks if chunk.drafts},
     )
 

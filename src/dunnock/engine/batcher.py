@@ -75,7 +75,8 @@ class Batcher:
                     self._finish(failed, "error", failed.image_failure)
                 if plan := self.policy.plan():
                     self._totals["total_steps"] += 1
-                    self._run(plan)
+                    for layer in dict.fromkeys([chunk.layer for _, chunk in plan]):
+                        self._run([part for part in plan if part[1].layer == layer])
                 elif job := self.policy.stuck():
                     why = "other sequences of the context leave no room for this request"
                     self._finish(job, "error", why)

@@ -43,6 +43,7 @@ class Pooling(Job):
             # only push others out of the cache. The prefix key does not cover token types.
             remember=positions[0] > 0 and not any(types or ()),
             token_types=types and types[start:stop],
+            layer=self.request.layer,
         )
 
     def advance(self, chunk: Chunk, rows: Rows, report: StepReport) -> Ending | None:

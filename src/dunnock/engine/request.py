@@ -52,6 +52,7 @@ class Request:
     # A request that pools has a gatherer, which takes hidden states or else logits.
     gatherer: Gatherer | None = None
     gathers_logits: bool = False
+    layer: int | None = None  # whose hidden states it takes, if not the final ones
 
 
 def prompt_requests(

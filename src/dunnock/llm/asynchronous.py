@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
-from typing import Self
+from typing import Any, Self, Unpack, overload
 
 from dunnock.engine.request import Priority
 from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
-from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, ToolChoice, Tools
+from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, ToolChoice, Tools, Turn
+from dunnock.llm.conversations import are_many, templated
 from dunnock.llm.pooling import AsyncPoolingCalls
 from dunnock.sampling.params import SamplingParams
 
@@ -26,30 +27,40 @@ class AsyncLLM(AsyncPoolingCalls):
         requests = await asyncio.to_thread(self._requests, prompts, params, priority)
         return await ResultStream(self.engine, requests).finish()
 
+    @overload
+    async def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[Turn]
+    ) -> Completion: ...
+
+    @overload
+    async def chat(
+        self, messages: Sequence[Messages], params: Params = None, **options: Unpack[Turn]
+    ) -> list[Completion]: ...
+
     async def chat(
         self,
-        messages: Messages,
-        params: SamplingParams | None = None,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
         *,
         tools: Tools = None,
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
-    ) -> Completion:
-        """The next turn of a conversation."""
+    ) -> Completion | list[Completion]:
+        """The next turn of a conversation, or of each in a list, with one `params` or one each."""
         requests = await asyncio.to_thread(
-            self._request,
+            self._chat_requests,
             messages,
             params,
             priority,
-            is_chat=True,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return (await ResultStream(self.engine, requests).finish())[0]
+        completions = await ResultStream(self.engine, requests).finish()
+        return completions if are_many(messages) else completions[0]
 
     async def stream(
         self,
@@ -68,7 +79,6 @@ class AsyncLLM(AsyncPoolingCalls):
             prompt,
             params,
             priority,
-            is_chat=False,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
@@ -77,6 +87,28 @@ class AsyncLLM(AsyncPoolingCalls):
         with ResultStream(self.engine, requests) as stream:
             async for delta in stream:
                 yield delta
+
+    async def apply_chat_template(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        chat_template_kwargs: TemplateOptions = None,
+    ) -> Any:
+        """The prompt that `chat` would give the model, as ids or text; for a list, a list."""
+        return await asyncio.to_thread(
+            templated,
+            self.model.chat_template,
+            messages,
+            tokenize=tokenize,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools,
+            tool_choice=tool_choice,
+            chat_template_kwargs=chat_template_kwargs,
+        )
 
     async def close(self) -> None:
         """Cancel what is running, and free the model."""

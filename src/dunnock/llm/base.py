@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from dunnock.engine.request import (
 )
 from dunnock.engine.stats import SchedulerStats
 from dunnock.errors import InvalidRequest
+from dunnock.llm.conversations import are_many, map_conversations
 from dunnock.llm.drafting import build_speculation
 from dunnock.llm.options import checked_options
 from dunnock.llm.persisting import build_disk_prefixes
@@ -37,6 +38,16 @@ Tools = Sequence[Mapping[str, Any]] | None
 ToolChoice = str | Mapping[str, Any] | None
 TemplateOptions = Mapping[str, Any] | None
 Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class Turn(TypedDict, total=False):
+    """The options of `chat`, for its overloads."""
+
+    tools: Tools
+    tool_choice: ToolChoice
+    parallel_tool_calls: bool | None
+    chat_template_kwargs: TemplateOptions
+    priority: int
 
 
 class BaseLLM:
@@ -110,18 +121,32 @@ class BaseLLM:
         self.pooler.recipe.require(GENERATE, self.pooler.name)
         return prompt_requests(self.engine.context, _listed(prompts), params, priority)
 
-    def _request(
-        self, prompt: Any, params: SamplingParams | None, priority: int, is_chat: bool, **turn: Any
+    def _chat_requests(
+        self, messages: Any, params: Params, priority: int, **turn: Any
     ) -> list[Request]:
-        """The one request of `chat` or `stream`, as a list. `turn` has the options of a chat."""
+        """A request for the conversation, or for each of a list. `turn` has a chat's options."""
+        self.pooler.recipe.require(GENERATE, self.pooler.name)
+
+        def request(conversation: Messages, own: object) -> Request:
+            return chat_request(
+                self.engine.context, conversation, one_answer(own), priority, **turn
+            )
+
+        if not are_many(messages):
+            return [request(with_files_read(messages), params)]
+        given = params if isinstance(params, list | tuple) else [one_answer(params)] * len(messages)
+        if len(given) != len(messages):
+            why = f"there are {len(messages)} conversations, but {len(given)} params"
+            raise InvalidRequest(why)
+        return map_conversations(request, messages, given)
+
+    def _request(
+        self, prompt: Any, params: SamplingParams | None, priority: int, **turn: Any
+    ) -> list[Request]:
+        """The one request of `stream`, as a list."""
         params = one_answer(params)
-        if is_chat or (
-            isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping)
-        ):
-            self.pooler.recipe.require(GENERATE, self.pooler.name)
-            return [
-                chat_request(self.engine.context, with_files_read(prompt), params, priority, **turn)
-            ]
+        if isinstance(prompt, list | tuple) and prompt and isinstance(prompt[0], Mapping):
+            return self._chat_requests(prompt, params, priority, **turn)
         if given := [name for name, value in turn.items() if value is not None]:
             raise InvalidRequest(
                 f"{given[0]} would need messages, not a raw prompt", param=given[0]
@@ -135,14 +160,15 @@ def new_pooler(context: Context, config: PoolerConfig) -> Pooler:
         model.recipe,
         config,
         name=model.name,
+        backend=model.config.backend,
         tokenizer=model.tokenizer,
         chat=model.chat_template,
         max_length=longest_sequence(context),
     )
 
 
-def one_answer(params: SamplingParams | None) -> SamplingParams:
-    params = checked_params(params)
+def one_answer(given: object) -> SamplingParams:
+    params = checked_params(given)
     if params.n != 1:
         raise InvalidRequest("chat and stream give one answer, so n must be 1", param="n")
     return params

@@ -1,12 +1,13 @@
 """A model behind calls that wait for their answers."""
 
 from collections.abc import Generator, Sequence
-from typing import Self
+from typing import Any, Self, Unpack, overload
 
 from dunnock.engine.request import Priority, Request
 from dunnock.engine.results import Completion, Delta
 from dunnock.engine.stream import ResultStream
-from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, ToolChoice, Tools
+from dunnock.llm.base import Messages, Params, Prompt, TemplateOptions, ToolChoice, Tools, Turn
+from dunnock.llm.conversations import are_many, templated
 from dunnock.llm.pooling import PoolingCalls
 from dunnock.progress import track
 from dunnock.sampling.params import SamplingParams
@@ -27,29 +28,39 @@ class LLM(PoolingCalls):
         """`n` answers for each prompt, in order. `params` may have one entry for each prompt."""
         return self._finish(self._requests(prompts, params, priority))
 
+    @overload
+    def chat(
+        self, messages: Messages, params: SamplingParams | None = None, **options: Unpack[Turn]
+    ) -> Completion: ...
+
+    @overload
+    def chat(
+        self, messages: Sequence[Messages], params: Params = None, **options: Unpack[Turn]
+    ) -> list[Completion]: ...
+
     def chat(
         self,
-        messages: Messages,
-        params: SamplingParams | None = None,
+        messages: Messages | Sequence[Messages],
+        params: Params = None,
         *,
         tools: Tools = None,
         tool_choice: ToolChoice = None,
         parallel_tool_calls: bool | None = None,
         chat_template_kwargs: TemplateOptions = None,
         priority: Priority | int = Priority.NORMAL,
-    ) -> Completion:
-        """The next turn of a conversation."""
-        requests = self._request(
+    ) -> Completion | list[Completion]:
+        """The next turn of a conversation, or of each in a list, with one `params` or one each."""
+        requests = self._chat_requests(
             messages,
             params,
             priority,
-            is_chat=True,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
-        return self._finish(requests)[0]
+        completions = self._finish(requests)
+        return completions if are_many(messages) else completions[0]
 
     def stream(
         self,
@@ -67,13 +78,33 @@ class LLM(PoolingCalls):
             prompt,
             params,
             priority,
-            is_chat=False,
             tools=tools,
             tool_choice=tool_choice,
             parallel_tool_calls=parallel_tool_calls,
             chat_template_kwargs=chat_template_kwargs,
         )
         return self._deltas(requests)
+
+    def apply_chat_template(
+        self,
+        messages: Messages | Sequence[Messages],
+        *,
+        tokenize: bool = True,
+        add_generation_prompt: bool = True,
+        tools: Tools = None,
+        tool_choice: ToolChoice = None,
+        chat_template_kwargs: TemplateOptions = None,
+    ) -> Any:
+        """The prompt that `chat` would give the model, as ids or text; for a list, a list."""
+        return templated(
+            self.model.chat_template,
+            messages,
+            tokenize=tokenize,
+            add_generation_prompt=add_generation_prompt,
+            tools=tools,
+            tool_choice=tool_choice,
+            chat_template_kwargs=chat_template_kwargs,
+        )
 
     def close(self) -> None:
         """Cancel what is running, and free the model."""

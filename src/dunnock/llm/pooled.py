@@ -110,6 +110,7 @@ class PooledTexts:
             token_types=piece.types,
             gatherer=gatherer,
             gathers_logits=item.task.logit_ids is not None,
+            layer=item.task.layer,
         )
 
     def _count_values(self, item: Item, parts: list[Part]) -> None:

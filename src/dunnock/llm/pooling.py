@@ -1,6 +1,6 @@
 """The pooling calls of `LLM` and `AsyncLLM`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, Unpack, cast
 
 from dunnock.engine.request import Priority
@@ -8,6 +8,7 @@ from dunnock.formats.tensor import Floats
 from dunnock.llm.base import BaseLLM
 from dunnock.llm.pooled import PooledTexts, pool
 from dunnock.pooling import work
+from dunnock.pooling.entities import Entity
 from dunnock.pooling.pooler import Options
 from dunnock.pooling.work import Classification, PoolingWork, Ranked, Text, Texts
 from dunnock.progress import track
@@ -59,11 +60,29 @@ class PoolingCalls(BaseLLM):
         """For each text, [labels] or [steps, labels]. A lone label's score stays raw."""
         return self._pool(work.reward, texts, **options)
 
+    def entities(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        priority: Priority | int = Priority.NORMAL,
+    ) -> list[list[Entity]]:
+        """For each text, the names and the like that a token classifier finds in it."""
+        return self._pool(work.entities, texts, truncate_prompt_tokens, priority=priority)
+
     def encode(
-        self, texts: Texts, *, task: str | None = None, **options: Unpack[CallOptions]
+        self,
+        texts: Texts,
+        *,
+        task: str | None = None,
+        layer: int | None = None,
+        **options: Unpack[CallOptions],
     ) -> list[Floats]:
-        """An array for each text. `task` is by default the model's first that takes one text."""
-        return self._pool(work.encode, texts, task, **options)
+        """An array for each text. `task` is by default the model's first that takes one text.
+
+        With `layer`, it holds the hidden states that transformers has in `hidden_states[layer]`.
+        """
+        return self._pool(work.encode, texts, task, layer, **options)
 
     def _pool(self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any) -> T:
         priority = options.pop("priority", Priority.NORMAL)
@@ -107,10 +126,24 @@ class AsyncPoolingCalls(BaseLLM):
     async def reward(self, texts: Texts, **options: Unpack[CallOptions]) -> list[Floats]:
         return await self._pool(work.reward, texts, **options)
 
+    async def entities(
+        self,
+        texts: str | Iterable[str],
+        *,
+        truncate_prompt_tokens: int | None = None,
+        priority: Priority | int = Priority.NORMAL,
+    ) -> list[list[Entity]]:
+        return await self._pool(work.entities, texts, truncate_prompt_tokens, priority=priority)
+
     async def encode(
-        self, texts: Texts, *, task: str | None = None, **options: Unpack[CallOptions]
+        self,
+        texts: Texts,
+        *,
+        task: str | None = None,
+        layer: int | None = None,
+        **options: Unpack[CallOptions],
     ) -> list[Floats]:
-        return await self._pool(work.encode, texts, task, **options)
+        return await self._pool(work.encode, texts, task, layer, **options)
 
     async def _pool(
         self, plan: Callable[..., PoolingWork[T]], *arguments: object, **options: Any

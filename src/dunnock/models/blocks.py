@@ -1,6 +1,9 @@
 """The blocks that families build their networks from."""
 
+from collections import deque
+from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Protocol
 
 from dunnock.formats.tensor import Tensor
@@ -201,12 +204,17 @@ class Stack:
     deepstack: int = 0  # after each of so many layers, an image's rows gain another embedding
 
     def __call__(self, ops: Ops[T]) -> T:
+        return deque(self.hidden_states(ops), maxlen=1).pop()
+
+    def hidden_states(self, ops: Ops[T]) -> Iterator[T]:
+        """Each layer's input, and then the final states of the rows that the step wants."""
         x, depth = self.embedding(ops), len(self.layers)
         for count, layer in enumerate(self.layers, 1):
+            yield x
             x = layer(ops, x, last=count == depth > self.deepstack)
             if count <= self.deepstack:
                 x = ops.splice(x, count * self.embedding.tokens.columns, True)
-        return _normed(ops, x if depth > self.deepstack else ops.outputs(x), self.norm)
+        yield _normed(ops, x if depth > self.deepstack else ops.outputs(x), self.norm)
 
 
 @dataclass(frozen=True)
@@ -242,12 +250,16 @@ class PerLayerStack:
     scales: tuple[float, ...]
 
     def __call__(self, ops: Ops[T]) -> T:
+        return deque(self.hidden_states(ops), maxlen=1).pop()
+
+    def hidden_states(self, ops: Ops[T]) -> Iterator[T]:
         x, embeddings = self.stack.embedding(ops), self.embeddings
         if embeddings:
             size = len(embeddings.norm.weight)
             looked_up = ops.scale(ops.embed(embeddings.table, "tokens"), (size / 2) ** 0.5)
             projected = ops.linear(x, embeddings.projection)
         for index, layer in enumerate(self.stack.layers):
+            yield x
             last = layer is self.stack.layers[-1]
             x = layer(ops, x, last)
             if embeddings:
@@ -256,7 +268,23 @@ class PerLayerStack:
                 own = ops.add(own, ops.columns(looked_up, *share))
                 x = embeddings.gates[index](ops, x, ops.outputs(own) if last else own)
             x = _scaled(ops, x, self.scales[index])
-        return _normed(ops, x, self.stack.norm)
+        yield _normed(ops, x, self.stack.norm)
+
+
+@dataclass(frozen=True)
+class LayerTap:
+    """A stack that gives the hidden states after `layer` layers in place of its final ones."""
+
+    stack: Stack | PerLayerStack
+    layer: int
+    finishes: bool  # the later layers run too, so that what they keep is the same as ever
+
+    def __call__(self, ops: Ops[T]) -> T:
+        states = self.stack.hidden_states(ops)
+        x = ops.outputs(next(islice(states, self.layer, None)))
+        if self.finishes:
+            deque(states, maxlen=0)
+        return x
 
 
 def _normed(ops: Ops[T], x: T, norm: Norm | None) -> T:

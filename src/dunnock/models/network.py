@@ -8,6 +8,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from dunnock.formats.tensor import Floats, Tensor
+from dunnock.models.blocks import Layer, LayerTap, PerLayerStack, Stack
 from dunnock.models.classifier import Classifier, Dense
 from dunnock.models.ops import Convolution, Experts, Heads, Linear, Ops, Recurrence, T
 
@@ -54,6 +55,20 @@ class Network:
     @property
     def _caching(self) -> list[Heads]:
         return [heads for heads in self.parts(Heads) if heads.causal and heads.source is None]
+
+    @property
+    def depth(self) -> int:
+        return len(self.parts(Layer))
+
+    def body_for(self, layer: int | None) -> Backbone:
+        """The body that gives the hidden states after so many layers, or with None the final ones.
+
+        A decoder still runs whole, so the prefix cache can trust all that the step leaves behind.
+        """
+        if layer is None:
+            return self.body
+        assert isinstance(self.body, Stack | PerLayerStack)
+        return LayerTap(self.body, layer, finishes=self.is_causal)
 
     def ranks(self, tokens: np.ndarray, offsets: np.ndarray) -> np.ndarray:
         """Each token's place in its whole sequence, from 1. Padding has 0, and takes no place."""

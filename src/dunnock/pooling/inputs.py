@@ -2,14 +2,17 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from dunnock.checks import shown, token_ids
 from dunnock.errors import ContextLengthExceeded, InvalidRequest
 from dunnock.pooling.recipe import Recipe
 from dunnock.text.chat.template import ChatTemplate
 from dunnock.text.tokenizer.framing import Frame, read_frame
+from dunnock.text.tokenizer.offsets import token_spans
 from dunnock.text.tokenizer.tokenizer import Tokenizer, network_tokens
+
+T = TypeVar("T")
 
 MAX_CHARACTERS = 1 << 22  # in one text: tokenizing takes many times its size in memory
 
@@ -61,6 +64,17 @@ class InputEncoder:
             for piece in pieces:
                 token_ids(piece.tokens, known, InvalidRequest)
         return pieces
+
+    def spans(self, text: str) -> tuple[int, list[tuple[int, int]]]:
+        """For a text with no prompt: the place of its first token in its one piece, and where in
+        the text each of the piece's own tokens starts and ends.
+        """
+        (before, after), body = self._frame.parts, self._encode(text)
+        spans = token_spans(self._tokenizer, text, body)
+        if self._recipe.causal and body[: len(before)] == before:
+            spans = spans[len(before) :]
+        fixed = len(before) + len(after)
+        return len(before), self._cut(spans, self._room(fixed + len(spans), fixed, least=1))
 
     def _pieces(self, item: object) -> list[Piece]:
         if isinstance(item, Pair):
@@ -173,7 +187,7 @@ class InputEncoder:
             )
         return length - fixed
 
-    def _cut(self, tokens: list[int], most: int) -> list[int]:
+    def _cut(self, tokens: list[T], most: int) -> list[T]:
         if len(tokens) <= most:
             return tokens
         return tokens[len(tokens) - most :] if self._recipe.cuts_start else tokens[:most]

@@ -54,13 +54,14 @@ class Pooler:
         given: PoolerConfig,
         *,
         name: str,
+        backend: str,
         tokenizer: Tokenizer,
         chat: ChatTemplate,
         max_length: int,
     ) -> None:
         self.recipe, self.given, self.name = recipe, given, name
         self._inputs = partial(InputEncoder, recipe, tokenizer, chat)
-        self._max_length = max_length
+        self._backend, self._max_length = backend, max_length
         head = recipe.classifier
         usual = head.pooling if head else "LAST" if recipe.causal else "MEAN"
         chosen = given.seq_pooling_type
@@ -84,21 +85,38 @@ class Pooler:
 
     def task(self, name: str, **options: Unpack[Options]) -> Task:
         """The task `score` is for a cross-encoder, and takes `Pair`s in place of texts."""
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
         one_of("task", name, TASKS, bad_param("task"))
         self.recipe.require(name, self.name)
-        lengths = self._lengths(name, options.get("truncate_prompt_tokens"))
-        inputs = self._inputs(lengths, self._prompt(options))
-        activates, dimensions = options.get("use_activation"), options.get("dimensions")
-        activates = self._activates(
-            None if activates is None else flag("use_activation", activates)
-        )
+        inputs, dimensions = self._encoder(name, options), options.get("dimensions")
+        activates = self._activates(_asked_activation(options))
         if name in _VECTOR_TASKS:
             return self._vectors(name, inputs, activates, dimensions)
         if dimensions is not None:
             raise InvalidRequest(f"dimensions is for vectors, not for {name}", param="dimensions")
         return self._logits(name, inputs, activates)
+
+    def layer_task(self, name: str, layer: object, **options: Unpack[Options]) -> Task:
+        """One layer's hidden states, for any model. Its Dense modules and head have no part, and
+        the vectors are normalized or shortened only if the user asks.
+        """
+        if name not in _VECTOR_TASKS:
+            why = f"layer is for the tasks {' and '.join(_VECTOR_TASKS)}, not {shown(name)}"
+            raise InvalidRequest(why, param="layer")
+        methods = self._methods if name == "embed" else ()
+        width, size = self.recipe.width * max(len(methods), 1), options.get("dimensions")
+        size = self.given.dimensions if size is None else size
+        activates = _asked_activation(options)
+        activates = self.given.use_activation if activates is None else activates
+        return Task(
+            inputs=self._encoder(name, options),
+            methods=methods,
+            step_tag_id=self.config.step_tag_id,
+            layer=self._inner_layer(layer),
+            width=width,
+            layers=[],
+            columns=slice(width if size is None else count("dimensions", size, 1, width)),
+            last_layers=["normalize"] if activates else [],
+        )
 
     def longest(self, task: str) -> int | None:
         """The most tokens that an input may have; None if chunking takes any number."""
@@ -122,6 +140,22 @@ class Pooler:
             count("returned_token_ids", column, 0, columns - 1)
         if self.given.dimensions is not None and "embed" in tasks:
             self.task("embed")
+
+    def _encoder(self, task: str, options: Options) -> InputEncoder:
+        if unknown := options.keys() - Options.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        lengths = self._lengths(task, options.get("truncate_prompt_tokens"))
+        return self._inputs(lengths, self._prompt(options))
+
+    def _inner_layer(self, layer: object) -> int | None:
+        """`layer` indexes transformers' `hidden_states`. The last of those becomes None."""
+        if (depth := self.recipe.depth) is None:
+            if type(layer) is int and layer == -1:
+                return None
+            why = f"the {self._backend} backend gives only the last hidden states, layer -1"
+            raise InvalidRequest(f'{why}; choose backend="cpu" (--backend cpu)', param="layer")
+        index = count("layer", layer, -depth - 1, depth) % (depth + 1)
+        return None if index == depth else index
 
     def _activates(self, asked: bool | None) -> bool:
         choices = (asked, self.given.use_activation, self._default_activation)
@@ -218,3 +252,8 @@ class Pooler:
             columns=list(kept) if kept else slice(size),
             last_layers=last,
         )
+
+
+def _asked_activation(options: Options) -> bool | None:
+    asked = options.get("use_activation")
+    return None if asked is None else flag("use_activation", asked)

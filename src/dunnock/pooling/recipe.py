@@ -22,6 +22,7 @@ class Recipe:
     width: int  # of a hidden state
     causal: bool  # a token sees only those before it, so a text can be computed in chunks
     generates: bool  # it gives logits too
+    depth: int | None = None  # its layers, if the backend can give the hidden states of each
     token_types: int = 1
     classifier: Classifier | None = None
     layers: tuple[Layer, ...] = ()  # turn a pooled hidden state into an embedding
@@ -49,6 +50,7 @@ class Recipe:
             width=network.width,
             causal=network.is_causal,
             generates=network.is_causal and network.head is not None,
+            depth=network.depth,
             token_types=network.token_types,
             classifier=network.classifier,
             layers=network.projection,

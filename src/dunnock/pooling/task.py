@@ -23,6 +23,7 @@ class Task:
     methods: Sequence[str]  # pooling methods; with none, each token keeps its row
     step_tag_id: int | None = None  # without `methods`: keep this token's rows alone
     logit_ids: Sequence[int] | None = None  # gather these logits in place of hidden states
+    layer: int | None = None  # gather the states after so many layers in place of the final ones
     padding: int | None = None  # LAST pools the last token that is not this one
     width: int  # of a gathered row or pooled vector
     layers: Sequence[heads.Layer]  # applied to each piece

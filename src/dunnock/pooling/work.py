@@ -1,9 +1,9 @@
 """Plans each pooling call: which inputs to compute, and how to combine their results."""
 
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar, Unpack
+from typing import Generic, NamedTuple, TypeVar, Unpack, cast
 
 import numpy as np
 
@@ -11,11 +11,13 @@ from dunnock.checks import bad_param, one_of, shown
 from dunnock.errors import InvalidRequest
 from dunnock.formats.tensor import Floats
 from dunnock.pooling.config import count
+from dunnock.pooling.entities import Entity, group_entities
 from dunnock.pooling.heads import dot_products
 from dunnock.pooling.inputs import Pair
 from dunnock.pooling.pooler import Options, Pooler
 from dunnock.pooling.recipe import GENERATE
 from dunnock.pooling.task import Task
+from dunnock.stopping import heed_stop
 
 T = TypeVar("T")
 Text = str | Sequence[int]
@@ -56,16 +58,24 @@ class PoolingWork(Generic[T]):
 
 
 def encode(
-    pooler: Pooler, texts: Texts, task: str | None, **options: Unpack[Options]
+    pooler: Pooler,
+    texts: Texts,
+    task: str | None,
+    layer: int | None = None,
+    **options: Unpack[Options],
 ) -> PoolingWork[list[Floats]]:
-    task = usual_task(pooler) if task is None else task
+    task = usual_task(pooler, layer) if task is None else task
+    if layer is not None:
+        return PoolingWork(_items(pooler.layer_task(task, layer, **options), texts), list)
     if task == "score":
         raise InvalidRequest("the task score takes pairs, and has a call of its own", param="task")
     return PoolingWork(_items(pooler.task(task, **options), texts), list)
 
 
-def usual_task(pooler: Pooler) -> str:
-    """The model's first task that pools one text."""
+def usual_task(pooler: Pooler, layer: int | None = None) -> str:
+    """The model's first task that pools one text, or for a `layer`, each token's hidden state."""
+    if layer is not None:
+        return "token_embed"
     return next(task for task in pooler.recipe.tasks if task not in (GENERATE, "score"))
 
 
@@ -85,6 +95,39 @@ def classify(
         _items(task, texts),
         lambda rows: [Classification(labels[row.argmax()], row, labels) for row in rows],
     )
+
+
+def entities(
+    pooler: Pooler, texts: str | Iterable[str], truncate_prompt_tokens: int | None
+) -> PoolingWork[list[list[Entity]]]:
+    head = pooler.recipe.classifier
+    if head is None or not head.per_token:
+        raise InvalidRequest(
+            f"{pooler.name} is not a token classifier, so it finds no entities; use one such as "
+            "dslim/bert-base-NER",
+            param="model",
+        )
+    if pooler.config.tok_pooling_type == "STEP":
+        why = "entities need every token's label, and STEP pooling keeps only some"
+        raise InvalidRequest(f"{why}; set tok_pooling_type to ALL in pooler_config", param="model")
+    task = pooler.task(
+        "token_classify",
+        truncate_prompt_tokens=truncate_prompt_tokens,
+        prompt="",
+        use_activation=False,
+    )
+    task = replace(task, columns=slice(None), last_layers=[*task.last_layers, "softmax"])
+    strings = cast(list[str], listed(texts))
+    for index, text in enumerate(strings):
+        if not isinstance(text, str):
+            raise InvalidRequest(f"text {index}: entities are found in strings, not {shown(text)}")
+
+    def found(text: str, probs: Floats) -> list[Entity]:
+        heed_stop()
+        first, spans = task.inputs.spans(text)
+        return group_entities(text, spans, probs[first : first + len(spans)], head.labels)
+
+    return PoolingWork(_items(task, strings), lambda rows: list(map(found, strings, rows)))
 
 
 def reward(pooler: Pooler, texts: Texts, **options: Unpack[Options]) -> PoolingWork[list[Floats]]:

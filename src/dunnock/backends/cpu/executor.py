@@ -27,6 +27,7 @@ from dunnock.models.ops import Heads
 _PART_WORK = 1e10
 # Someone watches a stream, and it also loses time to tokenizing, so it gets more than half.
 _GENERATING_WEIGHT = 1.5
+_MOST_TAPS = 2  # plans that are kept for inner layers, each of which has scratch memory of its own
 
 
 @dataclass(frozen=True)
@@ -72,8 +73,11 @@ class CpuExecutor:
             recorder.multiply(rows, network.head, self._logits_address)
         self._plan = Plan(recorder.launches, program.threads)
         self._hidden = _floats(self._plan.view(hidden), network.width)
+        self._capacity = capacity
+        self._taps: dict[int, tuple[Plan, Floats]] = {}  # by layer, the latest used coming last
 
     def forward(self, step: Step) -> StepResult:
+        plan, hidden = (self._plan, self._hidden) if step.layer is None else self._tap(step.layer)
         self._inputs.fill(step)
         if step.logits > len(self._logits):
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
@@ -81,16 +85,30 @@ class CpuExecutor:
             self._logits = _floats(memory, self._network.vocabulary)
         if step.embeddings is not None:
             embeddings = np.append(step.embeddings, np.zeros(SLICE, np.float32))
-            self._plan.bind(self._inputs.embeddings_address, embeddings)
+            plan.bind(self._inputs.embeddings_address, embeddings)
         work = len(step.tokens) * (
             self._token_work + self._position_work * int(step.positions.max())
         )
         parts = 1 + int(work // _PART_WORK)
         slices = ceil_div(parts, self._whole_layers or parts)
-        self._plan.run(parts, _GENERATING_WEIGHT if step.logits else 1, slices)
+        plan.run(parts, _GENERATING_WEIGHT if step.logits else 1, slices)
         logits = self._network.finish_logits(self._logits[: step.logits])
         rows = self._shortlist(logits, step.top) if self._shortlist and step.top else Rows(logits)
-        return StepResult(self._hidden[: len(step.outputs)], rows)
+        return StepResult(hidden[: len(step.outputs)], rows)
+
+    def _tap(self, layer: int) -> tuple[Plan, Floats]:
+        """The plan for one layer's hidden states, and their place. It shares all but scratch."""
+        if layer not in self._taps:
+            program, network = self._program, self._network
+            recorder = Recorder(program.weights, self._capacity, self._inputs, self._memory)
+            hidden = recorder.stored(record(network.body_for(layer), recorder))
+            hidden.kept = True
+            plan = Plan(recorder.launches, program.threads)
+            self._taps[layer] = plan, _floats(plan.view(hidden), network.width)
+        self._taps[layer] = self._taps.pop(layer)
+        if len(self._taps) > _MOST_TAPS:
+            del self._taps[next(iter(self._taps))]
+        return self._taps[layer]
 
     def read_page(self, page: int) -> list[np.ndarray]:
         return [self._memory.paged.read(heads, page) for heads in self._network.caches]

@@ -30,7 +30,7 @@ class ReferenceExecutor:
     def forward(self, step: Step) -> StepResult:
         network = self._program.network
         ops = NumpyOps(step, self._program.weights, self._memory)
-        hidden = network.body(ops)
+        hidden = network.body_for(step.layer)(ops)
         if network.head is None:
             return StepResult(hidden, Rows(np.empty((0, network.vocabulary), np.float32)))
         logits = ops.linear(hidden[: step.logits], network.head)

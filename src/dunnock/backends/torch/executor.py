@@ -69,10 +69,10 @@ class TorchExecutor:
 
     def forward(self, step: Step) -> StepResult:
         with self._working():
-            if self._graphs is not None and self._graphs.takes(step):
+            if self._graphs is not None and self._graphs.takes(step) and step.layer is None:
                 hidden = self._graphs.run(step)
             else:
-                hidden = self._network.body(self._ops(self._upload(step)))
+                hidden = self._network.body_for(step.layer)(self._ops(self._upload(step)))
             logits = self._logits(hidden[: step.logits], step.top)
             return StepResult(self._device.download(hidden.float())[0], logits)
 

@@ -1,8 +1,8 @@
-"""`/v1/embeddings`, `/embed`, `/pooling` and `/classify`"""
+"""`/v1/embeddings`, `/embed`, `/pooling`, `/classify` and `/entities`"""
 
 import base64
 from collections.abc import Callable
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar, cast
 
 from pydantic import Field, SkipValidation
 
@@ -29,19 +29,11 @@ MAX_TEXTS = 2048
 MAX_REPLY_VALUES = 1 << 23
 
 
-class PoolingFields(Body):
+class TextFields(Body):
     truncate_prompt_tokens: int | None = optional(
         "Cut longer inputs to this many tokens; -1 is the model's limit."
     )
     truncate: bool | None = optional("Cut longer inputs to the model's limit.")
-    prompt_name: str | None = optional(
-        "One of the model's prompts, to put before each text or the query."
-    )
-    prompt: str | None = optional("Or a prompt of your own.")
-    use_activation: bool | None = optional("Normalize vectors, or turn logits into probabilities.")
-    normalize: bool | None = optional("An older name for `use_activation`.")
-    softmax: bool | None = optional("An older name for `use_activation`.")
-    activation: bool | None = optional("An older name for `use_activation`.")
     priority: int | None = optional("From -2 to 1. Lower goes first.")
 
     inert = frozenset({"user", "keep_alive", "request_id"})
@@ -50,14 +42,28 @@ class PoolingFields(Body):
         "truncation_direction": ("right", "Right"),
     }
 
+    def kept_tokens(self, model: ServedModel, task: str) -> int | None:
+        cut = self.truncate_prompt_tokens
+        if cut is None and (model.truncates if self.truncate is None else self.truncate):
+            return model.llm.pooler.longest(task)
+        return cut
+
+
+class PoolingFields(TextFields):
+    prompt_name: str | None = optional(
+        "One of the model's prompts, to put before each text or the query."
+    )
+    prompt: str | None = optional("Or a prompt of your own.")
+    use_activation: bool | None = optional("Normalize vectors, or turn logits into probabilities.")
+    normalize: bool | None = optional("An older name for `use_activation`.")
+    softmax: bool | None = optional("An older name for `use_activation`.")
+    activation: bool | None = optional("An older name for `use_activation`.")
+
     def options(self, model: ServedModel, task: str) -> Options:
         names = ("use_activation", "normalize", "softmax", "activation")
         activates = agreed({name: getattr(self, name) for name in names})
-        cut = self.truncate_prompt_tokens
-        if cut is None and (model.truncates if self.truncate is None else self.truncate):
-            cut = model.llm.pooler.longest(task)
         return Options(
-            truncate_prompt_tokens=cut,
+            truncate_prompt_tokens=self.kept_tokens(model, task),
             prompt_name=self.prompt_name,
             prompt=self.prompt,
             use_activation=None if activates is None else bool(activates),
@@ -85,8 +91,18 @@ class EmbeddingRequest(ClassifyRequest):
 
 class PoolingRequest(EmbeddingRequest):
     task: Literal["embed", "token_embed", "classify", "token_classify"] | None = optional(
-        "By default, the model's first of these."
+        "By default, the model's first of these, or with `layer`, `token_embed`."
     )
+    layer: int | None = optional(
+        "Give this layer's hidden states: 0 is the embeddings, and -1 the last."
+    )
+
+
+class EntitiesRequest(TextFields):
+    input: SkipValidation[str | list[str]] = Field(description=f"A text, or up to {MAX_TEXTS}.")
+
+    aliases: ClassVar = {"inputs": "input"}
+    neutral: ClassVar = TextFields.neutral | {"aggregation_strategy": ("simple",)}
 
 
 class EmbedRequest(PoolingFields):
@@ -115,9 +131,11 @@ async def embed(body: EmbedRequest, exchange: Exchange) -> JsonReply:
 
 async def pooling(body: PoolingRequest, exchange: Exchange) -> Json:
     """Give each input's `data` for any pooling task, such as a vector or a score for each token."""
-    model = await exchange.model(body.model, body.task, pooling=True)
-    task, pooler = body.task or work.usual_task(model.llm.pooler), model.llm.pooler
-    planned = work.encode(pooler, listed(body.input, "input"), task, **body.options(model, task))
+    needed = body.task if body.layer is None else None  # every model has hidden states
+    model = await exchange.model(body.model, needed, pooling=True)
+    pooler, texts = model.llm.pooler, listed(body.input, "input")
+    task = body.task or work.usual_task(pooler, body.layer)
+    planned = work.encode(pooler, texts, task, body.layer, **body.options(model, task))
 
     def entry(values: Floats) -> Json:
         return {"object": "pooling", "data": body.encoded(values), "shape": values.shape}
@@ -135,6 +153,17 @@ async def classify(body: ClassifyRequest, exchange: Exchange) -> Json:
         return {"label": found.label, "probs": found.probs, "num_classes": len(found.probs)}
 
     return await listing(body, exchange, model, planned, entry)
+
+
+async def entities(body: EntitiesRequest, exchange: Exchange) -> Json:
+    """Give each input's `entities`, each with its `label`, `score`, `start`, `end` and `text`."""
+    # For a model that is named, `work.entities` has the better refusal.
+    model = await exchange.model(body.model, None if body.model else "token_classify")
+    texts = cast(list[str], listed(body.input, "input"))
+    planned = work.entities(model.llm.pooler, texts, body.kept_tokens(model, "token_classify"))
+    return await listing(
+        body, exchange, model, planned, lambda found: {"entities": list(map(vars, found))}
+    )
 
 
 async def _embedding(
@@ -173,7 +202,7 @@ def listed(value: object, param: str) -> list[Text]:
 
 
 async def listing(
-    body: PoolingFields,
+    body: TextFields,
     exchange: Exchange,
     model: ServedModel,
     planned: PoolingWork[Any],
@@ -186,7 +215,7 @@ async def listing(
 
 
 async def computed(
-    body: PoolingFields, exchange: Exchange, model: ServedModel, planned: PoolingWork[T]
+    body: TextFields, exchange: Exchange, model: ServedModel, planned: PoolingWork[T]
 ) -> tuple[T, Json]:
     """The result, and the `usage`."""
     engine, priority = model.llm.engine, body.priority or 0
@@ -195,7 +224,7 @@ async def computed(
     except InvalidRequest as error:
         if isinstance(error, ContextLengthExceeded) and "truncate_prompt_tokens" in str(error):
             error.args = (f"{error}, or start the server with --truncate",)
-        if error.param is None and isinstance(body, ClassifyRequest):
+        if error.param is None and isinstance(body, ClassifyRequest | EntitiesRequest):
             error.param = "input"
         raise
     return result, {"prompt_tokens": tokens, "total_tokens": tokens}
@@ -206,4 +235,5 @@ ROUTES = (
     Route(OPENAI, "POST", "/embed", EmbedRequest, embed),
     Route(OPENAI, "POST", "/pooling", PoolingRequest, pooling),
     Route(OPENAI, "POST", "/classify", ClassifyRequest, classify),
+    Route(OPENAI, "POST", "/entities", EntitiesRequest, entities),
 )

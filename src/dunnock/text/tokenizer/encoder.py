@@ -103,6 +103,12 @@ class Encoder:
         first, *rest = self.encode_batch(inputs, add_special=False, parse_special=False)
         return [first.ids, *(encoding.ids[1:] for encoding in rest)]
 
+    def offsets(self, text: str) -> list[tuple[int, int]] | None:
+        """Where each token starts and ends, in characters. From 1.0 on, the library cannot say."""
+        if _COMPILES:
+            return None
+        return list(self.build()[True].encode_batch([text], add_special_tokens=False)[0].offsets)
+
     def framed_blanks(self, texts: int) -> tuple[list[int], list[int], list[int]]:
         """The ids and type ids for one or two texts of a single token, and those tokens' places."""
         blanks = self._anchor if texts == 1 else (self._anchor, self._anchor)

@@ -22,7 +22,7 @@ from dunnock.text.tokenizer.encoder import Encoder
 from dunnock.text.tokenizer.from_folder import read_folder_vocabulary
 from dunnock.text.tokenizer.from_gguf import read_gguf_vocabulary
 from dunnock.text.tokenizer.turns import CHATML, turn_ends
-from dunnock.text.tokenizer.vocabulary import HARMONY_ENDS, Vocabulary, frame
+from dunnock.text.tokenizer.vocabulary import HARMONY_ENDS, Vocabulary, frame, steps
 
 MAX_MARKER_LENGTH = 256
 
@@ -53,6 +53,10 @@ class Tokenizer:
         model = spec["model"]
         unknown = self._markers.get(model.get("unk_token"), {}).get("id", model.get("unk_id"))
         self._control = self._special - {unknown}  # what plain text must never become
+        self._unknown = unknown
+        self._splitters = {step["type"] for step in steps(spec["pre_tokenizer"])}
+        finishers = steps(spec["post_processor"])
+        self._trimmer = next((step for step in finishers if step.get("trim_offsets")), None)
         self._before, after = frame(spec)
         if not all(0 <= token < len(self._pieces) for token in self._before + after):
             raise BadModel("the tokenizer adds a token that is outside its vocabulary")
