@@ -72,6 +72,13 @@ def running(process):
                 each.kill()
 
 
+def test_run_notices_unused_piped_text_and_reads_it_as_a_file(windows):
+    flags = "Hi", "--max-tokens", 1
+    for more, stdin, notices in (((), "report", 1), ((), "", 0), (("--file", "-"), "report", 0)):
+        code, _, err = windows.run(*command("run", *flags, *more), stdin=stdin)
+        assert (code, err.count("--file -")) == (0, notices)
+
+
 def test_run_gives_the_same_answer_and_pipes_every_script(windows, llm):
     flags = "--raw", "--max-tokens", 12, "--temperature", 0
     answer = json.loads(windows.output(*command("run", *flags, "--json"), stdin="Привет, 世界"))

@@ -1,7 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 
 from dunnock import LLM
-from tests.cli.commands import dunnock
+from tests.cli.commands import arguments, dunnock
 
 FLAGS = ("--max-tokens", 4, "--logit-bias", "68=100")  # every answer is "bbbb"
 
@@ -52,8 +55,13 @@ def test_a_piped_line_that_cannot_fit_is_an_error():
     assert (code, out) == (1, "bbbb\n") and "at most 512" in err
 
 
-def test_at_a_terminal_neither_ctrl_c_nor_a_mistake_loses_the_conversation(turns, monkeypatch):
-    monkeypatch.setattr("dunnock.cli.chat.is_interactive", lambda: True)
-    code, _, err = dunnock("chat", *FLAGS, stdin=b"interrupt\n" + b"x" * 600 + b"\nlast\n")
-    assert code == 0 and "stopped" in err and "at most 512" in err and "outgrown" not in err
-    assert turns[-1][0] == ["interrupt", "b", "last"]
+def test_ctrl_c_ends_a_piped_conversation(turns):
+    assert dunnock("chat", *FLAGS, stdin=b"interrupt\nlast\n")[:2] == (130, "b\n")
+
+
+def test_piped_lines_are_data_and_need_no_terminal_library():
+    command = [sys.executable, "-X", "importtime", "-m", "dunnock", *arguments("chat", *FLAGS)]
+    lines = b"/clear\n/bye\n/system x\n/nonsense\n"
+    done = subprocess.run(command, input=lines, capture_output=True, check=True)
+    assert done.stdout.split() == [b"bbbb"] * 4
+    assert b"numpy" in done.stderr and b"prompt_toolkit" not in done.stderr

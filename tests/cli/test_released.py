@@ -16,8 +16,8 @@ ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --m
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
     --no-think --reasoning-effort --config --image"""
 COMMANDS = {
-    "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
-    "chat MODEL": f"{LLM} {ANSWER}",
+    "run MODEL PROMPT": f"{LLM} {ANSWER} --file --raw --json --n --logprobs --prompt-logprobs",
+    "chat MODEL": f"{LLM} {ANSWER} --no-history",
     "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
         --max-body-bytes --drain-seconds --max-queue-size --truncate --strict
         --stream-tool-calls --on-demand --models-dir --keep-alive --max-memory-gb

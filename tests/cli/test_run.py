@@ -76,7 +76,7 @@ def test_a_closed_pipe_ends_it_quietly():
     os.close(reader)
     done = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
-    assert done.stderr == b"" and done.returncode != 0
+    assert done.stderr == b"" and done.returncode == 141
 
 
 def test_version():

@@ -8,10 +8,8 @@ import sys
 import warnings
 from typing import NoReturn
 
-from dunnock.cli.console import notice
+from dunnock.cli.console import BROKEN_PIPE, INTERRUPTED, notice
 from dunnock.errors import DunnockError
-
-_INTERRUPTED, _BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
 
 
 def main() -> None:
@@ -38,7 +36,7 @@ def main() -> None:
         finally:
             sys.stdout.flush()
     except KeyboardInterrupt:
-        sys.exit(_INTERRUPTED)
+        sys.exit(INTERRUPTED)
     except OSError as error:
         # Windows reports a closed pipe as an invalid argument.
         closed = errno.EINVAL if sys.platform == "win32" else errno.EPIPE
@@ -46,7 +44,7 @@ def main() -> None:
             _fail(str(error))
         # Python flushes standard output again as it exits, and would complain.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        sys.exit(_BROKEN_PIPE)
+        sys.exit(BROKEN_PIPE)
     except DunnockError as error:
         _fail(str(error))
     except MemoryError:

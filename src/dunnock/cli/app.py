@@ -6,9 +6,9 @@ from importlib import import_module
 
 import click
 
+from dunnock.cli.console import BROKEN_PIPE, INTERRUPTED
 from dunnock.cli.parameters import Command
 
-_INTERRUPTED = 130  # what a shell reports for Ctrl-C
 _NAMES = "run chat serve embed batch bench perplexity info list pull rm ps quantize"
 
 
@@ -38,7 +38,9 @@ def _quiet_interrupt(ctx: click.Context) -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt:  # Click would print a message, and exit with 1
-        ctx.exit(_INTERRUPTED)
+        ctx.exit(INTERRUPTED)
+    except BrokenPipeError:  # Click would exit with 1
+        ctx.exit(BROKEN_PIPE)
 
 
 def _command(name: str) -> Command:

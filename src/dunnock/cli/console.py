@@ -5,7 +5,7 @@ import json
 import sys
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol, TextIO
 
 from dunnock.errors import InvalidRequest
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from dunnock.engine.results import Completion, Delta
     from dunnock.sampling.params import SamplingParams
 
+INTERRUPTED, BROKEN_PIPE = 130, 141  # what a shell reports for those two signals
 
 # A terminal would obey control characters, so an answer's are shown as their Unicode pictures.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
@@ -23,18 +24,23 @@ def is_interactive() -> bool:
     return sys.stdin is not None and sys.stdin.isatty()
 
 
-def piped_lines() -> Iterator[str]:
+def utf8_stdin() -> TextIO:
     """Standard input as UTF-8, with or without a byte-order mark, and with any line endings."""
     if isinstance(sys.stdin, io.TextIOWrapper):
         sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    return sys.stdin or io.StringIO()
+
+
+def piped_lines() -> Iterator[str]:
     try:
-        yield from sys.stdin or ()
+        yield from utf8_stdin()
     except UnicodeDecodeError:
         raise InvalidRequest("standard input is not UTF-8 text") from None
 
 
 def notice(message: str) -> None:
-    print(f"dunnock: {message}", file=sys.stderr)
+    shown = message.translate(_VISIBLE) if sys.stderr and sys.stderr.isatty() else message
+    print(f"dunnock: {shown}", file=sys.stderr)
 
 
 def print_table(*rows: tuple[str, ...]) -> None:
@@ -45,14 +51,32 @@ def print_table(*rows: tuple[str, ...]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
+class AnswerWriter(Protocol):
+    def write(self, text: str) -> None: ...
+
+    def end(self) -> None:
+        """Show whatever is held back, and end the line."""
+
+
+class _PlainWriter:
+    def write(self, text: str) -> None:
+        print(text, end="", flush=True)
+
+    def end(self) -> None:
+        print(flush=True)
+
+
 def show(
-    deltas: "Generator[Delta, None, None]", params: "SamplingParams", shown: list[str]
+    deltas: "Generator[Delta, None, None]",
+    params: "SamplingParams",
+    shown: list[str],
+    writer: AnswerWriter | None = None,
 ) -> "Completion | None":
     """Print an answer and end its line. `shown` gets the text, even if Ctrl-C cuts it short.
 
     Reasoning goes to standard error, and each tool call gets a line of JSON.
     """
-    completion, is_thinking = None, False
+    completion, is_thinking, writer = None, False, writer or _PlainWriter()
     table = _VISIBLE if sys.stdout.isatty() else {}
     try:
         with closing(deltas):
@@ -64,11 +88,11 @@ def show(
                     is_thinking = False
                     print("\n", file=sys.stderr, flush=True)
                 shown.append(delta.text)
-                print(delta.text.translate(table), end="", flush=True)
+                writer.write(delta.text.translate(table))
                 completion = delta.completion
     finally:
         if any(shown) or not (completion and completion.tool_calls):
-            print(flush=True)
+            writer.end()
     if completion is not None:
         for call in completion.tool_calls:
             print(
