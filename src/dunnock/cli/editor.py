@@ -8,7 +8,8 @@ from pathlib import Path
 
 import platformdirs
 from prompt_toolkit import PromptSession
-from prompt_toolkit.completion import NestedCompleter, PathCompleter
+from prompt_toolkit.completion import CompleteEvent, Completer, Completion, PathCompleter
+from prompt_toolkit.document import Document
 from prompt_toolkit.filters import is_searching
 from prompt_toolkit.history import FileHistory, History, InMemoryHistory
 from prompt_toolkit.key_binding import KeyBindings, KeyPressEvent
@@ -20,7 +21,6 @@ from dunnock.cli.console import notice
 
 class Editor:
     def __init__(self, commands: Sequence[str], keeps_history: bool) -> None:
-        completions = dict.fromkeys(commands) | {"/image": PathCompleter(expanduser=True)}
         # With standard output in a file, the prompt still goes to the terminal.
         self._output = create_output(always_prefer_tty=True)
         self._session: PromptSession[str] = PromptSession(
@@ -29,7 +29,7 @@ class Editor:
             prompt_continuation=lambda width, line, is_wrapped: "" if is_wrapped else ". ",
             key_bindings=_key_bindings(),
             history=_saved_history() if keeps_history else InMemoryHistory(),
-            completer=NestedCompleter.from_nested_dict(completions),
+            completer=_Commands(commands),
             complete_while_typing=False,
             complete_style=CompleteStyle.READLINE_LIKE,
             enable_suspend=True,
@@ -63,6 +63,20 @@ class Editor:
                 termios.tcsetattr(sys.stdin, termios.TCSANOW, usual)
             self._output.disable_bracketed_paste()
             self._output.flush()
+
+
+class _Commands(Completer):
+    """Completes a command's name, and the file's after /image."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self._names, self._paths = names, PathCompleter(expanduser=True)
+
+    def get_completions(self, document: Document, event: CompleteEvent) -> Iterator[Completion]:
+        typed = document.text_before_cursor
+        if typed.startswith("/image "):
+            yield from self._paths.get_completions(Document(typed.partition(" ")[2]), event)
+        elif typed:
+            yield from (Completion(n, -len(typed)) for n in self._names if n.startswith(typed))
 
 
 def _key_bindings() -> KeyBindings:

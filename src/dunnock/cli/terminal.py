@@ -12,15 +12,15 @@ from dunnock.cli.markdown import MarkdownWriter
 from dunnock.errors import InferenceError, InvalidRequest, StringToTokenError
 
 _HELP = """\
-  /clear         Forget the conversation, but not the system message (also /reset)
-  /system TEXT   Set the system message. Alone it shows that, and with - it removes it
+  /clear         Forget all but the system message (also /reset)
+  /system TEXT   Set the system message; with no TEXT show it, with - remove it
   /image FILE    Add a picture to the next message
   /bye           Leave (also /exit, /quit and Ctrl-D)
   /help          Show this
 
   Alt-Enter, or \\ and Enter, starts a new line. A paste stays one message.
   Ctrl-C stops an answer, or drops what you have typed.
-  Up recalls a message, and Ctrl-R searches for one.
+  Up recalls a message, Ctrl-R searches for one, and Tab completes a command.
   To send text that looks like a command, put a space before it."""
 _HINT = "/help lists the commands and keys. Ctrl-C stops an answer. /bye or Ctrl-D leaves."
 _OFFERED = ("/clear", "/system", "/image", "/bye", "/help")
