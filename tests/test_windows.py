@@ -31,6 +31,11 @@ with open_output(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
 """
+# Wine cannot look into a pipe of Linux, so Windows' Python makes one of its own.
+PIPING = """
+import subprocess, sys
+sys.exit(subprocess.run([sys.executable, *sys.argv[2:]], input=sys.argv[1].encode()).returncode)
+"""
 # Prints the bytes that are committed from the start of a large cache, as its use grows.
 COMMITTED = """
 import ctypes, sys
@@ -75,7 +80,7 @@ def running(process):
 def test_run_notices_unused_piped_text_and_reads_it_as_a_file(windows):
     flags = "Hi", "--max-tokens", 1
     for more, stdin, notices in (((), "report", 1), ((), "", 0), (("--file", "-"), "report", 0)):
-        code, _, err = windows.run(*command("run", *flags, *more), stdin=stdin)
+        code, _, err = windows.run("-c", PIPING, stdin, *command("run", *flags, *more))
         assert (code, err.count("--file -")) == (0, notices)
 
 

@@ -143,6 +143,8 @@ class _Cursor:
         if start < len(text) and not _stands_alone(text[start]):
             while end < len(text) and not (text[end].isspace() or _stands_alone(text[end])):
                 end += 1
+        while end > start + 1 and _is_dropped(text[end - 1]):
+            end -= 1
         return self._pass(start, end)
 
     def take_until(self, following: str) -> Span:
@@ -153,7 +155,7 @@ class _Cursor:
         end = min(start + 1, len(text))
         while end < len(text) and not text[end].isspace():
             agrees = self._letters.startswith(letters, bisect_left(self._places, end))
-            if following[:1].strip() and agrees and (_letters(text[end]) or not letters):
+            if text[end] == following[:1] or (agrees and letters and _letters(text[end])):
                 break
             end += 1
         return self._pass(start, end)
@@ -164,6 +166,10 @@ class _Cursor:
     def _pass(self, start: int, end: int) -> Span:
         self.at, self._letter = end, max(self._letter, bisect_left(self._places, end))
         return start, end
+
+
+def _is_dropped(character: str) -> bool:
+    return character == "\ufffd" or unicodedata.category(character) in ("Cc", "Cf", "Co")
 
 
 def _stands_alone(character: str) -> bool:
