@@ -66,7 +66,7 @@ def _pipe_has_bytes(descriptor: int) -> bool:
         import _winapi
         import msvcrt
 
-        return _winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0] > 0
+        return bool(_winapi.PeekNamedPipe(msvcrt.get_osfhandle(descriptor))[0])
     import fcntl
     import termios
 
