@@ -14,6 +14,7 @@ from tests import logits
 from tests.models.test_encoders import FAMILIES, make
 from tests.pooling.folders import TEXTS, classifier, close, embedder, opened, unit
 from tests.tiny import tiny_model
+from tests.vision.oracles import Oracle
 
 TOKENS = logits.TOKENS
 GREEDY = SamplingParams(max_tokens=6, temperature=0, logprobs=0, ignore_eos=True)
@@ -125,6 +126,11 @@ def test_decoders_against_transformers(tmp_path, name):
 )
 def test_encoders_against_transformers(tmp_path, name):
     assert_equal_to_transformers(tmp_path, make(tmp_path, name), TOKENS)
+
+
+@pytest.mark.heavy
+def test_a_decoder_that_adds_images_between_its_layers_against_transformers(tmp_path):
+    assert_equal_to_transformers(tmp_path, Oracle(tmp_path, "qwen3vl").model, TOKENS)
 
 
 @pytest.mark.heavy
