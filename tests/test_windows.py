@@ -31,6 +31,11 @@ with open_output(pathlib.Path(sys.argv[1])):
     print(flush=True)
     sys.stdin.read()
 """
+# Wine cannot look into a pipe of Linux, so Windows' Python makes one of its own.
+PIPING = """
+import subprocess, sys
+sys.exit(subprocess.run([sys.executable, *sys.argv[2:]], input=sys.argv[1].encode()).returncode)
+"""
 # Prints the bytes that are committed from the start of a large cache, as its use grows.
 COMMITTED = """
 import ctypes, sys
@@ -70,6 +75,13 @@ def running(process):
         finally:
             for each in (*psutil.Process(process.pid).children(recursive=True), process):
                 each.kill()
+
+
+def test_run_notices_unused_piped_text_and_reads_it_as_a_file(windows):
+    flags = "Hi", "--max-tokens", 1
+    for more, stdin, notices in (((), "report", 1), ((), "", 0), (("--file", "-"), "report", 0)):
+        code, _, err = windows.run("-c", PIPING, stdin, *command("run", *flags, *more))
+        assert (code, err.count("--file -")) == (0, notices)
 
 
 def test_run_gives_the_same_answer_and_pipes_every_script(windows, llm):

@@ -16,8 +16,8 @@ ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --m
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
     --no-think --reasoning-effort --config --image"""
 COMMANDS = {
-    "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
-    "chat MODEL": f"{LLM} {ANSWER}",
+    "run MODEL PROMPT": f"{LLM} {ANSWER} --file --raw --json --n --logprobs --prompt-logprobs",
+    "chat MODEL": f"{LLM} {ANSWER} --no-history",
     "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
         --max-body-bytes --drain-seconds --max-queue-size --truncate --strict
         --stream-tool-calls --on-demand --models-dir --keep-alive --max-memory-gb
@@ -68,8 +68,10 @@ POSTS = {
         client_metadata prompt""",
     "/v1/embeddings": f"{POOLING} input dimensions encoding_format",
     "/embed": f"{POOLING} inputs input dimensions",
-    "/pooling": f"{POOLING} input dimensions encoding_format task",
+    "/pooling": f"{POOLING} input dimensions encoding_format task layer",
     "/classify": f"{POOLING} input",
+    "/entities": """model input inputs truncate_prompt_tokens truncate priority user keep_alive
+        request_id add_special_tokens truncation_direction aggregation_strategy""",
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     "/tokenize": """model prompt messages add_special_tokens add_generation_prompt
