@@ -48,7 +48,7 @@ def embed(
     *,
     output: Annotated[Path, Option("--output", "-o", metavar="OUT", help="A .npy or .jsonl file.")],
     kind: Annotated[
-        str | None, Option("--format", help="text, csv or jsonl. By default, as FILE ends.")
+        str | None, Option("--format", help="text, csv, tsv or jsonl. By default, as FILE ends.")
     ] = None,
     column: Annotated[
         str | None, Option(help="The column or key that holds the text; `text` by default.")

@@ -8,6 +8,7 @@ from typing import NamedTuple, TextIO
 MAX_ROW_CHARACTERS = 1 << 22
 DEFAULT_COLUMNS = ("text", "input", "sentence", "content")  # the first that a file has
 TOO_LONG = f"the row is over the limit of {MAX_ROW_CHARACTERS} characters"
+_ENDINGS = ("\n", "\r")
 _UNDECODED = re.compile("[\0\udc80-\udcff]")
 
 
@@ -26,9 +27,9 @@ def read_lines(file: TextIO, kept: int = 0, most: int = MAX_ROW_CHARACTERS) -> I
         line = file.readline(most + 1)
         if not line:
             return
-        if len(line) > most and not line.endswith("\n"):
+        if len(line) > most and not line.endswith(_ENDINGS):
             start = line[:kept]
-            while line and not line.endswith("\n"):
+            while line and not line.endswith(_ENDINGS):
                 line = file.readline(MAX_ROW_CHARACTERS)
             yield Row(number, start, f"the row is over the limit of {most} characters")
         else:
