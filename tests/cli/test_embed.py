@@ -54,6 +54,14 @@ def test_bad_rows_keep_their_places(tmp_path, llm):
     close(rows[4]["embedding"], vectors[4])
 
 
+def test_tsv_as_a_format(tmp_path, llm):
+    data = "a,b,text\ttext\n1\tHello, world\n"
+    assert embed(tmp_path, "a.txt", data, "out.npy", "--format", "tsv").code == 0
+    close(np.load(tmp_path / "out.npy"), llm.embed(["Hello, world"]))
+    refused = embed(tmp_path, "a.txt", data, "out.npy", "--format", "tsv", "--separator", ";")
+    assert "--separator is for CSV" in refused.err
+
+
 def test_options(tmp_path, llm):
     flags = ("--truncate", "--no-normalize", "--prompt", "q:", "--dimensions", 8)
     config = ("--pooler-config", '{"max_embed_len": 20}')

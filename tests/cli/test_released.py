@@ -25,7 +25,11 @@ COMMANDS = {
     "embed MODEL FILE": f"""{ENGINE} {JOB} --output -o --format --column --separator --encoding
         --truncate --truncate-prompt-tokens --prompt-name --prompt --dimensions --normalize
         --no-normalize""",
-    "batch MODEL IN": f"{LLM} {JOB} --output -o",
+    "batch MODEL IN": f"""{LLM} {JOB} --output -o --prompt --system --format --separator --encoding
+        --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
+        --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
+        --logit-bias --json-schema --regex --choices --grammar --think --no-think
+        --reasoning-effort""",
     "bench MODEL": f"{MODEL} --prompt --generate --depth --batch --json --profile",
     "perplexity MODEL FILE": f"{MODEL} --base --chunk-size --chunks --json",
     "info MODEL": "--json",

@@ -103,6 +103,14 @@ def test_a_bad_line_gets_an_error_and_stops_nothing(source, out):
     assert out.read_bytes() == before
 
 
+def test_it_says_why_when_every_request_fails(source, out):
+    write(source, [request(name, prompt="a", top_p=7) for name in "ab"])
+    for _ in ("answering", "resuming"):
+        told = batch(source, out).err
+        assert "the first failure: top_p must be" in told
+        assert "0 of 2 requests succeeded" in told
+
+
 def test_how_the_files_were_saved_changes_nothing(source, out, tmp_path):
     batch(source, out)
     source.write_bytes(b"\xef\xbb\xbf" + source.read_bytes().replace(b"\n", b" \r\n\r\n").strip())

@@ -19,7 +19,7 @@ import pytest
 from dunnock import LLM
 from tests.cli.commands import dunnock
 from tests.contexts import tiny_folder
-from tests.jobs.batches import by_id, ended, request, start, steady, write
+from tests.jobs.batches import by_id, ended, request, results, start, steady, write
 from tests.server.serving import CHAT, HELLO, TEXT, error_of, serving
 
 pytestmark = pytest.mark.heavy
@@ -157,6 +157,21 @@ def test_embed_equals_one_process(cluster, tmp_path):
     np.testing.assert_allclose(
         np.load(tmp_path / "ray.npy"), np.load(tmp_path / "one.npy"), atol=1e-5
     )
+
+
+def test_a_table_equals_one_process_and_resumes_either_way(cluster, tmp_path):
+    lines = [{"text": f"text {key}"} for key in range(60)]
+    lines[3:6] = ["bad", {"text": "long " * 3000}, {"text": "\ud800"}]
+    source, out = write(tmp_path / "in.jsonl", lines), tmp_path / "ray.jsonl"
+    flags = ("--prompt", "{text}", "--choices", "ab", "--choices", "c", "--choices", "d", *EXACT)
+    flags += ("--temperature", 2, "--seed", 1)
+    dunnock("batch", source, "-o", tmp_path / "one.jsonl", *flags)
+    journal = (tmp_path / "one.jsonl.resume").read_bytes().splitlines(keepends=True)
+    (tmp_path / "ray.jsonl.resume").write_bytes(b"".join(journal[:3]))
+    code, told = finish(cluster.start("batch", source, "-o", out, "--replicas", 2, *flags))
+    assert (code, "already has 2 of 60" in told, "57 of 60 rows" in told) == (0, True, True), told
+    assert steady(results(out)) == steady(results(tmp_path / "one.jsonl"))
+    assert "already has 60 of 60" in dunnock("batch", source, "-o", out, *flags).err
 
 
 def test_a_mistake_on_a_worker_is_one_message(cluster, tmp_path):

@@ -29,6 +29,7 @@ def read(tmp_path):
         "Notes, 2024\n\n" + CSV.replace("id,text", " ID , Text ") + ",\n\n",
         'sep=;\nid;text\n1;a, b\n;\n2;"é ""c""\nd"\n3;\n',
         'text\tid\na, b\t1\n"é ""c""\nd"\t2\n\t3\n',
+        CSV.replace("id,", '"row\nid",'),
         'id, text\n1, "a, b"\n2, "é ""c""\nd"\n3, \n',
         'sentence\na, b\n\n"é ""c""\nd"\n""\n',
     ],

@@ -34,6 +34,7 @@ class BatchJob:
         self._path = path
         self._index = index
         self.total = self.done = self.failed = 0
+        self.first_failure: str | None = None
         index.executescript(_TABLE)
         readable = 0
         for line in track(request_lines(path), "Reading"):
@@ -54,17 +55,18 @@ class BatchJob:
             _, why = read_entry(first).fault or ("", "")
             raise InvalidRequest(
                 f"{path} has no request. It needs JSON Lines, each with a custom_id, url and body; "
-                f"line {first.line}: {why}"
+                f"line {first.line}: {why}. To label a table, give --prompt"
             )
 
     def resume(self, output: Output) -> None:
         """Count the results in `output`, which is left alone unless all are for this input."""
         for stored in output.stored():
             mark = "UPDATE requests SET failed = ? WHERE key = ? AND failed IS NULL"
-            if not self._index.execute(mark, [stored.failed, stored.request_key]).rowcount:
+            failed = stored.failure is not None
+            if not self._index.execute(mark, [failed, stored.request_key]).rowcount:
                 why = f"answers no request in {self._path}, or answers one a second time"
                 raise output.refusal(stored.line, why)
-            self._count(stored.failed)
+            self._count(stored.failure)
         output.drop_torn_line()
 
     def run(self, output: Output, respond: Replies) -> None:
@@ -102,9 +104,11 @@ class BatchJob:
         line: int | None = self._index.execute(query, [json.dumps(custom_id)]).fetchone()[0]
         return line
 
-    def _count(self, failed: bool) -> None:
+    def _count(self, failure: str | None) -> None:
         self.done += 1
-        self.failed += failed
+        if failure is not None:
+            self.failed += 1
+            self.first_failure = self.first_failure or failure
 
     def _changed(self) -> InvalidRequest:
         return InvalidRequest(f"{self._path} changed while it was being read")

@@ -29,7 +29,7 @@ _SYNC_SECONDS = 5  # a power cut loses at most this many seconds of results
 class Stored(NamedTuple):
     line: int
     request_key: str
-    failed: bool
+    failure: str | None  # its error's message
 
 
 def model_key(identity: bytes, pooler_config: str | None) -> str:
@@ -80,7 +80,9 @@ class Output:
             raise self.refusal(number, "is from a later release of dunnock")
         if found[2] != self._model:
             raise self.refusal(number, "is from another model, --precision or --pooler-config")
-        return Stored(number, found[3], result.get("error") is not None)
+        error = result.get("error")
+        message = error.get("message") if isinstance(error, dict) else error
+        return Stored(number, found[3], None if error is None else str(message))
 
     def refusal(self, line: int, why: str) -> InvalidRequest:
         return InvalidRequest(
@@ -93,8 +95,8 @@ class Output:
         if self._lacks_newline:
             self._append("\n")
 
-    def add(self, key: str, custom_id: str | None, outcome: Reply | tuple[str, str]) -> bool:
-        """Append a reply, or a line's fault. True if it is a failure."""
+    def add(self, key: str, custom_id: str | None, outcome: Reply | tuple[str, str]) -> str | None:
+        """Append a reply, or a line's fault. Returns its error's message, if it is a failure."""
         response, error = "null", None
         if isinstance(outcome, Reply):
             head = to_json({"status_code": outcome.status, "request_id": outcome.id})
@@ -106,7 +108,7 @@ class Output:
             error = {"code": outcome[0], "message": outcome[1]}
         names = to_json({"id": f"{_PREFIX}{self._model}_{key}", "custom_id": custom_id})
         self._append(f'{names[:-1]},"response":{response},"error":{to_json(error)}}}\n')
-        return error is not None
+        return None if error is None else str(error["message"])
 
     def _append(self, text: str) -> None:
         data = text.encode()

@@ -1,16 +1,21 @@
 """`dunnock batch` and `dunnock embed` on Ray Data. Only this process touches their files."""
 
+import json
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
+import numpy as np
 import pyarrow
 import ray
 
 from dunnock.checks import valid_unicode
 from dunnock.jobs.cluster import Placement, portable, portable_options
 from dunnock.jobs.embedding import Embedded, Embedder
+from dunnock.jobs.labelling.columns import Answer
+from dunnock.jobs.labelling.labeller import Labeller, Question
 from dunnock.jobs.lines import Row
 from dunnock.jobs.responder import Reply, Responder, RouteCall
 from dunnock.jobs.stages import Columns, EmbedStage, RespondStage
@@ -62,6 +67,32 @@ class RayEmbedder:
             for line, vector, fault, error in zip(*columns, strict=True):
                 why = fault or error or None
                 yield Embedded(int(line), None if why else vector, why)
+
+
+class RayLabeller:
+    """A `Labeller` whose engines run on Ray. Rows travel as JSON, which holds any text."""
+
+    def __init__(
+        self, placement: Placement, model: str, question: Question, options: Mapping[str, Any]
+    ) -> None:
+        source, given = portable(model), portable_options(options)
+
+        def load() -> Labeller:
+            return Labeller(source, question, placement.options(given))
+
+        self._placement = placement
+        self._make = lambda: partial(_label_block, load())
+        self.identity = run_once(placement, lambda: load().identity)
+
+    def answers(self, rows: Iterable[Row]) -> Generator[Answer, None, None]:
+        records = ({"row": json.dumps(row)} for row in rows)
+        for block in _mapped(self._placement, self._make, records, (), in_order=True):
+            yield from (Answer(*json.loads(answer)) for answer in block["answer"])
+
+
+def _label_block(labeller: Labeller, batch: Columns) -> Columns:
+    answers = labeller.answers(Row(*json.loads(row)) for row in batch["row"])
+    return {"answer": np.array([json.dumps(answer) for answer in answers], object)}
 
 
 def _record(row: Row) -> dict[str, Any]:

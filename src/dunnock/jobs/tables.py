@@ -130,7 +130,7 @@ def _split(lines: list[Row], separator: str) -> Header:
     """The record that starts on the first of `lines`, as a header."""
     cells, length = _first_record(lines, separator, is_spaced=True)
     unspaced, _ = _first_record(lines, separator, is_spaced=False)
-    is_spaced = any(cell.startswith(" ") for cell in unspaced[1:])
+    is_spaced = cells[1:] != unspaced[1:]
     first = lines[0].line
     return Header(first, first + length - 1, cells if is_spaced else unspaced, separator, is_spaced)
 

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -19,9 +19,9 @@ _SUFFIXES = {
 }
 
 
-def format_of(path: Path) -> str:
-    if path.suffix.lower() not in _SUFFIXES:
-        raise InvalidRequest(f"give the --format of {path}: one of {', '.join(FORMATS)}")
+def format_of(path: Path, formats: Sequence[str] = FORMATS) -> str:
+    if _SUFFIXES.get(path.suffix.lower()) not in formats:
+        raise InvalidRequest(f"give the --format of {path}: one of {', '.join(formats)}")
     return _SUFFIXES[path.suffix.lower()]
 
 

@@ -1,0 +1,1 @@
+"""Answering one prompt for each row of a table."""
