@@ -200,6 +200,11 @@ def test_the_decimal_mark_is_the_tables_own(separator, number, mark):
     assert cells(out, separator)[1][3][1] == mark
 
 
+def test_a_sheet_that_was_saved_with_all_of_its_empty_columns():
+    label("".join(f"{text}{',' * 16_383}\n" for text in ("Review", "a")), *YES_OR_NO)
+    assert [(len(row), row[-1]) for row in cells()] == [(16_387, "error"), (16_387, "")]
+
+
 def test_a_header_alone_and_an_empty_cell():
     assert label("Id,Review\n", *YES_OR_NO).code == 0
     assert cells() == [["Id", "Review", "answer", "probability", "error"]]

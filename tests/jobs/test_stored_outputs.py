@@ -1,4 +1,4 @@
-"""Files that release 0.1.0 wrote, in the folder `stored`. They are never to be written again."""
+"""Files that earlier versions wrote, in the folder `stored`. They are never to be written again."""
 
 import json
 import shutil
@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 
 from tests.cli import commands
 from tests.jobs.batches import by_id, results, steady
+from tests.jobs.tables import cells
 from tests.tiny import tiny_model
 
 STORED = Path(__file__).with_name("stored")
@@ -65,6 +66,17 @@ def test_embed_writes_what_the_first_release_did(dunnock):
     assert _holds(steady(results(Path("out.jsonl"))), steady(results(STORED / "vectors.jsonl")))
     stored, anew = np.load(STORED / "vectors.npy"), np.load("out.npy")
     np.testing.assert_allclose(anew, stored, atol=1e-4, strict=True)
+
+
+def test_a_table_with_a_journal_of_version_1_resumes(dunnock):
+    """It was killed while writing the third of its four rows."""
+    for name in ("labelled.csv", "labelled.csv.resume"):
+        shutil.copy(STORED / name, name)
+    flags = ("--prompt", "Good? {Review}", "--choices", "=a", "--choices", "=b", *FLAGS[:2])
+    done = commands.dunnock("batch", STORED / "table.csv", "-o", "labelled.csv", *flags)
+    assert (done.code, "already has 3 of 4 rows" in done.err) == (0, True), done.err
+    assert Path("labelled.csv").read_bytes().startswith((STORED / "labelled.csv").read_bytes())
+    assert [row[0] for row in cells("labelled.csv", ";")] == ["Id", "1", "2", "3", "4"]
 
 
 def _holds(new, old):

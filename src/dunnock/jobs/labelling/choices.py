@@ -6,12 +6,13 @@ events, so then every weight also includes the probability that the answer ends 
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
 
 from dunnock.engine.engine import Engine
-from dunnock.engine.request import Priority, Request, longest_sequence
+from dunnock.engine.request import Request, longest_sequence
 from dunnock.engine.results import End
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import ContextLengthExceeded
@@ -42,24 +43,25 @@ class Choices:
             for place, allowed in zip(places, following, strict=True):
                 self._steps[place].append((choice, allowed))
 
-    def probabilities(self, engine: Engine, prompt: list[int]) -> list[float]:
+    def probabilities(self, engine: Engine, request: Request, before: list[int]) -> list[float]:
+        """For an answer to `request` that has so far written the tokens `before`."""
+        prompt = request.tokens + before
         length, limit = len(prompt) + max(map(len, self.tokens)), longest_sequence(engine.context)
         if length > limit:
             why = f"the prompt and the longest choice have {length} tokens; the limit is {limit}"
             raise ContextLengthExceeded(why)
-        logprobs, requests = np.zeros(len(self.tokens)), []
         scorers = [_Scorer(len(prompt) + len(last), steps) for last, steps in self._branches]
-        for (last, _), scorer in zip(self._branches, scorers, strict=True):
-            tokens, normal = [*prompt, *last], Priority.NORMAL
-            requests.append(
-                Request(tokens=tokens, priority=normal, gatherer=scorer, gathers_logits=True)
-            )
+        requests = [
+            replace(request, tokens=[*prompt, *last], gatherer=scorer, gathers_logits=True)
+            for (last, _), scorer in zip(self._branches, scorers, strict=True)
+        ]
         with ResultStream(engine, requests) as stream:
             while not stream.is_done:
                 if isinstance(end := stream.take(WAKE_SECONDS), End):
                     if error := stream.error_of(end):
                         raise error
                     stream.add()
+        logprobs = np.zeros(len(self.tokens))
         for scorer in scorers:  # in a fixed order, so that the sums always round alike
             np.add.at(logprobs, scorer.choices, scorer.result())
         require_finite(logprobs.sum())

@@ -22,7 +22,7 @@ class Answer(NamedTuple):
 
 
 class AddedColumns:
-    """Their names differ from each other and from the input's, in any letter case."""
+    """A column for each field or for the whole answer, then the probability, then the error."""
 
     def __init__(self, params: SamplingParams, taken: Iterable[str]) -> None:
         self._is_json = params.json_schema is not None
@@ -30,13 +30,8 @@ class AddedColumns:
         self._fields, self._has_whole = _fields(params.json_schema or {})
         wanted = [*self._fields, *["answer"] * self._has_whole]
         wanted += [*["probability"] * self._has_probability, "error"]
-        self.names: list[str] = []
-        self.renamed: dict[str, str] = {}
-        used = list(taken)
-        for name in wanted:
-            self.names.append(own := unused_name(name, [*used, *self.names]))
-            if own != name:
-                self.renamed[name] = own
+        self.names = list(map(Names(taken).claim, wanted))
+        self.renamed = [pair for pair in zip(wanted, self.names, strict=True) if pair[0] != pair[1]]
 
     def values(self, answer: Answer) -> list[Any]:
         """One for each name, as JSON would hold it."""
@@ -60,10 +55,17 @@ def _fields(schema: Mapping[str, Any]) -> tuple[list[str], bool]:
     return fields, is_open or schema.get("type", "object") != "object"
 
 
-def unused_name(name: str, taken: Iterable[str]) -> str:
-    used = set(map(folded, taken))
-    numbered = (f"{name}_{number}" for number in count(2))
-    return next(each for each in chain([name], numbered) if folded(each) not in used)
+class Names:
+    """Gives out names for columns, which differ from all earlier ones in any letter case."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(map(folded, taken))
+
+    def claim(self, wanted: str) -> str:
+        numbered = (f"{wanted}_{number}" for number in count(2))
+        name = next(each for each in chain([wanted], numbered) if folded(each) not in self._taken)
+        self._taken.add(folded(name))
+        return name
 
 
 def as_text(value: Any) -> str:

@@ -24,7 +24,7 @@ class TableJob:
         self._writer = writer_for(path, source, self._added.names)
         self.total, self.done, self.failed = source.count, 0, 0
         self.first_failure: str | None = None
-        for name, own in self._added.renamed.items():
+        for name, own in self._added.renamed:
             why = "there is a column %r already, so the new one is %r"
             logging.getLogger(__name__).warning(why, name, own)
 

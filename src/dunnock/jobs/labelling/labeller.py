@@ -131,7 +131,7 @@ class Labeller:
             return Answer(error=f"the answer stopped before it was a choice: {completion.text}")
         before, lead = ([], "") if completion is None else self._before_text(completion)
         choices = self._choices(lead)
-        shares = choices.probabilities(self._llm.engine, request.tokens + before)
+        shares = choices.probabilities(self._llm.engine, request, before)
         best = shares.index(max(shares))
         if completion is not None and not self._takes_likeliest:
             best = self._texts.index(completion.text)

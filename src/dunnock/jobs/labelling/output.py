@@ -23,7 +23,7 @@ from dunnock.writing import locked, write_all
 
 _OPENING, _VERSION = b"dunnock table journal ", b"1"
 _DIGESTS = (
-    "another input, or the same one before it was changed",
+    "another input, an earlier state of it, or other flags for reading it",
     "another prompt, or other flags for the answer",
     "another model or --precision",
 )

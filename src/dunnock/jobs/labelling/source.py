@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from dunnock.checks import one_of, shown
 from dunnock.errors import InvalidRequest
-from dunnock.jobs.labelling.columns import as_text, unused_name
+from dunnock.jobs.labelling.columns import Names, as_text
 from dunnock.jobs.labelling.prompts import PromptTemplate
 from dunnock.jobs.lines import Row, decoded, folded, read_lines
 from dunnock.jobs.tables import NO_SEPARATOR, Header, Table
@@ -112,14 +112,17 @@ class Source:
             raise InvalidRequest(f"{self._path} is empty")
         keys = list(self.columns)
         if first_bad and keys == [_UNREAD]:
-            raise InvalidRequest(f"line {first_bad.line}: {first_bad.error}")
+            raise InvalidRequest(
+                f"{self._path} is not JSON Lines, which has a whole object on each line; "
+                f"line {first_bad.line}: {first_bad.error}"
+            )
         if missing := [name for name in self._prompt.names if not _places(keys, name)]:
             raise self._unknown(missing[0], keys)
 
     def _csv_rows(self, table: Table) -> Iterator[InputRow]:
         header = self._header = self._header or self._choose_header(table)
         keys = _keys(header.cells)
-        surplus = unused_name("extra", keys)
+        surplus = Names(keys).claim("extra")
         places = {name: _places(header.cells, name)[0] for name in self._prompt.names}
         for line, cells, error in table.records(header, max(places.values()) + 1):
             values = dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
@@ -195,9 +198,9 @@ def _places(names: Sequence[str], name: str) -> list[int]:
 
 def _keys(headings: Sequence[str]) -> list[str]:
     """The headings, with another name for each that is empty or repeated."""
-    keys: dict[str, None] = {}
+    names, keys = Names(headings), dict[str, None]()
     for number, heading in enumerate(headings, 1):
         if not heading.strip() or heading in keys:
-            heading = unused_name(heading.strip() or f"column_{number}", [*headings, *keys])
+            heading = names.claim(heading.strip() or f"column_{number}")
         keys[heading] = None
     return list(keys)
