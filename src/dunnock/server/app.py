@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from importlib.resources import files
 
 from starlette import routing
 from starlette.middleware.cors import CORSMiddleware
@@ -20,15 +19,7 @@ from dunnock.server.route import ApiDialect, Respond
 from dunnock.server.routes import ROUTES
 from dunnock.server.settings import LOCAL_ORIGINS, ServerSettings
 from dunnock.server.transport import RECORD, WARNING_HEADER, RouteApp, send_error
-
-# Only the web page's own files run, and a browser refuses any attempt to set markup from a string.
-_WEB_POLICY = (
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; "
-    "connect-src 'self'; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
-    "require-trusted-types-for 'script'; trusted-types 'none'"
-)
-# These do not come from `mimetypes`, which on Windows repeats whatever the registry says.
-_TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript", "svg": "image/svg+xml"}
+from dunnock.server.web_page import web_files
 
 
 def build_app(
@@ -101,11 +92,8 @@ def _pages(metrics: Metrics, *, needs_key: bool) -> Iterator[_Endpoint]:
     yield _Endpoint("/openapi.json", JSONResponse(document))
     headers = {"Content-Security-Policy": openapi.PAGE_POLICY}
     yield _Endpoint("/docs", HTMLResponse(openapi.page(document), headers=headers))
-    headers = {"Content-Security-Policy": _WEB_POLICY, "Cache-Control": "no-cache"}
-    for file in (files(__package__) / "web").iterdir():
-        if kind := _TYPES.get(file.name.rpartition(".")[2]):
-            path = "/" if file.name == "index.html" else f"/web/{file.name}"
-            yield _Endpoint(path, Response(file.read_bytes(), headers=headers, media_type=kind))
+    for path, reply in web_files():
+        yield _Endpoint(path, reply)
 
 
 async def _no_route(scope: Scope, receive: Receive, send: Send) -> None:

@@ -18,6 +18,7 @@ from dunnock.server.metrics import Metrics
 from dunnock.server.route import ApiDialect
 from dunnock.server.settings import ServerSettings, host_name, is_loopback
 from dunnock.server.transport import RECORD, Record, send_error
+from dunnock.server.web_page import password_page
 
 _log = logging.getLogger(__name__)
 # How a container names the machine that it runs on. No site can own a name under .internal.
@@ -85,6 +86,9 @@ def checking_key(app: ASGIApp, key: str) -> ASGIApp:
         # A browser answers Basic by asking for a password, which keeps the key out of URLs.
         challenge = 'Basic realm="dunnock"' if scope["path"] in _PAGES else "Bearer"
         error = ApiError(401, "invalid_api_key", why, headers={"WWW-Authenticate": challenge})
+        if scope["path"] in _PAGES and "text/html" in Headers(scope=scope).get("accept", ""):
+            scope[RECORD].fault = error.code
+            return await password_page(error.headers)(scope, receive, send)
         await send_error(error, scope, receive, send)
 
     return guard

@@ -1,5 +1,6 @@
 """`/v1/models`, `/health` and `/engine`"""
 
+import math
 import time
 
 from dunnock.errors import SchedulerError
@@ -7,7 +8,7 @@ from dunnock.library.entries import ModelEntry
 from dunnock.pooling.recipe import GENERATE
 from dunnock.server.body import Body, Fields
 from dunnock.server.encoding import Json
-from dunnock.server.models import Models, ServedModel
+from dunnock.server.models import Models, Residence, ServedModel
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Exchange, Route
 
@@ -35,8 +36,8 @@ async def health(body: Fields, exchange: Exchange) -> Json:
 
 async def show_engines(body: Fields, exchange: Exchange) -> Json:
     """Give each loaded model's last minute, with no text, as the web page draws it. Provisional."""
-    now = time.perf_counter()
-    return {"models": [_engine(model, now) for model in exchange.models]}
+    now, models = time.perf_counter(), exchange.models
+    return {"models": [_engine(model, models.residence(model), now) for model in models]}
 
 
 async def _model(entry: ModelEntry, models: Models) -> Json:
@@ -55,10 +56,12 @@ async def _model(entry: ModelEntry, models: Models) -> Json:
     }
 
 
-def _engine(model: ServedModel, now: float) -> Json:
+def _engine(model: ServedModel, residence: Residence, now: float) -> Json:
     stats = model.llm.stats()
     return {
         "id": model.name,
+        "memory_bytes": residence.size,
+        "unload_seconds": None if math.isinf(residence.seconds) else max(0.0, residence.seconds),
         "waiting": stats.queue_depth,
         "prefilling": stats.active_count - stats.decoding_count,
         "decoding": stats.decoding_count,

@@ -1,165 +1,183 @@
-import { stream } from "./api.js";
-import { counted, element, number } from "./dom.js";
-import { Attachments, picture } from "./pictures.js";
+// The Chat tab: which conversation is open, and what each action does to it.
+import { receive } from "./answering.js";
+import { TOO_LONG } from "./api.js";
+import { Composer } from "./composer.js";
+import { chosenAnswer, Conversation } from "./conversation.js";
+import { announce, button, byId, counted, isComposing } from "./dom.js";
+import { follow } from "./following.js";
+import { offerHistory } from "./history.js";
+import { isLoaded, pickers } from "./models.js";
+import { ProblemView } from "./problems.js";
+import { readSettings } from "./settings.js";
+import { recall, remember } from "./storage.js";
+import { Transcript } from "./transcript.js";
 
-const form = document.querySelector("#chat form");
-const fields = form.elements;
-const turns = document.getElementById("turns");
-const problem = form.querySelector(".error");
-const attached = new Attachments(form.querySelector(".attached"), (why) => (problem.textContent = why));
+const SAVE_MS = 2000; // An answer under way is saved this often, in case the browser dies.
 
-let messages = [];
-let running = null; // the AbortController of the answer under way
+const picker = pickers.chat;
+const buttons = byId("composer").elements;
+const problem = new ProblemView(byId("chat-problem"));
+const toEnd = follow(byId("log"), byId("turns"), byId("jump"));
+const transcript = new Transcript(byId("turns"), { edit, regenerate, choose });
+const composer = new Composer(byId("composer"), {
+  send,
+  report: (error) => problem.show(error),
+  markEdited: (index) => transcript.markEdited(index),
+});
 
-class AnswerView {
-  reasoning = element("div", "text");
-  fold = element("details", "", element("summary", "", "Reasoning"), this.reasoning);
-  text = element("div", "text");
-  note = element("p", "hint");
-  root = element("div", "answer", this.fold, this.text, this.note);
+let chat = Conversation.open(recall("open", "")) ?? new Conversation();
+let running = null; // While an answer is under way, this is { controller, hasBegun, ended }.
 
-  constructor() {
-    this.fold.hidden = true;
-    this.root.setAttribute("aria-busy", true); // a screen reader waits for the whole of it
+function draw() {
+  const { editing } = composer.draft;
+  if (editing && !(editing.chat === chat.id && editing.index in chat.turns)) composer.detachEdit();
+  transcript.show(chat.turns);
+  transcript.markEdited(composer.draft.editing?.index);
+}
+
+function save() {
+  const { id } = chat;
+  chat.save();
+  remember("open", chat.id);
+  if (chat.id !== id) {
+    problem.inform("Another tab changed this chat too. Both versions are kept, under Chats.");
   }
+}
 
-  add({ content, reasoning_content: reasoning }) {
-    if (reasoning) {
-      this.fold.hidden = false;
-      this.reasoning.append(reasoning);
+function setRunning(run) {
+  running = run;
+  if (document.activeElement === buttons.stop) composer.focus();
+  buttons.stop.hidden = !run;
+  buttons.send.setAttribute("aria-disabled", run !== null);
+  byId("chat").classList.toggle("busy", run !== null);
+}
+
+// Asks for a new answer to `turn`, in the place of the turns from `index` on.
+function start(index, turn, isDraft) {
+  const settings = running || !picker.model ? null : readSettings();
+  if (!settings) return;
+  const answer = { model: picker.value, text: "", reasoning: "", note: "Interrupted" };
+  const asked = { ...turn, answers: [...turn.answers, answer], chosen: turn.answers.length };
+  const turns = [...chat.turns.slice(0, index), asked];
+  if (isDraft) composer.hold();
+  if (document.activeElement !== composer.field) composer.focus();
+  problem.clear();
+  transcript.show(turns);
+  transcript.lastAnswer.wait(isLoaded(picker.model) ? "Reading…" : "Loading the model…");
+  toEnd();
+  setRunning({ controller: new AbortController(), hasBegun: false });
+  running.ended = run(turns, picker.model, settings);
+}
+
+// The conversation changes only once the answer begins. Until then, a stop or a fault costs nothing.
+async function run(turns, model, settings) {
+  const { signal } = running.controller;
+  const view = transcript.lastAnswer;
+  let saved = 0;
+
+  function begin() {
+    if (turns.length < chat.turns.length) {
+      chat = new Conversation();
+      problem.inform("The edit has started a new chat. The longer one is kept, under Chats.");
     }
-    if (content) this.text.append(content);
+    chat.turns = turns;
+    running.hasBegun = true;
+    checkpoint();
+    composer.release();
   }
-}
-
-// Keep the end of the conversation in view, unless the reader has scrolled away from it.
-function following(change) {
-  const wasAtEnd = turns.scrollHeight - turns.scrollTop - turns.clientHeight < 40;
-  change();
-  if (wasAtEnd) turns.scrollTop = turns.scrollHeight;
-}
-
-function body(conversation) {
-  const system = fields.system.value.trim();
-  const numeric = (field) => (field.value === "" ? undefined : field.valueAsNumber);
-  return {
-    model: fields.model.value,
-    messages: system ? [{ role: "system", content: system }, ...conversation] : conversation,
-    temperature: numeric(fields.temperature),
-    max_tokens: numeric(fields.max_tokens),
-    stream_options: { include_usage: true },
-  };
-}
-
-// Fills in the answer, and gives the note to put under it.
-async function receive(conversation, answer, signal) {
-  const started = performance.now();
-  let first, last, ending, tokens;
-  for await (const chunk of stream("v1/chat/completions", body(conversation), signal)) {
-    for (const choice of chunk.choices) {
-      last = performance.now();
-      first ??= last;
-      ending = choice.finish_reason;
-      following(() => answer.add(choice.delta));
-    }
-    tokens = chunk.usage?.completion_tokens;
+  function checkpoint() {
+    save();
+    saved = performance.now();
   }
-  const notes = [counted(tokens, "token")];
-  if (tokens > 1 && last > first) {
-    notes.push(`${number((1000 * (tokens - 1)) / (last - first))} tokens a second`);
+  function onText() {
+    if (!running.hasBegun) begin();
+    else if (performance.now() - saved > SAVE_MS) checkpoint();
+    view.grow();
   }
-  notes.push(`first after ${number(first - started)}\u00a0ms`);
-  if (ending === "length") notes.push("cut off at the limit");
-  return notes.join(" · ");
-}
 
-function setRunning(controller) {
-  running = controller;
-  if ([fields.send, fields.stop].includes(document.activeElement)) fields.message.focus();
-  fields.send.hidden = running !== null;
-  fields.stop.hidden = running === null;
-}
-
-async function send(content, urls) {
-  const images = urls.map((url) => ({ type: "image_url", image_url: { url } }));
-  const parts = [...images, { type: "text", text: content }];
-  const asked = { role: "user", content: urls.length ? parts : content };
-  const question = element("div", "user text", content);
-  if (urls.length) question.prepend(element("div", "pictures", ...urls.map(picture)));
-  attached.set([]);
-  const answer = new AnswerView();
-  problem.textContent = fields.message.value = "";
-  turns.append(question, answer.root);
-  turns.scrollTop = turns.scrollHeight;
-  setRunning(new AbortController());
-
-  let note;
   try {
-    note = await receive([...messages, asked], answer, running.signal);
+    const onWarning = (warning) => problem.inform(`The server warns: ${warning}`);
+    await receive(turns, model.id, settings, { signal, onText, onWarning });
+    if (!running.hasBegun) begin();
   } catch (error) {
-    note = running.signal.aborted ? "Stopped" : "Failed";
-    if (!running.signal.aborted) problem.textContent = error.message;
+    view.answer.note = signal.aborted ? "Stopped" : "Failed";
+    if (!signal.aborted) explain(error, model, turns.length > 1);
   }
+  const { hasBegun } = running;
   setRunning(null);
-  if (!answer.root.isConnected) return; // a new chat has begun
-  if (problem.textContent && answer.fold.hidden && !answer.text.textContent) {
-    // Nothing came of it, so the message goes back to be changed or sent again.
-    question.remove();
-    answer.root.remove();
-    fields.message.value = [content, fields.message.value].filter(Boolean).join("\n");
-    attached.set([...urls, ...attached.urls]);
-    return;
-  }
-  messages.push(asked, { role: "assistant", content: answer.text.textContent });
-  answer.root.setAttribute("aria-busy", false);
-  following(() => answer.note.append(note));
+  view.finish();
+  announce(view.spokenText);
+  if (hasBegun) save();
+  else composer.handBack();
+  draw();
 }
 
-form.addEventListener("submit", async (event) => {
-  event.preventDefault();
-  await attached.ready;
-  const hasContent = fields.message.value.trim() || attached.urls.length;
-  if (!running && hasContent) send(fields.message.value, attached.urls);
-});
-fields.attach.addEventListener("click", () => fields.files.click());
-fields.files.addEventListener("change", () => {
-  attached.add([...fields.files.files]);
-  fields.files.value = ""; // or the same file could not be chosen again
-  fields.message.focus();
-});
-fields.message.addEventListener("paste", (event) => {
-  // A spreadsheet copies its cells as a picture too, and then their text is what is meant.
-  const { files, types } = event.clipboardData;
-  const isRichText = types.includes("text/plain") && types.includes("text/html");
-  if (!files.length || isRichText) return;
-  event.preventDefault();
-  attached.add([...files]);
-});
-// Anywhere on the page, since a browser would otherwise leave it to show the file.
-for (const name of ["dragover", "drop"]) {
-  document.addEventListener(name, (event) => {
-    if (!event.dataTransfer.types.includes("Files")) return;
-    event.preventDefault();
-    if (name === "drop" && form.checkVisibility()) attached.add([...event.dataTransfer.files]);
-  });
+function explain(error, model, hasHistory) {
+  if (error.code !== TOO_LONG) return problem.show(error);
+  const length = picker.models.find(({ id }) => id === model.id)?.max_model_len;
+  const limit = length ? `${model.id} takes up to ${counted(length, "token")}. ` : "";
+  if (!hasHistory) return problem.show({ message: `This message is too long. ${limit}Shorten it.` });
+  const message = `This conversation is full. ${limit}Start a new chat, or shorten the message if it is long.`;
+  problem.show({ message }, button("Start a new chat", "", () => open()));
 }
-// A browser cannot point at a bad value inside folded settings.
-form.addEventListener("invalid", () => (form.querySelector(".settings").open = true), true);
-form.addEventListener("keydown", (event) => {
-  if (event.key === "Escape" && !event.isComposing) running?.abort();
+
+function send() {
+  const { text, pictures, editing } = composer.draft;
+  start(editing?.index ?? chat.turns.length, { text, pictures, answers: [] }, true);
+}
+
+function edit(index) {
+  composer.edit(chat.turns[index], chat.id, index);
+}
+
+function regenerate() {
+  start(chat.turns.length - 1, chat.turns.at(-1), false);
+}
+
+function choose(chosen) {
+  chat.turns = chat.turns.with(-1, { ...chat.turns.at(-1), chosen });
+  save();
+  draw();
+  announce(transcript.lastAnswer.spokenText);
+}
+
+function stop() {
+  running?.controller.abort();
+  return running?.ended;
+}
+
+// With no id, this opens a new chat. The draft comes along either way.
+async function open(id) {
+  await stop();
+  chat = (id && Conversation.open(id)) || new Conversation();
+  remember("open", chat.id);
+  if (chat.turns.length) picker.choose(chosenAnswer(chat.turns.at(-1)).model);
+  problem.clear();
+  draw();
+  toEnd();
+  composer.focus();
+}
+
+// An idle tab follows what another does to its chat. A busy one keeps its own version when it saves.
+addEventListener("storage", () => {
+  if (running || chat.isUnsaved || composer.draft.editing || !chat.hasChangedElsewhere) return;
+  const theirs = Conversation.open(chat.id);
+  if (theirs && !chat.isOlderThan(theirs)) return save();
+  const isSame = (turn, index) => JSON.stringify(turn) === JSON.stringify(chat.turns[index]);
+  if (theirs) theirs.turns = theirs.turns.map((turn, index) => (isSame(turn, index) ? chat.turns[index] : turn));
+  else problem.inform("This chat was deleted in another tab.");
+  chat = theirs ?? new Conversation();
+  draw();
 });
-fields.message.addEventListener("keydown", (event) => {
-  if (event.key === "Enter" && !event.shiftKey && !event.isComposing) {
-    event.preventDefault();
-    form.requestSubmit();
-  }
+// The end of an answer under way would otherwise be lost in a reload.
+addEventListener("pagehide", () => running?.hasBegun && save());
+document.addEventListener("keydown", (event) => {
+  if (event.key !== "Escape" || isComposing(event) || event.defaultPrevented) return;
+  if (document.querySelector("dialog[open]")) return;
+  if (running) stop();
+  else if (event.target === composer.field) composer.cancelEdit();
 });
-fields.stop.addEventListener("click", () => running?.abort());
-fields.clear.addEventListener("click", () => {
-  running?.abort();
-  messages = [];
-  attached.set([]);
-  turns.replaceChildren();
-  problem.textContent = "";
-  fields.message.focus();
-});
+buttons.stop.addEventListener("click", stop);
+byId("new-chat").addEventListener("click", () => open());
+offerHistory({ current: () => chat, open, leave: (id) => id === chat.id && open() });
+draw();

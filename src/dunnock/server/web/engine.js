@@ -1,39 +1,25 @@
 // The live view. The server gives every time as seconds ago, so the two clocks need not agree.
-import { call } from "./api.js";
-import { box, counted, element, number } from "./dom.js";
+import { onServerAnswer } from "./connection.js";
+import { box, byId, counted, element, number } from "./dom.js";
 
-const POLL_MS = 500;
-const SPANS = [10, 30, 60]; // seconds that the time axis may cover
+const SPANS = [10, 30, 60]; // The time axis covers one of these, in seconds.
 const ENDS = ["completed", "failed"];
+const PLACES = { decoding: 0, prefilling: 1, waiting: 2, completed: 3, failed: 3 };
 
-const byId = (id) => document.getElementById(id);
 const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
+const place = (request) => PLACES[request.states.at(-1).state];
 
-// `onModels` is called at the start, and again whenever other models are loaded.
-export async function watchEngine(onModels) {
-  const problem = document.querySelector("#engine .error");
-  let paused = false;
-  let known = null;
-  byId("pause").addEventListener("click", () => {
-    paused = !paused;
-    byId("pause").textContent = paused ? "Resume" : "Pause";
-  });
-  for (;;) {
-    try {
-      if (!paused && !document.hidden) {
-        const { models } = await call("engine");
-        const names = JSON.stringify(models.map((model) => model.id));
-        if (names !== known) await onModels();
-        known = names;
-        problem.textContent = "";
-        if (!paused) draw(models);
-      }
-    } catch (error) {
-      if (problem.textContent !== error.message) problem.textContent = error.message;
-    }
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
-  }
-}
+let isPaused = false;
+
+export const isEngineWatched = () => !isPaused && !byId("engine").hidden;
+
+byId("pause").addEventListener("click", () => {
+  isPaused = !isPaused;
+  byId("pause").textContent = isPaused ? "Resume" : "Pause";
+});
+onServerAnswer((models) => {
+  if (isEngineWatched()) draw(models);
+});
 
 function draw(models) {
   const requests = models.flatMap((model) => model.requests.map((each) => ({ ...each, model })));
@@ -46,7 +32,7 @@ function draw(models) {
   byId("caches").replaceChildren(...models.filter((model) => model.kv_capacity_tokens).map(cache));
   drawThroughput(models.flatMap((model) => model.seconds), span);
   byId("span").textContent = `${span} s ago`;
-  requests.sort((a, b) => b.id - a.id);
+  requests.sort((a, b) => place(a) - place(b) || b.id - a.id);
   byId("requests").replaceChildren(...requests.map((request) => lane(request, span)));
 }
 
@@ -81,10 +67,10 @@ function drawThroughput(seconds, span) {
   byId("peak").textContent = `peak ${counted(peak, "token")} a second`;
   byId("chart").replaceChildren(
     ...bars.flatMap(({ ago, generated, computed }) => {
-      const place = { left: 1 - ago / span, width: 1 / span };
+      const column = { left: 1 - ago / span, width: 1 / span };
       return [
-        box("prefilling", { ...place, height: computed / peak }),
-        box("decoding", { ...place, height: generated / peak }),
+        box("prefilling", { ...column, height: computed / peak }),
+        box("decoding", { ...column, height: generated / peak }),
       ];
     }),
   );
