@@ -1,5 +1,6 @@
-"""The page's files and the feed that it draws. test_web_in_browser.py drives the page itself."""
+"""The page's files and the feed that it draws. The tests in web/ drive the page itself."""
 
+import hashlib
 import re
 import time
 
@@ -11,6 +12,7 @@ from dunnock.server.activity import MOST_REQUESTS, SECONDS, Activity
 from tests.server.serving import TEXT, Steps, error_of, serving, until
 
 KEY = "sesame-123"
+LIBRARY = "/web/vendor/markdown-it.esm.min.mjs"
 OURS = {"x-requested-with": "dunnock"}
 
 
@@ -30,12 +32,34 @@ def test_every_file_is_served_under_a_strict_policy_and_names_no_other_host(serv
         assert reply.status_code == 200, path
         policy = reply.headers["content-security-policy"]
         assert "default-src 'none'" in policy and "unsafe" not in policy
+        if path == LIBRARY:
+            continue
         assert "://" not in reply.text.replace('xmlns="http://', "")
-        named = re.findall(r'"(?:web|\.)/([\w.]+)"', reply.text)
+        named = re.findall(r'"(?:web|\.)/([\w./-]+)"', reply.text)
         paths += {f"/web/{name}" for name in named} - set(paths)
-    assert {"/web/style.css", "/web/engine.js"} < set(paths)
+    assert {"/web/style.css", "/web/engine.js", LIBRARY} < set(paths)
     for path in ("/web/", "/web/index.html", "/web/%2e%2e/app.py"):
         error_of(served.http.get(path), 404)
+
+
+def test_the_markdown_library_is_as_published_and_has_its_licence(served):
+    library = served.http.get(LIBRARY)
+    assert library.headers["content-type"].startswith("text/javascript")
+    digest = "b3f1c42a8d418fd92e2007021f87e6e38b40a235eb377636f93d30627ce5723e"
+    assert hashlib.sha256(library.content).hexdigest() == digest
+    release = re.search(r"markdown-it [\d.]+", library.text)[0]
+    assert served.http.get("/web/vendor/LICENSES.txt").text.startswith(release)
+
+
+def test_only_a_browser_that_opens_a_page_is_refused_in_html(folder):
+    html = {"accept": "text/html,*/*"}
+    with serving(folder, api_key=KEY) as served:
+        for path in ("/", "/docs"):
+            reply = served.http.get(path, headers=html, auth=("", "wrong"))
+            assert reply.status_code == 401 and "API key as the password" in reply.text
+            assert reply.headers["www-authenticate"].startswith("Basic")
+            error_of(served.http.get(path), 401)
+        error_of(served.http.get("/v1/models", headers=html), 401)
 
 
 def test_the_browsers_password_opens_posts_from_the_page_alone(folder):

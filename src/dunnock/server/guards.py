@@ -49,7 +49,8 @@ def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialec
             await app(scope, receive, send_with_id)
         finally:
             metrics.count_reply(record.route, record.status)
-            is_routine = record.route in _POLLED_PATHS and record.status == 200
+            is_frequent = record.route in _POLLED_PATHS or record.route.startswith("/web/")
+            is_routine = is_frequent and record.status == 200
             seconds = time.perf_counter() - started
             path = quote(scope["path"][:200]) if record.fault == "route_not_found" else record.route
             line = f"{record.id} {path} {record.status} {seconds:.3f}s {record.fault}"

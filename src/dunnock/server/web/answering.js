@@ -1,7 +1,7 @@
 // Asks the server for the answer to a conversation's last turn.
 import { stream } from "./api.js";
 import { chosenAnswer } from "./conversation.js";
-import { counted, number } from "./dom.js";
+import { counted, duration, number } from "./dom.js";
 import { pictureUrl } from "./pictures.js";
 
 async function userMessage({ text, pictures }) {
@@ -41,7 +41,7 @@ export async function receive(turns, model, { system, ...sampling }, { onText, .
   if (tokens > 1 && last > first) {
     notes.push(`${number((1000 * (tokens - 1)) / (last - first))} tokens a second`);
   }
-  notes.push(`first after ${number(first - started)}\u00a0ms`);
+  notes.push(`first after ${duration(first - started)}`);
   if (ending === "length") notes.push("cut off at the limit");
   answer.note = notes.join(" · ");
 }

@@ -56,9 +56,10 @@ function setRunning(run) {
 function start(index, turn, isDraft) {
   const settings = running || !picker.model ? null : readSettings();
   if (!settings) return;
-  const answer = { model: picker.value, text: "", reasoning: "", note: "Interrupted" };
+  const answer = { model: picker.value, text: "", reasoning: "", note: "Unfinished" };
   const asked = { ...turn, answers: [...turn.answers, answer], chosen: turn.answers.length };
   const turns = [...chat.turns.slice(0, index), asked];
+  picker.choose(picker.value); // A default becomes the user's choice once it has been used.
   if (isDraft) composer.hold();
   if (document.activeElement !== composer.field) composer.focus();
   problem.clear();

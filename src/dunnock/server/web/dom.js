@@ -47,6 +47,10 @@ export function number(value) {
   return Math.round(value).toLocaleString("en");
 }
 
+export function duration(ms) {
+  return ms < 1000 ? `${number(ms)}\u00a0ms` : `${(ms / 1000).toFixed(1)}\u00a0s`;
+}
+
 export function counted(count, noun) {
   return `${number(count)} ${noun}${count === 1 ? "" : "s"}`;
 }

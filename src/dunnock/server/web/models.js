@@ -11,6 +11,16 @@ export const pickers = {
   rerank: new ModelPicker("rerank", "score"),
 };
 
+// A model is described by its main task.
+const KINDS = {
+  generate: "Language model",
+  embed: "Embedding model",
+  token_embed: "Embedding model, by token",
+  score: "Reranker",
+  classify: "Classifier",
+  token_classify: "Classifier of tokens",
+};
+
 let engines = new Map(); // These are the loaded models, by name.
 let rows = [];
 let listed = ""; // The rows were made from this JSON.
@@ -49,11 +59,12 @@ function drawRows(models) {
 
 function row(model) {
   const facts = [
-    model.parent && `adapter for ${model.parent}`,
-    model.tasks.join(", "),
+    model.parent ? `Adapter for ${model.parent}` : (KINDS[model.tasks[0]] ?? model.tasks[0]),
     model.max_model_len && `up to ${counted(model.max_model_len, "token")}`,
   ];
-  const uses = Object.values(pickers).filter((picker) => model.tasks.includes(picker.task));
+  // A language model can embed too, but so poorly that the list does not suggest it.
+  const suits = ({ task }) => (model.tasks[0] === "generate" ? task === "generate" : model.tasks.includes(task));
+  const uses = Object.values(pickers).filter(suits);
   const state = element("p", "state");
   const about = element("p", "hint", facts.filter(Boolean).join(" · "));
   const text = element("div", "", element("h3", "", model.id), state, about);

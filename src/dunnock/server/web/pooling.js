@@ -1,6 +1,6 @@
 // The Embed and Rerank tabs: one job at a time, and each model's latest outcome.
 import { call, TOO_LONG } from "./api.js";
-import { button, byId, counted, element, isComposing, number } from "./dom.js";
+import { button, byId, counted, duration, element, isComposing, number } from "./dom.js";
 import { pickers } from "./models.js";
 import { ProblemView } from "./problems.js";
 import { embeddingResults, rerankResults } from "./results.js";
@@ -75,7 +75,7 @@ class PoolingPanel {
     let warning = "";
     try {
       const reply = await call(this.path, body, { signal, onWarning: (text) => (warning = text) });
-      const time = `${number(performance.now() - started)}\u00a0ms`;
+      const time = duration(performance.now() - started);
       const { table, facts } = this.present(reply, lines, warning);
       if (body.truncate) facts.push("any long line was truncated");
       const nodes = warning ? [element("p", "notice", `The server warns: ${warning}`), table] : [table];

@@ -35,7 +35,7 @@ class AnswerView {
     requestAnimationFrame(() => {
       if (this.root.ariaBusy === "false") return;
       const started = performance.now();
-      this.#draw("grow", "");
+      this.#draw("grow", "Writing…");
       const rest = () => setTimeout(wake, REST * (performance.now() - started));
       const length = this.#length;
       const wake = () => {
