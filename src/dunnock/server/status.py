@@ -37,7 +37,7 @@ async def health(body: Fields, exchange: Exchange) -> Json:
 async def show_engines(body: Fields, exchange: Exchange) -> Json:
     """Give each loaded model's last minute, with no text, as the web page draws it. Provisional."""
     now, models = time.perf_counter(), exchange.models
-    return {"models": [_engine(model, models.residence(model), now) for model in models]}
+    return {"models": [_engine(each, now) | _residence(models.residence(each)) for each in models]}
 
 
 async def _model(entry: ModelEntry, models: Models) -> Json:
@@ -56,12 +56,10 @@ async def _model(entry: ModelEntry, models: Models) -> Json:
     }
 
 
-def _engine(model: ServedModel, residence: Residence, now: float) -> Json:
+def _engine(model: ServedModel, now: float) -> Json:
     stats = model.llm.stats()
     return {
         "id": model.name,
-        "memory_bytes": residence.size,
-        "unload_seconds": None if math.isinf(residence.seconds) else max(0.0, residence.seconds),
         "waiting": stats.queue_depth,
         "prefilling": stats.active_count - stats.decoding_count,
         "decoding": stats.decoding_count,
@@ -71,6 +69,11 @@ def _engine(model: ServedModel, residence: Residence, now: float) -> Json:
         "seconds": model.activity.seconds(now),
         "requests": model.activity.requests(model.llm.engine.batcher.unfinished(), now),
     }
+
+
+def _residence(residence: Residence) -> Json:
+    seconds = None if math.isinf(residence.seconds) else max(0.0, residence.seconds)
+    return {"memory_bytes": residence.size, "unload_seconds": seconds}
 
 
 ROUTES = (

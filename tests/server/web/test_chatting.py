@@ -185,13 +185,17 @@ def test_settings_send_nothing_and_take_a_decimal_comma(page, expect, answers):
     assert [(contents(b), b["temperature"], b["max_tokens"]) for b in sent] == [(["Hi"], 0.7, 12)]
 
 
-def test_a_full_conversation_says_to_start_a_new_chat(browser, folders, expect):
+def test_a_full_conversation_says_to_start_a_new_chat(browser, folders, expect, monkeypatch):
     with (
         serving(folders["talker"], {"max_model_len": 80}) as served,
         opened(browser, served) as page,
     ):
+        script(monkeypatch, served.llm.tokenizer, "Hello world")
         ask(page, "x" * 200)
         expect(page.locator("#chat .error")).to_contain_text("This message is too long")
+        ask(page, "Hello")
+        ask(page, "x" * 2000)
+        expect(page.locator("#chat .error")).to_contain_text("Shorten it, or start a new chat")
         while ask(page, "Hi") and not page.locator("#chat .error").count():
             pass
         expect(page.locator("#chat .error")).to_contain_text(re.compile("is full.* 80 tokens"))

@@ -115,6 +115,21 @@ def test_two_tabs_share_a_chat_and_keep_both_versions_when_they_clash(
     expect(titles(page)).to_have_count(2)
 
 
+def test_a_chat_outlives_a_save_by_a_tab_that_had_not_seen_it(page, served, expect, answers):
+    answers("Yes")
+    ask(page, "One")
+    earlier = page.evaluate("({ ...localStorage })")
+    ask(page, "Two")
+    [key] = (key for key in earlier if key.startswith("dunnock.chat."))
+    rival = json.loads(earlier[key])
+    rival["value"]["saves"]["another page"] = 100
+    other = visit(page.context.new_page(), served)
+    other.evaluate("([key, text]) => localStorage.setItem(key, text)", [key, json.dumps(rival)])
+    expect(page.get_by_text("Both versions are kept")).to_be_visible()
+    reload(page)
+    expect(page.locator(QUESTION)).to_have_text(["One", "Two"])
+
+
 def test_a_full_storage_is_reported_and_deleting_a_chat_makes_room(page, expect, answers):
     answers("Yes")
     old = "Old" + " world" * 200
@@ -122,6 +137,7 @@ def test_a_full_storage_is_reported_and_deleting_a_chat_makes_room(page, expect,
     button(page, "New chat").click()
     page.evaluate(FILL)
     ask(page, "New")
+    message(page).fill("A draft")
     expect(page.locator("#storage-notice")).to_contain_text("storage is full")
     button(page, "New chat").click()
     expect(titles(page)).to_have_text(["New", old[:80]])
@@ -132,6 +148,7 @@ def test_a_full_storage_is_reported_and_deleting_a_chat_makes_room(page, expect,
     expect(page.locator("#storage-notice")).to_be_hidden()
     reload(page)
     expect(titles(page)).to_have_text(["New"])
+    assert "A draft" in page.evaluate("localStorage['dunnock.draft']")
 
 
 def test_a_blocked_storage_is_reported_and_the_chat_can_be_downloaded(
@@ -159,7 +176,7 @@ def test_what_is_damaged_or_of_another_version_is_left_alone(page, expect, answe
     answers("Yes")
     answer = {"model": "m", "text": "Kept", "reasoning": "", "note": ""}
     turn = {"text": "Old", "pictures": ["1-2-3"], "answers": [answer], "chosen": 0}
-    chat = {"turns": [turn], "updated": 1, "revision": 1}
+    chat = {"turns": [turn], "updated": 1, "saves": {"a page": 1}}
     stored = {
         "dunnock.chat.good": json.dumps({"version": 1, "value": chat}),
         "dunnock.chat.newer": json.dumps({"version": 2, "value": chat}),

@@ -23,7 +23,8 @@ pytestmark = pytest.mark.heavy
 
 HEBREW, ARABIC = "שלום עולם.", "مرحبا بالعالم."
 OVERFLOWING = """[...document.querySelectorAll("html, .card, #log, #requests, .picker")]
-  .filter((e) => e.scrollWidth > e.clientWidth || (e.matches("html") && e.scrollHeight > e.clientHeight))
+  .filter((e) => e.scrollWidth > e.clientWidth
+    || (e.matches("html") && e.scrollHeight > e.clientHeight))
   .map((e) => e.id || e.className || e.tagName)"""
 # This gives the left edges of the first and the last character.
 EDGES = """(node) => [0, node.textContent.length - 1].map((at) => {

@@ -90,6 +90,16 @@ def test_a_wrong_password_is_told_to_enter_the_key(browser, folders, expect):
         )  # Its policy allows its style.
 
 
+def test_an_adapter_is_listed_as_loaded_with_its_parent(page, served, expect):
+    listing = served.http.get("/v1/models").json()
+    listing["data"].append(listing["data"][0] | {"id": "pirate", "parent": "talker"})
+    page.route("**/v1/models", lambda route: route.fulfill(json=listing))
+    tab(page, "Models").click()
+    row = page.locator("#model-list li", has_text="pirate")
+    expect(row).to_contain_text("Adapter for talker")
+    expect(row.locator(".state")).to_have_text("Loaded")
+
+
 def test_a_server_with_no_chat_model_opens_on_what_it_has(browser, folders, expect):
     with serving(folders["encoder"]) as served, opened(browser, served) as page:
         expect(page.get_by_role("button", name="Embed")).to_be_visible()

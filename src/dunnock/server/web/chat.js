@@ -102,7 +102,7 @@ async function run(turns, model, settings) {
     if (!running.hasBegun) begin();
   } catch (error) {
     view.answer.note = signal.aborted ? "Stopped" : "Failed";
-    if (!signal.aborted) explain(error, model, turns.length > 1);
+    if (!signal.aborted) explain(error, model, turns);
   }
   const { hasBegun } = running;
   setRunning(null);
@@ -113,13 +113,24 @@ async function run(turns, model, settings) {
   draw();
 }
 
-function explain(error, model, hasHistory) {
+function explain(error, model, turns) {
   if (error.code !== TOO_LONG) return problem.show(error);
   const length = picker.models.find(({ id }) => id === model.id)?.max_model_len;
   const limit = length ? `${model.id} takes up to ${counted(length, "token")}. ` : "";
-  if (!hasHistory) return problem.show({ message: `This message is too long. ${limit}Shorten it.` });
-  const message = `This conversation is full. ${limit}Start a new chat, or shorten the message if it is long.`;
-  problem.show({ message }, button("Start a new chat", "", () => open()));
+  if (turns.length === 1)
+    return problem.show({ message: `This message is too long. ${limit}Shorten it.` });
+  const earlier = turns
+    .slice(0, -1)
+    .map((turn) => turn.text + chosenAnswer(turn).text)
+    .join("");
+  const message =
+    turns.at(-1).text.length > earlier.length
+      ? `This message is too long. ${limit}Shorten it, or start a new chat.`
+      : `This conversation is full. ${limit}Start a new chat.`;
+  problem.show(
+    { message },
+    button("Start a new chat", "", () => open()),
+  );
 }
 
 function send() {
@@ -163,9 +174,12 @@ async function open(id) {
 addEventListener("storage", () => {
   if (running || chat.isUnsaved || composer.draft.editing || !chat.hasChangedElsewhere) return;
   const theirs = Conversation.open(chat.id);
-  if (theirs && !chat.isOlderThan(theirs)) return save();
+  if (theirs && !chat.isAncestorOf(theirs)) return save();
   const isSame = (turn, index) => JSON.stringify(turn) === JSON.stringify(chat.turns[index]);
-  if (theirs) theirs.turns = theirs.turns.map((turn, index) => (isSame(turn, index) ? chat.turns[index] : turn));
+  if (theirs)
+    theirs.turns = theirs.turns.map((turn, index) =>
+      isSame(turn, index) ? chat.turns[index] : turn,
+    );
   else problem.inform("This chat was deleted in another tab.");
   chat = theirs ?? new Conversation();
   draw();

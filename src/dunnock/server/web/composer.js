@@ -61,7 +61,11 @@ export class Composer {
   }
 
   edit({ text, pictures }, chat, index) {
-    this.#set({ text, pictures, editing: { chat, index, aside: this.#editing?.aside ?? this.draft } });
+    this.#set({
+      text,
+      pictures,
+      editing: { chat, index, aside: this.#editing?.aside ?? this.draft },
+    });
     this.field.focus();
   }
 
@@ -79,7 +83,9 @@ export class Composer {
   #withHeld() {
     const held = this.#held;
     if (!held) return this.draft;
-    return held.editing ? { ...held, editing: { ...held.editing, aside: this.draft } } : joined(held, this.draft);
+    return held.editing
+      ? { ...held, editing: { ...held.editing, aside: this.draft } }
+      : joined(held, this.draft);
   }
 
   #save() {
@@ -104,7 +110,12 @@ export class Composer {
       this.#set({ ...this.draft, pictures: this.#pictures.toSpliced(index, 1) });
       this.focus();
     };
-    return element("span", "", picture(id, index), button("×", "", remove, `Remove picture ${index + 1}`));
+    return element(
+      "span",
+      "",
+      picture(id, index),
+      button("×", "", remove, `Remove picture ${index + 1}`),
+    );
   }
 
   #attach(files) {

@@ -6,11 +6,13 @@ import { decode, erase, newId, noteOutcome, readText, storedKeys, write } from "
 
 const KEY = "chat.";
 const TITLE_LENGTH = 80;
+const THIS_PAGE = newId();
 
 const unsaved = new Map(); // Those that the browser refused last as long as the page does.
 
 const areStrings = (...values) => values.every((value) => typeof value === "string");
-const isAnswer = (answer) => areStrings(answer?.model, answer?.text, answer?.reasoning, answer?.note);
+const isAnswer = (answer) =>
+  areStrings(answer?.model, answer?.text, answer?.reasoning, answer?.note);
 const isTurn = (turn) =>
   areStrings(turn?.text) &&
   Array.isArray(turn.pictures) &&
@@ -24,17 +26,17 @@ export class Conversation {
   id = newId();
   turns = [];
   updated = 0;
-  #revision = 0;
+  #saves = {}; // This counts the saves that led to this version, for each page that made any.
   #stored = null; // This is the stored text as this tab last saw it.
 
   // Gives null for one that is missing or cannot be read.
   static open(id) {
     if (unsaved.has(id)) return unsaved.get(id);
     const text = readText(KEY + id);
-    const { turns, updated, revision } = decode(text) ?? {};
+    const { turns, updated, saves } = decode(text) ?? {};
     if (!Array.isArray(turns) || !turns.length || !turns.every(isTurn)) return null;
     const found = Object.assign(new Conversation(), { id, turns, updated });
-    found.#revision = revision;
+    found.#saves = { ...saves };
     found.#stored = text;
     return found;
   }
@@ -65,9 +67,9 @@ export class Conversation {
     return readText(KEY + this.id) !== this.#stored;
   }
 
-  // Two tabs that save in the same instant give their versions the same revision.
-  isOlderThan(other) {
-    return this.#revision < other.#revision;
+  // Web Storage has no locks, so a tab that saves in the same instant may not have seen this version.
+  isAncestorOf(other) {
+    return Object.entries(this.#saves).every(([page, count]) => other.#saves[page] >= count);
   }
 
   // What another tab has written is never overwritten: this version then takes a new id.
@@ -79,8 +81,12 @@ export class Conversation {
       this.#stored = null;
     }
     this.updated = Date.now();
-    const value = { turns: this.turns, updated: this.updated, revision: ++this.#revision };
-    const text = write(KEY + this.id, value);
+    this.#saves[THIS_PAGE] = (this.#saves[THIS_PAGE] ?? 0) + 1;
+    const text = write(KEY + this.id, {
+      turns: this.turns,
+      updated: this.updated,
+      saves: this.#saves,
+    });
     if (text === null) unsaved.set(this.id, this);
     else this.#stored = text;
   }

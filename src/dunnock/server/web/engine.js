@@ -30,7 +30,10 @@ function draw(models) {
     byId(state).textContent = number(sum(models, state));
   }
   byId("caches").replaceChildren(...models.filter((model) => model.kv_capacity_tokens).map(cache));
-  drawThroughput(models.flatMap((model) => model.seconds), span);
+  drawThroughput(
+    models.flatMap((model) => model.seconds),
+    span,
+  );
   byId("span").textContent = `${span} s ago`;
   requests.sort((a, b) => place(a) - place(b) || b.id - a.id);
   byId("requests").replaceChildren(...requests.map((request) => lane(request, span)));
@@ -86,7 +89,12 @@ function lane(request, span) {
   const word = request.finish_reason === "cancelled" ? "cancelled" : state;
   const sizes = `${number(request.prompt_tokens)} in, ${number(request.generated_tokens)} out`;
   const label = [element("i", `key ${state}`), element("b", "", word), " ", sizes];
-  const row = element("li", "lane", element("span", "", ...label), element("div", "track", ...segments));
+  const row = element(
+    "li",
+    "lane",
+    element("span", "", ...label),
+    element("div", "track", ...segments),
+  );
   row.title = `Request ${request.id} to ${model.id}: ${counted(request.cached_tokens, "prompt token")} cached`;
   return row;
 }

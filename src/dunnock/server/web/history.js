@@ -2,6 +2,7 @@
 import { Conversation } from "./conversation.js";
 import { button, byId, element, prose } from "./dom.js";
 import { dropPictures } from "./pictures.js";
+import { retryRemembered } from "./storage.js";
 
 const DATE = { dateStyle: "medium", timeStyle: "short" };
 const DOWNLOAD_MS = 60000;
@@ -9,7 +10,11 @@ const dialog = byId("history");
 
 function download(chat) {
   const href = URL.createObjectURL(new Blob([chat.toMarkdown()], { type: "text/markdown" }));
-  const name = chat.title.replace(/[^\p{L}\p{N}]+/gu, " ").trim().slice(0, 40) || "chat";
+  const name =
+    chat.title
+      .replace(/[^\p{L}\p{N}]+/gu, " ")
+      .trim()
+      .slice(0, 40) || "chat";
   Object.assign(element("a"), { href, download: `${name}.md` }).click();
   setTimeout(() => URL.revokeObjectURL(href), DOWNLOAD_MS);
 }
@@ -22,6 +27,7 @@ export function offerHistory(owner) {
     const pictures = Conversation.open(id)?.turns.flatMap((turn) => turn.pictures) ?? [];
     Conversation.delete(id);
     Conversation.retryUnsaved();
+    retryRemembered();
     await dropPictures(pictures);
     draw();
     byId("close-history").focus();
@@ -31,7 +37,9 @@ export function offerHistory(owner) {
     const title = chat?.title ?? "A chat that this version cannot read";
     const deleting = button("Delete", "quiet", () => remove(id, title), `Delete ${title}`);
     if (!chat) return element("li", "", element("p", "hint", title), deleting);
-    const when = chat.isUnsaved ? "Not saved" : new Date(chat.updated).toLocaleString(undefined, DATE);
+    const when = chat.isUnsaved
+      ? "Not saved"
+      : new Date(chat.updated).toLocaleString(undefined, DATE);
     const opening = button(prose("span", "", title), "title", () => {
       dialog.close();
       owner.open(id);

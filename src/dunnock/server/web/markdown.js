@@ -21,7 +21,11 @@ export class MarkdownView {
   grow(text) {
     const tail = text.slice(this.#settledLength);
     const blocks = parse(tail);
-    patchChildren(this.root, blocks.map((block) => block.node), this.#settledBlocks);
+    patchChildren(
+      this.root,
+      blocks.map((block) => block.node),
+      this.#settledBlocks,
+    );
     if (blocks.length <= OPEN_BLOCKS) return;
     this.#settledLength += startOfLine(tail, blocks.at(-OPEN_BLOCKS).line);
     this.#settledBlocks += blocks.length - OPEN_BLOCKS;
@@ -29,7 +33,10 @@ export class MarkdownView {
 
   // Draws a whole text, in which a link may use a definition from anywhere.
   finish(text) {
-    patchChildren(this.root, parse(text).map((block) => block.node));
+    patchChildren(
+      this.root,
+      parse(text).map((block) => block.node),
+    );
   }
 }
 
@@ -100,7 +107,12 @@ function link(href, ...children) {
 
 function codeBlock(code, language) {
   const shownCode = (pressed) => pressed.closest(".code").querySelector("code").textContent;
-  const bar = element("div", "bar", element("span", "hint", language), copyButton("Copy code", shownCode));
+  const bar = element(
+    "div",
+    "bar",
+    element("span", "hint", language),
+    copyButton("Copy code", shownCode),
+  );
   const text = Object.assign(element("pre", "", element("code", "", code)), { tabIndex: 0 });
   return Object.assign(element("div", "code", bar, text), { dir: "ltr" });
 }

@@ -63,7 +63,8 @@ function row(model) {
     model.max_model_len && `up to ${counted(model.max_model_len, "token")}`,
   ];
   // A language model can embed too, but so poorly that the list does not suggest it.
-  const suits = ({ task }) => (model.tasks[0] === "generate" ? task === "generate" : model.tasks.includes(task));
+  const suits = ({ task }) =>
+    model.tasks[0] === "generate" ? task === "generate" : model.tasks.includes(task);
   const uses = Object.values(pickers).filter(suits);
   const state = element("p", "state");
   const about = element("p", "hint", facts.filter(Boolean).join(" · "));
@@ -89,16 +90,23 @@ function drawStates() {
   }
   const loaded = rows.filter(({ model }) => isLoaded(model)).length;
   const summary = `${counted(rows.length, "model")}, ${number(loaded)} loaded`;
-  setText(byId("models-summary"), rows.length ? summary : "None yet. Download one with dunnock pull.");
+  setText(
+    byId("models-summary"),
+    rows.length ? summary : "None yet. Download one with dunnock pull.",
+  );
 }
 
 function loadedState(engine) {
   const { memory_bytes: bytes, unload_seconds: seconds } = engine;
   const requests = engine.waiting + engine.prefilling + engine.decoding;
   const parts = ["Loaded"];
-  if (bytes) parts.push(`up to ${bytes < 1e9 ? `${number(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`}`);
+  if (bytes)
+    parts.push(
+      `up to ${bytes < 1e9 ? `${number(bytes / 1e6)} MB` : `${(bytes / 1e9).toFixed(1)} GB`}`,
+    );
   if (requests) parts.push(counted(requests, "request"));
-  else if (seconds !== null) parts.push(`unloads within ${counted(Math.ceil(seconds / 60) || 1, "minute")}`);
+  else if (seconds !== null)
+    parts.push(`unloads within ${counted(Math.ceil(seconds / 60) || 1, "minute")}`);
   return parts.join(" · ");
 }
 

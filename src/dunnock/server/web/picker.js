@@ -30,7 +30,8 @@ export class ModelPicker {
       this.select.replaceChildren(...ids.map((id) => new Option(id, id)));
     }
     const ready = this.models.find((model) => rank(model) === 0 && isLoaded(model));
-    this.select.value = [this.wanted, before, ready?.id, ids[0]].find((id) => ids.includes(id)) ?? "";
+    this.select.value =
+      [this.wanted, before, ready?.id, ids[0]].find((id) => ids.includes(id)) ?? "";
     this.panel.querySelector(".missing").hidden = ids.length > 0;
     this.panel.classList.toggle("modelless", ids.length === 0);
     if (this.value !== before) this.#changed();

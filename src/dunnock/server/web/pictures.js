@@ -51,7 +51,10 @@ export function picture(id, index) {
   const image = Object.assign(element("img"), { alt: `Picture ${index + 1}` });
   pictureUrl(id).then((url) => {
     if (url?.startsWith("data:image/")) image.src = url;
-    else image.replaceWith(element("span", "hint", `${image.alt} is no longer stored, and is not sent.`));
+    else
+      image.replaceWith(
+        element("span", "hint", `${image.alt} is no longer stored, and is not sent.`),
+      );
   });
   return image;
 }

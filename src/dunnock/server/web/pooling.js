@@ -28,9 +28,17 @@ class PoolingPanel {
   // `bodyOf(texts, fields)` gives the request's own fields, and `present` draws the reply.
   constructor(tab, path, bodyOf, present) {
     const form = byId(tab).querySelector("form");
-    Object.assign(this, { form, fields: form.elements, picker: pickers[tab], path, bodyOf, present });
+    Object.assign(this, {
+      form,
+      fields: form.elements,
+      picker: pickers[tab],
+      path,
+      bodyOf,
+      present,
+    });
     this.problem = new ProblemView(form.querySelector(".problem"));
-    for (const field of form.querySelectorAll("textarea, input")) keepField(`${tab}.${field.name}`, field);
+    for (const field of form.querySelectorAll("textarea, input"))
+      keepField(`${tab}.${field.name}`, field);
     this.picker.onChange = () => this.#draw();
     form.addEventListener("submit", (event) => {
       event.preventDefault();
@@ -56,11 +64,18 @@ class PoolingPanel {
     const model = this.picker.value;
     const lines = linesOf(this.fields.texts.value);
     if (!lines.length) return this.problem.show({ message: "Write at least one line." });
-    const own = this.bodyOf(lines.map(({ text }) => text), this.fields);
+    const own = this.bodyOf(
+      lines.map(({ text }) => text),
+      this.fields,
+    );
     const body = { model, ...own, truncate: this.fields.truncate.checked || undefined };
     if (this.#job?.key === JSON.stringify(body)) return;
     this.#job?.controller.abort();
-    const job = (this.#job = { model, key: JSON.stringify(body), controller: new AbortController() });
+    const job = (this.#job = {
+      model,
+      key: JSON.stringify(body),
+      controller: new AbortController(),
+    });
     this.#draw();
     const outcome = await this.#compute(body, lines, job.controller.signal);
     if (outcome) this.#outcomes.set(model, outcome);
@@ -78,7 +93,9 @@ class PoolingPanel {
       const time = duration(performance.now() - started);
       const { table, facts } = this.present(reply, lines, warning);
       if (body.truncate) facts.push("any long line was truncated");
-      const nodes = warning ? [element("p", "notice", `The server warns: ${warning}`), table] : [table];
+      const nodes = warning
+        ? [element("p", "notice", `The server warns: ${warning}`), table]
+        : [table];
       return { nodes, summary: [...facts, time].join(" · ") };
     } catch (error) {
       return signal.aborted ? null : { error, lines };
@@ -112,7 +129,8 @@ class PoolingPanel {
     if (error.code === TOO_LONG && size) {
       const has = kind === "pair" ? "with the query it has" : "it has";
       message = `${subject} is too long: ${has} ${counted(Number(size), unit)}, and the limit is ${number(limit)}.`;
-      if (unit === "token") ways.unshift(button("Truncate and try again", "", () => this.#truncate()));
+      if (unit === "token")
+        ways.unshift(button("Truncate and try again", "", () => this.#truncate()));
     }
     this.problem.show({ message }, ...ways);
   }

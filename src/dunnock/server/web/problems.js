@@ -9,7 +9,8 @@ export class ProblemView {
   constructor(root) {
     this.root = root;
     onServerAnswer(() => {
-      if (this.#isUnreachable) this.inform("The connection was lost, but the server answers now. Try again.");
+      if (this.#isUnreachable)
+        this.inform("The connection was lost, but the server answers now. Try again.");
     });
   }
 

@@ -31,7 +31,11 @@ export function embeddingResults({ model, data, usage }, lines) {
   others.sort((a, b) => b.score - a.score);
   if (others.length) others[0].mark = "Closest";
   return {
-    table: table(model, ["The first line, then the closest to it", "Cosine"], [first, ...others].map(row)),
+    table: table(
+      model,
+      ["The first line, then the closest to it", "Cosine"],
+      [first, ...others].map(row),
+    ),
     facts: [counted(data[0].embedding.length, "dimension"), counted(usage.total_tokens, "token")],
   };
 }
@@ -44,5 +48,8 @@ export function rerankResults({ model, results, usage }, lines, warning) {
     row({ line: lines[index], score, share: (score - low) / (high - low) }),
   );
   const heading = warning ? "Document, in an order that may be wrong" : "Document, best first";
-  return { table: table(model, [heading, "Score"], rows), facts: [counted(usage.total_tokens, "token")] };
+  return {
+    table: table(model, [heading, "Score"], rows),
+    facts: [counted(usage.total_tokens, "token")],
+  };
 }

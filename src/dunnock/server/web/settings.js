@@ -5,7 +5,10 @@ import { keepField } from "./storage.js";
 // These are text fields, because a number field drops a decimal comma and reads 0,7 as 7.
 const NUMBERS = {
   temperature: { form: /^(\d+[.,]?\d*|[.,]\d+)$/, advice: "Give a number from 0 up, such as 0.7." },
-  max_tokens: { form: /^0*[1-9]\d{0,8}$/, advice: "Give a whole number from 1 up, in digits alone." },
+  max_tokens: {
+    form: /^0*[1-9]\d{0,8}$/,
+    advice: "Give a whole number from 1 up, in digits alone.",
+  },
 };
 
 const toggle = byId("settings-toggle");
@@ -39,7 +42,11 @@ export function readSettings() {
     return null;
   }
   const value = (name) => (typed(name) ? Number(typed(name).replace(",", ".")) : undefined);
-  return { system: byId("system").value.trim(), temperature: value("temperature"), max_tokens: value("max_tokens") };
+  return {
+    system: byId("system").value.trim(),
+    temperature: value("temperature"),
+    max_tokens: value("max_tokens"),
+  };
 }
 
 for (const name of ["system", ...Object.keys(NUMBERS)]) keepField(`settings.${name}`, byId(name));

@@ -11,6 +11,7 @@ const BLOCKED =
   "Under Chats, you can download a chat.";
 
 const failures = new Map(); // This has the error of each key whose latest write failed.
+const remembered = new Map();
 
 // Even naming `localStorage` throws in a browser that blocks it.
 function reading(read, otherwise) {
@@ -64,8 +65,13 @@ export function storedKeys() {
 
 // Each browser tab has its own drafts and choices. A new one starts from those written last.
 export function remember(key, value) {
+  remembered.set(key, value);
   write(key, value, "sessionStorage");
   write(key, value);
+}
+
+export function retryRemembered() {
+  for (const [key, value] of remembered) if (failures.has(key)) remember(key, value);
 }
 
 export function recall(key, usual) {

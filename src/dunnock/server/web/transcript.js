@@ -7,6 +7,7 @@ import { picture } from "./pictures.js";
 
 // After each drawing the page rests this many times as long, so one huge block cannot freeze it.
 const REST = 4;
+const SPOKEN_LENGTH = 2000; // A screen reader is given this much of an answer unasked.
 
 class AnswerView {
   #text = new MarkdownView();
@@ -52,7 +53,9 @@ class AnswerView {
   }
 
   get spokenText() {
-    return `${this.#text.root.innerText}\n${this.answer.note}`;
+    const text = this.#text.root.innerText;
+    const more = text.length > SPOKEN_LENGTH ? "… The rest is in the conversation." : "";
+    return `${text.slice(0, SPOKEN_LENGTH)}${more}\n${this.answer.note}`;
   }
 
   get #length() {
@@ -97,8 +100,14 @@ export class Transcript {
 
   #view(turn, index) {
     const message = element("div", "user", prose("div", "text", turn.text));
-    if (turn.pictures.length) message.prepend(element("div", "pictures", ...turn.pictures.map(picture)));
-    const edit = button("Edit", "quiet when-idle", () => this.actions.edit(index), `Edit message ${index + 1}`);
+    if (turn.pictures.length)
+      message.prepend(element("div", "pictures", ...turn.pictures.map(picture)));
+    const edit = button(
+      "Edit",
+      "quiet when-idle",
+      () => this.actions.edit(index),
+      `Edit message ${index + 1}`,
+    );
     const question = element("div", "question", element("h2", "unseen", "You"), message, edit);
     const again = button("Regenerate", "quiet when-idle when-last", this.actions.regenerate);
     const answer = new AnswerView(chosenAnswer(turn), [again, ...this.#pager(turn)]);
@@ -114,7 +123,11 @@ export class Transcript {
       };
       return button(text, "quiet", move, label);
     };
-    const parts = [step("‹", "Previous answer", -1), `${chosen + 1} of ${length}`, step("›", "Next answer", 1)];
+    const parts = [
+      step("‹", "Previous answer", -1),
+      `${chosen + 1} of ${length}`,
+      step("›", "Next answer", 1),
+    ];
     return [element("span", "pager hint when-idle when-last", ...parts)];
   }
 }
