@@ -1,5 +1,6 @@
 """`/v1/models`, `/health` and `/engine`"""
 
+import math
 import time
 
 from dunnock.errors import SchedulerError
@@ -7,7 +8,7 @@ from dunnock.library.entries import ModelEntry
 from dunnock.pooling.recipe import GENERATE
 from dunnock.server.body import Body, Fields
 from dunnock.server.encoding import Json
-from dunnock.server.models import Models, ServedModel
+from dunnock.server.models import Models, Residence, ServedModel
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Exchange, Route
 
@@ -35,8 +36,8 @@ async def health(body: Fields, exchange: Exchange) -> Json:
 
 async def show_engines(body: Fields, exchange: Exchange) -> Json:
     """Give each loaded model's last minute, with no text, as the web page draws it. Provisional."""
-    now = time.perf_counter()
-    return {"models": [_engine(model, now) for model in exchange.models]}
+    now, models = time.perf_counter(), exchange.models
+    return {"models": [_engine(each, now) | _residence(models.residence(each)) for each in models]}
 
 
 async def _model(entry: ModelEntry, models: Models) -> Json:
@@ -68,6 +69,11 @@ def _engine(model: ServedModel, now: float) -> Json:
         "seconds": model.activity.seconds(now),
         "requests": model.activity.requests(model.llm.engine.batcher.unfinished(), now),
     }
+
+
+def _residence(residence: Residence) -> Json:
+    seconds = None if math.isinf(residence.seconds) else max(0.0, residence.seconds)
+    return {"memory_bytes": residence.size, "unload_seconds": seconds}
 
 
 ROUTES = (
