@@ -16,10 +16,13 @@ from safetensors.numpy import save_file
 
 from dunnock import LLM, ModelConfig, PoolerConfig, SamplingParams, Tokenizer
 from dunnock.cli import perplexity
+from dunnock.cli.attachments import read_files
 from dunnock.errors import DunnockError, InvalidRequest
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.formats.pictures import read_pictures
 from dunnock.jobs import batch_input
+from dunnock.jobs.labelling.prompts import PromptTemplate
+from dunnock.jobs.labelling.source import Source
 from dunnock.jobs.texts import read_texts
 from dunnock.library.config import config_tables
 from dunnock.sampling.grammars import grammar_of
@@ -233,6 +236,13 @@ TRIALS = {
     ),
     "Lines in a CSV record": lambda _, n: read("csv", 'text\n"' + "a\n" * (n - 1) + '"\n'),
     "The line of a CSV file's header": lambda _, n: read("csv", "a\n" * (n - 1) + "text\nb\n"),
+    "Keys in all the rows of a JSON Lines table": lambda rig, n: Source(
+        rig.file("a.jsonl", b"".join(b'{"%d": 0}\n' % key for key in range(n))),
+        PromptTemplate("{0}"),
+    ),
+    "Characters in all of `dunnock run`'s files": lambda rig, n: read_files(
+        [str(rig.file("a", b"x" * (n - 1))), str(rig.file("b", b"x"))], labelled=True
+    ),
     "Characters in the file of `dunnock perplexity`": lambda rig, n: perplexity._read(
         rig.file("a", b"x" * n)
     ),
