@@ -8,9 +8,10 @@ from itertools import groupby
 from typing import Any, Self, TypeVar, overload
 
 from dunnock.checks import shown
-from dunnock.engine.request import Request, chat_request
+from dunnock.engine.request import Request, adapted, chat_request
 from dunnock.engine.stream import ResultStream
 from dunnock.errors import ContextLengthExceeded, InferenceError, InvalidRequest
+from dunnock.llm.adapting import named_adapter
 from dunnock.llm.base import one_answer
 from dunnock.llm.blocking import LLM
 from dunnock.sampling.params import CONSTRAINTS, SamplingParams, is_type
@@ -51,11 +52,12 @@ class Assistant:
         *,
         on_token: OnToken | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        adapter: str | None = None,
     ) -> None:
         if not isinstance(llm, LLM):
             raise InvalidRequest(f"an Assistant needs an LLM, not {shown(llm)}", param="llm")
         self.on_token = on_token
-        self._llm = llm
+        self._llm, self._adapter = llm, named_adapter(llm.adapters, adapter)
         self._params = one_answer(params)
         self._options = chat_template_kwargs
         self._messages: tuple[_Message, ...] = ()
@@ -112,7 +114,7 @@ class Assistant:
         requests = [self._request(_checked(text), params) for text in texts]
         pieces: list[list[str]] = [[] for _ in requests]
         stopped: set[int] = set()
-        with ResultStream(self._llm.engine, requests) as stream:
+        with ResultStream(self._llm.engine, adapted(requests, self._adapter)) as stream:
             for delta in stream:
                 if delta.text and delta.index not in stopped:
                     pieces[delta.index].append(delta.text)

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from dunnock import LLM, AsyncLLM, SamplingParams, errors
+from dunnock import LLM, Assistant, AsyncLLM, SamplingParams, errors
 from dunnock.core.sequences import Chunk
 from dunnock.engine.request import adapted, prompt_requests
 from dunnock.engine.stream import ResultStream
 from tests.adapters import merged_model, tiny_adapter
 from tests.cli.commands import typed
-from tests.contexts import before_each_pass, random_tokens, tiny_folder
+from tests.contexts import BUILT_IN, before_each_pass, random_tokens, tiny_folder
 from tests.pooling.folders import embedder
 
 SCORED = SamplingParams(max_tokens=12, temperature=0, ignore_eos=True, logprobs=3)
@@ -147,6 +147,8 @@ def test_every_call_takes_an_adapter(adapters):
         assert list(llm.adapters) == ["a", "b", "c"]
         assert llm.chat(HELLO, params, adapter="b").text == text != llm.chat(HELLO, params).text
         assert "".join(delta.text for delta in llm.stream(HELLO, params, adapter="b")) == text
+        assert [each.text for each in llm.chat([HELLO] * 2, params, adapter="b")] == [text] * 2
+        assert Assistant(llm, params, adapter="b").ask("Hello").text == text
         for call in (llm.generate, llm.embed, llm.stream):
             with pytest.raises(errors.InvalidRequest, match="no adapter 'd'; there are a, b, c"):
                 call("Hello", adapter="d")
@@ -165,6 +167,18 @@ def test_an_encoder_pools_with_adapters(tmp_path, backend):
             with LLM(source, **options) as llm:
                 np.testing.assert_allclose(ours, llm.embed(texts), atol=1e-5)
     assert np.abs(vectors[0] - vectors[1]).max() > 1e-2
+
+
+@pytest.mark.parametrize("backend", [*BUILT_IN, pytest.param("torch", marks=pytest.mark.heavy)])
+def test_an_inner_layers_states_have_the_adapter(adapters, tmp_path, backend):
+    sources, options = adapters(), {"backend": backend, "precision": "f32", "device": "cpu"}
+    with LLM(tiny_folder(), adapters=sources, **options) as llm:
+        for turn, name in enumerate("aba"):  # the second needs a larger plan
+            merged = merged_model(tmp_path / str(turn), tiny_folder(), sources[name])
+            [ours] = llm.encode([PROMPT], task="token_embed", layer=1, adapter=name)
+            with LLM(merged, **options) as oracle:
+                [expected] = oracle.encode([PROMPT], task="token_embed", layer=1)
+            np.testing.assert_allclose(ours, expected, atol=1e-4)
 
 
 @pytest.mark.parametrize("given", ["path", ["path"], {"": "path"}, {"a": 5}, {5: "path"}])
@@ -189,3 +203,17 @@ def test_run_answers_with_its_adapter(adapters, tmp_path):
         assert typed("run", "tiny", *flags, "--config", config, "--adapter", adapter) == expected
     two = typed("run", tiny_folder(), *flags, "--adapter=a=x", "--adapter=b=y")
     assert two.code and "one --adapter" in two.err
+
+
+def test_a_table_is_labelled_with_its_adapter(adapters, tmp_path):
+    sources, table = adapters(), tmp_path / "table.csv"
+    table.write_text("text\nthe\nbird\nsings\nevery\nday\n")
+
+    def label(out, model, *flags):
+        flags = "--prompt={text}", "--regex=[a-z]{4}", "-o", tmp_path / out, *flags
+        code = typed("batch", model, table, *flags).code
+        return code or [row.split(",")[1] for row in (tmp_path / out).read_text().splitlines()]
+
+    labels = label("a.csv", tiny_folder(), "--adapter", sources["b"])
+    assert labels == label("b.csv", sources["b"]) != label("c.csv", tiny_folder())
+    assert isinstance(label("a.csv", tiny_folder(), "--adapter", sources["a"]), int)

@@ -80,8 +80,7 @@ class LlmFlags(EngineFlags):
     )
     max_image_tokens: int | None = flag("Scale each image down to so many tokens, for speed.")
     adapters: list[str] | None = flag(
-        "A LoRA adapter, which a request names as its model. Repeatable. "
-        "run and chat answer with it.",
+        "A LoRA adapter to answer with. For requests, which name one as their model, repeatable.",
         "--adapter",
         metavar="NAME=SOURCE",
     )
@@ -98,21 +97,19 @@ class LlmFlags(EngineFlags):
     def load(self, model: str, config: Path | None) -> "LLM":
         """A model, or the one of that name in the config file. These flags win over its table."""
         from dunnock.library.config import config_tables, named_entry
-        from dunnock.llm.adapting import use_by_default
+        from dunnock.llm.adapting import require_at_most_one, use_by_default
         from dunnock.llm.blocking import LLM
 
         entry = named_entry(model, config_tables(config))
         if entry.options:
             entry.checked()
-        if len(chosen := self.given().get("adapters", {})) > 1:
-            raise InvalidRequest("this command answers with one --adapter; `serve` takes several")
+        require_at_most_one(chosen := self.given().get("adapters", {}))
         listed = entry.options.get("adapters") or {}
         chosen = {name: listed.get(source, source) for name, source in chosen.items()}
         llm = replace(entry, options={**entry.options, **self.given(), "adapters": chosen}).load(
             LLM
         )
-        for adapter in llm.adapters.values():
-            use_by_default(llm.engine.context, adapter)
+        use_by_default(llm.engine.context, llm.adapters)
         return llm
 
 

@@ -53,6 +53,7 @@ class Step:
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
+    layer: int | None = None  # as in `Chunk`: the step runs `Network.body_for(layer)`
     drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
     # The rest are for images, and a draft head gets its hidden states as `embeddings`. That has a
     # row for each of the step's rows in `embedded`.
@@ -61,6 +62,17 @@ class Step:
     rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
     horizons: Ints | None = None  # [tokens]: the last position that each sees; by default, its own
     adapters: Sequence[AdapterWeights | None] = ()  # [sequences], or empty if none has one
+
+
+def sequences_of(step: Step, rows: int, follows_outputs: bool) -> np.ndarray:
+    """The sequence of each row of a value, for a backend that computes each operation at once.
+
+    Once `Ops.outputs` has been called, rows are the step's outputs, of which the first get logits.
+    Only the layers after a step's `layer` go on with every token.
+    """
+    has_all = rows == len(step.tokens) and not (follows_outputs and step.layer is None)
+    tokens = np.arange(rows) if has_all else step.outputs[:rows]
+    return np.asarray(step.offsets[1:].searchsorted(tokens, "right"))
 
 
 @dataclass(frozen=True)

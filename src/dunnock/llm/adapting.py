@@ -57,11 +57,18 @@ def load_adapter(model: LoadedModel, adapter: AdapterFiles) -> Adapter:
     return compile_adapter(adapter.name, updates, model.program, model.config.backend)
 
 
-def use_by_default(context: Context, adapter: Adapter) -> None:
-    """For a command that generates with one adapter. The context must be empty still."""
-    if not isinstance(context.sequences, PagedSequences):
-        raise InvalidRequest(f"{context.model.name} does not generate text", param="model")
-    context.sequences.adapter = adapter
+def require_at_most_one(adapters: Mapping[str, object]) -> None:
+    if len(adapters) > 1:
+        why = "this command answers with one --adapter; `serve` and a file of requests take several"
+        raise InvalidRequest(why, param="adapters")
+
+
+def use_by_default(context: Context, adapters: Mapping[str, Adapter]) -> None:
+    """For a command that answers with its one adapter, if any. The context must still be empty."""
+    for adapter in adapters.values():
+        if not isinstance(context.sequences, PagedSequences):
+            raise InvalidRequest(f"{context.model.name} does not generate text", param="model")
+        context.sequences.adapter = adapter
 
 
 def named_adapter(adapters: Mapping[str, Adapter], name: object) -> Adapter | None:

@@ -114,6 +114,7 @@ class PooledTexts:
             adapter=self._adapter,
             gatherer=gatherer,
             gathers_logits=item.task.logit_ids is not None,
+            layer=item.task.layer,
         )
 
     def _count_values(self, item: Item, parts: list[Part]) -> None:

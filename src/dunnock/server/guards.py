@@ -18,6 +18,7 @@ from dunnock.server.metrics import Metrics
 from dunnock.server.route import ApiDialect
 from dunnock.server.settings import ServerSettings, host_name, is_loopback
 from dunnock.server.transport import RECORD, Record, send_error
+from dunnock.server.web_page import password_page
 
 _log = logging.getLogger(__name__)
 # How a container names the machine that it runs on. No site can own a name under .internal.
@@ -48,7 +49,8 @@ def logged(app: ASGIApp, metrics: Metrics, dialect_of: Callable[[str], ApiDialec
             await app(scope, receive, send_with_id)
         finally:
             metrics.count_reply(record.route, record.status)
-            is_routine = record.route in _POLLED_PATHS and record.status == 200
+            is_frequent = record.route in _POLLED_PATHS or record.route.startswith("/web/")
+            is_routine = is_frequent and record.status == 200
             seconds = time.perf_counter() - started
             path = quote(scope["path"][:200]) if record.fault == "route_not_found" else record.route
             line = f"{record.id} {path} {record.status} {seconds:.3f}s {record.fault}"
@@ -85,6 +87,9 @@ def checking_key(app: ASGIApp, key: str) -> ASGIApp:
         # A browser answers Basic by asking for a password, which keeps the key out of URLs.
         challenge = 'Basic realm="dunnock"' if scope["path"] in _PAGES else "Bearer"
         error = ApiError(401, "invalid_api_key", why, headers={"WWW-Authenticate": challenge})
+        if scope["path"] in _PAGES and "text/html" in Headers(scope=scope).get("accept", ""):
+            scope[RECORD].fault = error.code
+            return await password_page(error.headers)(scope, receive, send)
         await send_error(error, scope, receive, send)
 
     return guard

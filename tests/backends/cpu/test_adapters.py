@@ -10,7 +10,7 @@ from dunnock.backends.cpu.weights import PackedWeights
 from dunnock.backends.reference.executor import ReferenceProgram
 from dunnock.core.executor import Capacity, Step
 from dunnock.formats.tensor import Tensor
-from dunnock.models.ops import Linear, Update
+from dunnock.models.ops import MOST_RANK, Linear, Update
 from tests.backends.cpu.harness import isas, network, normal
 
 LENGTHS = 1, 2, 30, 7, 3  # of the sequences in a step; one is longer than a task
@@ -86,6 +86,7 @@ def adapted(isa, width, inner, kind, exact=False, sequences=EVERY):
 @pytest.mark.parametrize(
     ("width", "inner", "kind", "exact", "error"),
     [(33, 1100, "F32", True, 1e-6), (40, 130, "F16", False, 1e-4), (96, 64, "Q8_0", False, 2e-2)],
+    ids=["F32", "F16", "Q8_0"],
 )
 def test_updates_are_right_and_have_the_bits_that_they_have_alone(
     isa, width, inner, kind, exact, error
@@ -96,3 +97,16 @@ def test_updates_are_right_and_have_the_bits_that_they_have_alone(
         assert np.linalg.norm(ours - theirs) < error * np.linalg.norm(theirs)
         [alone] = adapted(isa, width, inner, kind, exact, [index])
         np.testing.assert_array_equal(ours, alone)
+
+
+@pytest.mark.parametrize("isa", isas())
+@pytest.mark.parametrize(("width", "rank"), [(16_384, 1), (32, MOST_RANK)])
+def test_long_rows_that_point_the_same_way_do_not_overflow(isa, width, rank):
+    linear = Linear(Tensor.of("w", np.zeros((8, width), np.float32)).converted("F16"))
+    net = network(np.ones((1, width), np.float32), 8, lambda ops, x, w: ops.linear(x, w), linear)
+    program, zero = CpuProgram(net, PackedWeights(net, isa, False), None), np.zeros(1, np.int32)
+    update = Update(np.ones((rank, width), np.float32), np.ones((8, rank), np.float32))
+    step = Step(zero, zero, zero, np.int32([0, 1]), zero[None], zero, zero, 0)
+    step = replace(step, adapters=[program.adapter({linear: update})])
+    hidden = program.executor(Capacity(1, 1, 0, "f32")).forward(step).hidden
+    np.testing.assert_allclose(hidden, width * rank, rtol=2e-3)

@@ -32,6 +32,8 @@ from dunnock.models.ops import Heads, Linear, Update
 _PART_WORK = 1e10
 # Someone watches a stream, and it also loses time to tokenizing, so it gets more than half.
 _GENERATING_WEIGHT = 1.5
+_MOST_TAPS = 2  # plans that are kept for inner layers, each of which has scratch memory of its own
+_PLAIN: tuple[int | None, bool] = None, False
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class CpuProgram:
 
 class _Recording(NamedTuple):
     plan: Plan
-    hidden: Floats  # where it leaves the final hidden states
+    hidden: Floats  # where it leaves the hidden states
 
 
 class CpuExecutor:
@@ -76,45 +78,56 @@ class CpuExecutor:
             self._shortlist = Shortlist(
                 self._isa, capacity.tokens, network.vocabulary, program.threads
             )
-        self._plain = self._record(Recorder(program.weights, capacity, self._inputs, self._memory))
-        # Steps with adapters have a plan of their own, for all that have come so far.
-        self._adapted, self._sorted_rows = self._plain, AdapterInputs(self._inputs, capacity)
-        self._ranks: dict[Linear, int] = {}
-        self._planned: WeakSet[PackedAdapter] = WeakSet()
+        # Steps with adapters have plans of their own, which cover all that have come so far.
+        self._sorted_rows, self._ranks = AdapterInputs(self._inputs, capacity), dict[Linear, int]()
+        self._covered: WeakSet[PackedAdapter] = WeakSet()
+        # By a step's `layer`, and by whether it has adapters. The latest used comes last.
+        self._recordings = {_PLAIN: self._record(*_PLAIN)}
 
-    def _record(self, recorder: Recorder) -> _Recording:
-        network, width = self._network, self._network.width
-        hidden = recorder.stored(record(network.body, recorder))
+    def _record(self, layer: int | None, is_adapted: bool) -> _Recording:
+        """A plan shares all with the others but its scratch memory."""
+        program, network, width = self._program, self._network, self._network.width
+        shared = self._capacity, self._inputs, self._memory
+        recorder = Recorder(program.weights, *shared)
+        if is_adapted:
+            own = self._sorted_rows, self._ranks
+            recorder = AdaptingRecorder(network, program.weights, program.exact, *shared, *own)
+        hidden = recorder.stored(record(network.body_for(layer), recorder))
         hidden.kept = True
-        if network.head:
+        if network.head and layer is None:
             rows = LazyRows(self._inputs.logit_count, width, hidden, stride_of(width))
             recorder.multiply(rows, network.head, self._logits_address)
-        plan = Plan(recorder.launches, self._program.threads)
+        plan = Plan(recorder.launches, program.threads)
         plan.bind(self._logits_address, self._logits)
         return _Recording(plan, _floats(plan.view(hidden), width))
 
     def _recording_for(self, step: Step) -> _Recording:
-        if not step.adapters:
-            return self._plain
-        adapters, program = cast(Sequence[PackedAdapter | None], step.adapters), self._program
-        if new := [each for each in adapters if each and each not in self._planned]:
-            ranks = dict(self._ranks)
-            for adapter in new:
-                ranks |= {x: rank for x, rank in adapter.ranks.items() if rank > ranks.get(x, 0)}
-            if ranks != self._ranks:
-                own = self._capacity, self._inputs, self._memory, self._sorted_rows, ranks
-                recorder = AdaptingRecorder(self._network, program.weights, program.exact, *own)
-                self._adapted, self._ranks = self._record(recorder), ranks
-            self._planned.update(new)
-        self._sorted_rows.fill(step, adapters)
-        return self._adapted
+        if step.adapters:
+            adapters = cast("Sequence[PackedAdapter | None]", step.adapters)
+            self._cover([each for each in adapters if each and each not in self._covered])
+            self._sorted_rows.fill(step, adapters)
+        key, recordings = (step.layer, bool(step.adapters)), self._recordings
+        recordings[key] = recordings.pop(key) if key in recordings else self._record(*key)
+        if step.layer is not None:
+            for unused in [each for each in recordings if each[0] is not None][:-_MOST_TAPS]:
+                del recordings[unused]
+        return recordings[key]
+
+    def _cover(self, adapters: list[PackedAdapter]) -> None:
+        """Drop the plans that lack a layer which these change, or room for their rank."""
+        for adapter in adapters:
+            if more := {x: n for x, n in adapter.ranks.items() if n > self._ranks.get(x, 0)}:
+                for key in [key for key in self._recordings if key[1]]:
+                    del self._recordings[key]
+                self._ranks |= more
+            self._covered.add(adapter)
 
     def forward(self, step: Step) -> StepResult:
         plan, hidden = self._recording_for(step)
         self._inputs.fill(step)
         if step.logits > len(self._logits):
             memory = machine.allocate(step.logits * stride_of(self._network.vocabulary))
-            for recording in (self._plain, self._adapted):
+            for recording in self._recordings.values():
                 recording.plan.bind(self._logits_address, memory)
             self._logits = _floats(memory, self._network.vocabulary)
         if step.embeddings is not None:

@@ -1,12 +1,11 @@
 """The meaning of an adapter's updates, in a step whose sequences may each have another."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
-
 from dunnock.backends.reference.ops import NumpyOps
+from dunnock.core.executor import sequences_of
 from dunnock.formats.tensor import Floats
 from dunnock.models.ops import Linear, Update
 
@@ -20,19 +19,16 @@ class ReferenceAdapter:
         return sum(update.nbytes for update in self.updates.values())
 
 
-@dataclass(frozen=True)
 class AdaptedOps(NumpyOps):
-    """Rows are the step's tokens, until `outputs` picks some. The first of those get logits."""
-
-    _picked: list[np.ndarray] = field(default_factory=list)
+    _follows_outputs = False
 
     def outputs(self, x: Floats) -> Floats:
-        self._picked[:] = [self.step.outputs]
+        self._follows_outputs = True
         return super().outputs(x)
 
     def linear(self, x: Floats, linear: Linear, residual: Floats | None = None) -> Floats:
-        y, tokens = super().linear(x, linear), self._picked[0] if self._picked else range(len(x))
-        owners = self.step.offsets[1:].searchsorted(tokens[: len(x)], "right")
+        y = super().linear(x, linear)
+        owners = sequences_of(self.step, len(x), self._follows_outputs)
         for sequence, adapter in enumerate(self.step.adapters):
             if adapter and (update := cast(ReferenceAdapter, adapter).updates.get(linear)):
                 rows = owners == sequence

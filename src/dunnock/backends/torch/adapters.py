@@ -9,7 +9,7 @@ import torch
 
 from dunnock.backends.torch.device import Device
 from dunnock.backends.torch.ops import StepOps, Value
-from dunnock.core.executor import Ints, Step
+from dunnock.core.executor import Step, sequences_of
 from dunnock.models.ops import Linear, Update
 
 
@@ -36,30 +36,31 @@ class DeviceAdapter:
 
 
 class AdaptedOps:
-    """`ops` for a step with adapters. Rows are the step's tokens, until `outputs` picks some."""
+    """`ops` for a step with adapters."""
 
     def __init__(self, ops: StepOps, step: Step) -> None:
-        self._ops, self._step = ops, step
-        self._owners = np.repeat(np.arange(len(step.slots), dtype=np.int32), np.diff(step.offsets))
-        self._rows = self._by_adapter(self._owners)
+        self._ops, self._step, self._follows_outputs = ops, step, False
+        self._rows: dict[tuple[int, bool], dict[DeviceAdapter, torch.Tensor]] = {}
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._ops, name)
 
     def outputs(self, x: Value) -> Value:
-        self._rows = self._by_adapter(self._owners[self._step.outputs])
+        self._follows_outputs = True
         return self._ops.outputs(x)
 
     def linear(self, x: Value, linear: Linear, residual: Value | None = None) -> Value:
         return self._updated(self._ops.linear(x, linear, residual), x, linear, residual)
 
     def logits(self, hidden: Value, head: Linear) -> Value:
-        self._rows = self._by_adapter(self._owners[self._step.outputs[: len(hidden)]])
+        self._follows_outputs = True
         return self._updated(self._ops.logits(hidden, head), hidden, head, None)
 
     def _updated(self, y: Value, x: Value, linear: Linear, residual: Value | None) -> Value:
         """`y` changes in place, since kernels expect fused layers to keep one type and stride."""
-        for adapter, rows in self._rows.items():
+        if (key := (len(x), self._follows_outputs)) not in self._rows:
+            self._rows[key] = self._by_adapter(sequences_of(self._step, *key))
+        for adapter, rows in self._rows[key].items():
             if update := adapter.updates.get(linear):
                 own = y[rows].float()
                 change = x[rows].float() @ update.a.T @ update.b.T
@@ -70,7 +71,7 @@ class AdaptedOps:
                 y[rows] = (own + change).to(y.dtype)
         return y
 
-    def _by_adapter(self, owners: Ints) -> dict[DeviceAdapter, torch.Tensor]:
+    def _by_adapter(self, owners: np.ndarray) -> dict[DeviceAdapter, torch.Tensor]:
         rows: dict[DeviceAdapter, list[int]] = defaultdict(list)
         for row, sequence in enumerate(owners.tolist()):
             if (adapter := self._step.adapters[sequence]) is not None:
