@@ -66,7 +66,7 @@ def test_requests_share_passes_and_keep_their_own_bits_and_prefixes(adapters, ki
     expected = [alone(kind, sources.get(name), precision=precision) for name in NAMES]
     assert len({repr(each) for each in expected}) == len(NAMES)
     with LLM(tiny_folder(kind=kind), adapters=sources, precision=precision) as llm:
-        before_each_pass(llm.engine.context, lambda step: steps.append(set(step.adapters)))
+        before_each_pass(llm.engine.context, lambda step: steps.append(set(step.adapters or ())))
         for cached in (0, 128):
             answers = together(llm, NAMES)
             assert list(map(bits, answers)) == expected

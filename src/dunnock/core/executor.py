@@ -61,7 +61,7 @@ class Step:
     embedded: Ints | None = None
     rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
     horizons: Ints | None = None  # [tokens]: the last position that each sees; by default, its own
-    adapters: Sequence[AdapterWeights | None] = ()  # [sequences], or empty if none has one
+    adapters: Sequence[AdapterWeights | None] | None = None  # [sequences], if any has one
 
 
 def sequences_of(step: Step, rows: int, follows_outputs: bool) -> np.ndarray:

@@ -129,7 +129,7 @@ def build_step(chunks: Sequence[Chunk], page_table: Ints) -> Step:
         top=max(tops) if tops and all(tops) else 0,
         layer=chunks[0].layer,
         drafts={chunk.seq_id: chunk.drafts for chunk in chunks if chunk.drafts},
-        adapters=adapters if any(adapters) else (),
+        adapters=adapters if any(adapters) else None,
     )
 
 

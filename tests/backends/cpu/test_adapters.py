@@ -69,7 +69,7 @@ def forward(program, updates, sequences=EVERY):
         logits=len(lengths),
         adapters=[None if OWNERS[i] is None else adapters[OWNERS[i]] for i in sequences],
     )
-    step = step if any(step.adapters) else replace(step, adapters=())
+    step = step if any(step.adapters) else replace(step, adapters=None)
     result = program.executor(Capacity(len(tokens), len(lengths), 0, "f32")).forward(step)
     hidden = np.split(result.hidden[np.argsort(outputs)], offsets[1:-1])
     logits = result.logits.values[::-1]

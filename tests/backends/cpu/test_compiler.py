@@ -12,7 +12,8 @@ import pytest
 import dunnock
 from dunnock.backends.cpu.jit import code_cache, compiler
 from dunnock.backends.cpu.jit.isa import ISAS, choose
-from dunnock.backends.cpu.jit.trace import I32, Address, Out, Value, constant
+from dunnock.backends.cpu.jit.trace import F32, I8, I16, I32, Address, Out, Value, constant
+from dunnock.backends.cpu.kernels.adapters import Expand, MapRowsAndWords, Shrink
 from dunnock.backends.cpu.kernels.attention import Attend, MergeSpans, Partials
 from dunnock.backends.cpu.kernels.dispatch import Replay, WorkerLoop
 from dunnock.backends.cpu.kernels.experts import ChooseExperts, SortChoices
@@ -75,6 +76,8 @@ def test_every_target_gets_its_own_instructions_and_calls_no_library(isa, triple
     for cache in (head_cache(isa, *x) for x in ((40, "f16"), (64, "q8_0"), (32, "q4_0"))):
         kernels += [StoreHeads(cache, 16, (False, False, None)), Attend(cache, 2, True, 50.0)]
     kernels += [MergeSpans(Partials(cache)), MapRows(micro, "gelu")]
+    kernels += [kind(isa, element) for kind in (Shrink, Expand) for element in (I8, I16, F32)]
+    kernels += [MapRowsAndWords(micro, "silu", True)]
 
     machine = compiler.target_machine(isa, triple)
     code = "".join(machine.emit_assembly(compiler.optimized(k, machine)) for k in kernels)

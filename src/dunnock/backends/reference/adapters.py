@@ -29,7 +29,7 @@ class AdaptedOps(NumpyOps):
     def linear(self, x: Floats, linear: Linear, residual: Floats | None = None) -> Floats:
         y = super().linear(x, linear)
         owners = sequences_of(self.step, len(x), self._follows_outputs)
-        for sequence, adapter in enumerate(self.step.adapters):
+        for sequence, adapter in enumerate(self.step.adapters or ()):
             if adapter and (update := cast(ReferenceAdapter, adapter).updates.get(linear)):
                 rows = owners == sequence
                 if update.gain is not None:

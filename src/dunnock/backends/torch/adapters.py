@@ -1,7 +1,7 @@
 """Adapters on a device. Each in a step adds two small matmuls to a layer that it changes."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -73,8 +73,9 @@ class AdaptedOps:
 
     def _by_adapter(self, owners: np.ndarray) -> dict[DeviceAdapter, torch.Tensor]:
         rows: dict[DeviceAdapter, list[int]] = defaultdict(list)
+        adapters = cast("Sequence[DeviceAdapter | None]", self._step.adapters)
         for row, sequence in enumerate(owners.tolist()):
-            if (adapter := self._step.adapters[sequence]) is not None:
-                rows[cast(DeviceAdapter, adapter)].append(row)
+            if (adapter := adapters[sequence]) is not None:
+                rows[adapter].append(row)
         upload = self._ops.device.upload
         return {adapter: upload(np.array(own, np.int64)) for adapter, own in rows.items()}
