@@ -6,10 +6,10 @@ from dunnock.cli.app import app
 from tests.contexts import tiny_folder
 from tests.server.serving import serving
 
-MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
+MODEL = "--backend --device --precision --threads --max-model-len --kv-type --adapter"
 ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
 LLM = f"{ENGINE} --speculate --draft-model --prefix-cache-dir --prefix-cache-gb"
-LLM += " --mmproj --max-image-tokens --adapter"
+LLM += " --mmproj --max-image-tokens"
 JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty

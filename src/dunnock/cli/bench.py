@@ -3,6 +3,7 @@
 import json
 import statistics
 from contextlib import nullcontext
+from functools import partial
 from typing import Annotated, Any
 
 from dunnock.cli.options import ModelFlags, ModelSource
@@ -25,22 +26,25 @@ def bench(
 ) -> None:
     """Time prefill and decode apart, as llama-bench does."""
     from dunnock.core.model import ModelConfig
+    from dunnock.llm.adapting import load_adapted
     from dunnock.measuring.benchmark import measure
 
     if not prompt and not generate:
         raise InvalidRequest("--prompt and --generate are both 0, so there is nothing to time")
     options = flags.given()
     kv_type = options.pop("kv_type", "auto")
+    adapters = options.pop("adapters", {})
     config = ModelConfig(**options)
+    load = partial(load_adapted, config, model, adapters)
     work = {"prompt": prompt, "generate": generate, "depth": depth, "batch": batch}
     details: dict[str, Any] = {}
     if not profile:
-        rates = measure(config.load(model), kv_type, **work, watch=nullcontext)
+        rates = measure(load(), kv_type, **work, watch=nullcontext)
     elif config.backend == "cpu":
         from dunnock.backends.cpu.profile import Profile
 
         profiler = Profile()
-        rates = measure(config.load(model), kv_type, **work, watch=profiler.watch)
+        rates = measure(load(), kv_type, **work, watch=profiler.watch)
         details = profiler.report(config.threads)
     else:
         raise InvalidRequest(f"--profile is for the cpu backend, not {config.backend}")

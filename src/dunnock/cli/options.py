@@ -59,6 +59,20 @@ class ModelFlags(Flags):
     threads: int | None = flag("By default, one for each fast core.")
     max_model_len: int | None = flag("The most tokens in prompt and answer together.")
     kv_type: str | None = flag("auto (the default), f16, f32, q8_0 or q4_0.")
+    adapters: list[str] | None = flag(
+        "A LoRA adapter to use. For requests, which name one as their model, repeatable.",
+        "--adapter",
+        metavar="NAME=SOURCE",
+    )
+
+    def given(self) -> dict[str, Any]:
+        if not self.adapters:
+            return super().given()
+        from dunnock.library.config import name_and_source
+
+        if len(named := dict(map(name_and_source, self.adapters))) < len(self.adapters):
+            raise InvalidRequest("two adapters have one name; tell them apart with NAME=SOURCE")
+        return super().given() | {"adapters": named}
 
 
 @dataclass(frozen=True)
@@ -79,20 +93,6 @@ class LlmFlags(EngineFlags):
         "A GGUF's vision tower. By default, the one beside it.", metavar="FILE"
     )
     max_image_tokens: int | None = flag("Scale each image down to so many tokens, for speed.")
-    adapters: list[str] | None = flag(
-        "A LoRA adapter to answer with. For requests, which name one as their model, repeatable.",
-        "--adapter",
-        metavar="NAME=SOURCE",
-    )
-
-    def given(self) -> dict[str, Any]:
-        if not self.adapters:
-            return super().given()
-        from dunnock.library.config import name_and_source
-
-        if len(named := dict(map(name_and_source, self.adapters))) < len(self.adapters):
-            raise InvalidRequest("two adapters have one name; tell them apart with NAME=SOURCE")
-        return super().given() | {"adapters": named}
 
     def load(self, model: str, config: Path | None) -> "LLM":
         """A model, or the one of that name in the config file. These flags win over its table."""

@@ -26,13 +26,15 @@ def perplexity(
 ) -> None:
     """Measure perplexity on a text, as llama-perplexity does."""
     from dunnock.core.model import ModelConfig
+    from dunnock.llm.adapting import load_adapted
     from dunnock.measuring.perplexity import measure
 
     text, options = _read(file), flags.given()
     kv_type = options.pop("kv_type", "auto")
+    adapters = options.pop("adapters", {})
     config = ModelConfig(**options)
     unrounded = config if config.precision == "f32" else replace(config, precision="auto")
-    models = config.load(model), None if base is None else unrounded.load(base)
+    models = load_adapted(config, model, adapters), None if base is None else unrounded.load(base)
     result = measure(*models, text, size=chunk_size, most=chunks, kv_type=kv_type)
 
     if as_json:

@@ -1,6 +1,7 @@
 """A LoRA adapter's files: the folder that PEFT saves, or the GGUF that llama.cpp makes of that."""
 
 import os
+import re
 import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,6 +20,8 @@ PEFT_PICKLE = "adapter_model.bin"
 HOW_TO_RESAVE = "Have PEFT load it, and save it again with save_pretrained(FOLDER)"
 # The key and value as a GGUF stores them, among its first few: a string of seven bytes.
 _GGUF_TYPE, _GGUF_START = b"general.type" + struct.pack("<IQ", 8, 7) + b"adapter", 4096
+# Unsloth trains on a copy in bitsandbytes' 4 bits, and the original's name lacks this ending.
+_UNSLOTH_COPY = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +35,12 @@ class AdapterFiles:
 
     @property
     def base(self) -> str:
-        """The source of the model that it was trained on, or nothing if it does not say."""
+        """The source of the model that it runs on, or nothing if it does not say."""
+        copy = _UNSLOTH_COPY.fullmatch(source := self.trained_on)
+        return copy[1] if copy else source
+
+    @property
+    def trained_on(self) -> str:
         key = "general.base_model.0.repo_url" if self.is_gguf else "base_model_name_or_path"
         if not isinstance(name := self.settings.get(key), str) or not name:
             return ""
@@ -41,7 +49,9 @@ class AdapterFiles:
             if os.path.lexists(path):
                 return str(path.absolute())
         revision = self.settings.get("revision")
-        return f"{name}@{revision}" if isinstance(revision, str) and revision else name
+        # Unsloth once wrote its own name as the revision, and no repository has that one.
+        is_real = isinstance(revision, str) and revision not in ("", "unsloth")
+        return f"{name}@{revision}" if is_real else name
 
     def close(self) -> None:
         for file in self.files:
@@ -50,6 +60,10 @@ class AdapterFiles:
 
 def has_peft_adapter(folder: Path) -> bool:
     return os.path.lexists(folder / PEFT_CONFIG)
+
+
+def has_adapter_weights(folder: Path) -> bool:
+    return any(os.path.lexists(folder / name) for name in (PEFT_WEIGHTS, PEFT_PICKLE))
 
 
 def is_adapter(path: Path) -> bool:

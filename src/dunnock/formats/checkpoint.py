@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,10 @@ from dunnock.errors import BadModel, InvalidPath, ModelLoaderError, UnsupportedM
 from dunnock.formats import gguf_file, hub, ollama_store, safetensors_file
 from dunnock.formats.adapters import (
     PEFT_CONFIG,
+    PEFT_WEIGHTS,
     AdapterFiles,
     gguf_adapter,
+    has_adapter_weights,
     has_peft_adapter,
     is_adapter,
     is_gguf_adapter,
@@ -30,6 +33,8 @@ from dunnock.formats.ollama_templates import fitting_template
 from dunnock.formats.tensor import Tensor
 
 _SAMPLED_ROWS = 4
+# These amend tokenizer_config.json, so they come from the folder that it comes from.
+_OLDER_TOKEN_FILES = ("special_tokens_map.json", "added_tokens.json")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -78,8 +83,10 @@ class FolderCheckpoint(_Adapted):
 
     def place(self, name: str) -> Path:
         """An adapter's own tokenizer, template and pooling take the place of its base's."""
-        if self.adapter and name != "config.json" and os.path.lexists(self.adapter.path / name):
-            return self.adapter.path / name
+        if self.adapter and name != "config.json":
+            deciding = (name, "tokenizer_config.json") if name in _OLDER_TOKEN_FILES else (name,)
+            if any(os.path.lexists(self.adapter.path / each) for each in deciding):
+                return self.adapter.path / name
         return self.folder / name
 
     def text(self, name: str) -> str | None:
@@ -115,17 +122,42 @@ def open_checkpoint(
     """
     opened = open_source(os.fspath(source), weights, preflight)
     if not isinstance(opened, AdapterFiles):
+        if weights and isinstance(opened, FolderCheckpoint):
+            _warn_of_leftovers(opened)
         return opened
     how = f"load the base, and add --adapter NAME={opened.name} (adapters= in Python)"
     if not opened.base:
         raise InvalidPath(f"{opened.name} is an adapter that does not name its base: {how}")
     try:
         base = open_source(opened.base, weights, preflight)
-    except InvalidPath as error:
-        raise InvalidPath(f"{opened.name} needs its base, but {error}. Or {how}") from None
+    except (InvalidPath, UnsupportedModel) as error:
+        raise type(error)(f"{opened.name} needs its base, but {error}. Or {how}") from None
     if isinstance(base, AdapterFiles) or base.adapter:
         raise UnsupportedModel(f"{opened.name} names a base that has an adapter too: {opened.base}")
+    if weights and opened.base != opened.trained_on:
+        _warn_once(
+            f"{opened.name} was trained on {opened.trained_on}, which dunnock does not read, so "
+            f"it runs on {opened.base}, of which that is a copy"
+        )
     return replace(base, adapter=opened)
+
+
+def _warn_of_leftovers(checkpoint: FolderCheckpoint) -> None:
+    """People save a merged model into its adapter's folder, and nothing in the files says so."""
+    name, folder, adapter = checkpoint.name, checkpoint.folder, checkpoint.adapter
+    if adapter is None:
+        if has_peft_adapter(folder):
+            _warn_once(f"{name} has an {PEFT_CONFIG} but no {PEFT_WEIGHTS}, so no adapter runs")
+    elif os.path.realpath(adapter.base) != os.path.realpath(folder):
+        _warn_once(
+            f"{name} has an adapter beside its weights, which is added to them. If it is merged "
+            f"into them already, load a copy of the folder without {PEFT_CONFIG}"
+        )
+
+
+@lru_cache(1024)
+def _warn_once(message: str) -> None:
+    logging.getLogger("dunnock").warning("%s", message)
 
 
 def open_adapter(source: str | os.PathLike[str]) -> AdapterFiles:
@@ -154,9 +186,10 @@ def open_source(
     try:
         path = locate(name, weights=weights, preflight=preflight)
         if path.is_dir():
-            adapter = read_adapter(name, path, weights=weights) if has_peft_adapter(path) else None
-            if adapter and is_adapter(path):
-                return adapter
+            if is_adapter(path):
+                return read_adapter(name, path, weights=weights)
+            is_beside = has_peft_adapter(path) and has_adapter_weights(path)
+            adapter = read_adapter(name, path, weights=weights) if is_beside else None
             tensors = safetensors_file.read_folder(path, opener) if weights else {}
             return FolderCheckpoint(name, tensors, path, files=files, adapter=adapter)
         headers = tuple(gguf_file.read_headers(path, first_only=not weights))

@@ -33,6 +33,13 @@ _SETTINGS = (
     "config_sentence_transformers.json",
     "sentence_bert_config.json",
 )
+_ADAPTER_SETTINGS = (
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "modules.json",
+    "config_sentence_transformers.json",
+)
 _OLDER_TOKENIZERS = ("vocab.json", "merges.txt", "vocab.txt")
 # sentence-transformers saves each module after the first in a folder such as 1_Pooling.
 _MODULE_FILE = re.compile(r"[0-9]+_\w+/(config\.json|model\.safetensors)")
@@ -125,8 +132,13 @@ def is_pickled(files: Collection[str]) -> bool:
 
 
 def adapter_files(repo: str, files: Collection[str]) -> list[str]:
+    """With the small files that tell whether it expects another template or pooling."""
     if PEFT_CONFIG in files and PEFT_WEIGHTS in files:
-        return [PEFT_CONFIG, PEFT_WEIGHTS]
+        own = [name for name in _ADAPTER_SETTINGS if name in files]
+        if "modules.json" in files:
+            modules = sorted(filter(_MODULE_FILE.fullmatch, files))
+            own += [name for name in modules if name.endswith(".json")]
+        return [PEFT_CONFIG, *own, PEFT_WEIGHTS]
     if PEFT_PICKLE in files:
         why = f"{repo} has its adapter only in a pickle, which can run code. {HOW_TO_RESAVE}"
         raise UnsupportedModel(why)
@@ -142,9 +154,10 @@ def folder_files(repo: str, files: Collection[str], folder: Path, weights: bool)
         names += [name for name in modules if weights or name.endswith(".json")]
     if not weights:
         return names
-    if PEFT_CONFIG in files:
-        names += adapter_files(repo, files)[1:]
-        if SINGLE not in files and INDEX not in files:
+    has_model = SINGLE in files or INDEX in files
+    if PEFT_CONFIG in files and (PEFT_WEIGHTS in files or PEFT_PICKLE in files or not has_model):
+        names += [name for name in adapter_files(repo, files) if name not in names]
+        if not has_model:
             return names
     if SINGLE in files:
         return [*names, SINGLE]

@@ -1,13 +1,17 @@
 """From the option `adapters` to adapters that are loaded beside a model."""
 
+import hashlib
 import logging
 import os
 from collections.abc import Mapping
+from dataclasses import replace
+from operator import attrgetter
 
 from dunnock.checks import must_be, shown
 from dunnock.core.adapters import compile_adapter, no_adapters
 from dunnock.core.context import Context
 from dunnock.core.loaded import LoadedModel
+from dunnock.core.model import Model, ModelConfig, Source
 from dunnock.core.paged import PagedModel
 from dunnock.core.paged_sequences import PagedSequences
 from dunnock.core.sequences import Adapter
@@ -16,6 +20,10 @@ from dunnock.formats.adapters import AdapterFiles
 from dunnock.formats.checkpoint import FolderCheckpoint, open_adapter
 from dunnock.models.adapters.fitting import fit_adapter
 from dunnock.models.adapters.reading import read_modules
+from dunnock.pooling.modules import read_modules as read_pooling_modules
+from dunnock.pooling.modules import values_of
+from dunnock.pooling.recipe import Recipe
+from dunnock.text.tokenizer.from_folder import read_templates
 
 
 def checked_adapters(given: object, backend: str) -> dict[str, str]:
@@ -57,6 +65,19 @@ def load_adapter(model: LoadedModel, adapter: AdapterFiles) -> Adapter:
     return compile_adapter(adapter.name, updates, model.program, model.config.backend)
 
 
+def load_adapted(config: ModelConfig, source: Source, adapters: Mapping[str, str]) -> Model:
+    """For a command that measures a model with its one adapter, if any."""
+    require_at_most_one(checked_adapters(adapters, config.backend))
+    files = list(map(checked_files, adapters.values()))
+    model = config.load(source)
+    for each in files:
+        adapter = load_adapter(model, each)
+        assert isinstance(model, PagedModel)
+        identity = hashlib.sha256(model.identity + adapter.digest).digest()
+        model = replace(model, adapter=adapter, identity=identity)
+    return model
+
+
 def require_at_most_one(adapters: Mapping[str, object]) -> None:
     if len(adapters) > 1:
         why = "this command answers with one --adapter; `serve` and a file of requests take several"
@@ -86,12 +107,35 @@ def _own_setting(adapter: AdapterFiles, model: LoadedModel) -> str:
         return ""
     folder = FolderCheckpoint(adapter.name, {}, adapter.path)
     try:
-        modules = folder.text("modules.json")
-        own = folder.text("chat_template.jinja")
-        own = own or (folder.json("tokenizer_config.json") or {}).get("chat_template")
-    except DunnockError:  # these files are not used, so they cannot be wrong
-        return ""
-    if modules and (not model.recipe.methods or "Dense" in modules):
-        return "pooling"
-    used = model.chat_template.source(has_tools=False).strip()
-    return "chat template" if isinstance(own, str) and own.strip() != used else ""
+        if _pools_otherwise(folder, model.recipe):
+            return "pooling"
+        used = model.chat_template.source(has_tools=False).strip()
+        if model.generates and read_templates(folder).get("default", used).strip() != used:
+            return "chat template"
+        end = (folder.json("tokenizer_config.json") or {}).get("eos_token")
+        end = end.get("content") if isinstance(end, dict) else end
+        ids = model.tokenizer.encode(end, add_special=False) if isinstance(end, str) else []
+    except (DunnockError, AttributeError, LookupError, TypeError, ValueError):
+        return ""  # these files are not used, so they cannot be wrong
+    return (
+        "end token" if model.generates and ids and ids[-1] not in model.tokenizer.end_tokens else ""
+    )
+
+
+def _pools_otherwise(folder: FolderCheckpoint, recipe: Recipe) -> bool:
+    """Whether sentence-transformers would make other vectors of the same hidden states."""
+    if not (modules := folder.text("modules.json")):
+        return False
+    if "Dense" in modules or "LayerNorm" in modules:  # these were trained along with the adapter
+        return True
+    bare = Recipe(width=recipe.width, causal=recipe.causal, generates=recipe.generates)
+    own = read_pooling_modules(folder, modules, bare)
+    settings = values_of(folder, "config_sentence_transformers.json")
+    prompts = {(name, text) for name, text in settings.table("prompts").items() if text}
+    pooling = attrgetter("methods", "include_prompt", "normalizes")
+    return (
+        pooling(own) != pooling(recipe)
+        or not prompts <= recipe.prompts.items()
+        or (recipe.prompts.get(settings.get("default_prompt_name")) or None)
+        != (recipe.default_prompt or None)
+    )

@@ -81,7 +81,7 @@ class OnDemandModels(Models):
         if not name or (self._catalog is None and len(self._named) == 1):
             return await self._unnamed(task, pooling)
         entry = self._entries.get(matching(name, self._entries) or "")
-        if entry and self.loaded(entry):
+        if entry and self.loaded(entry) and not await self._is_retrained(entry):
             return entry
         entries = await self._scan()
         return known_entry(name, entries, _ADVICE if self._catalog else "")
@@ -99,6 +99,12 @@ class OnDemandModels(Models):
         base = await self._use_model(entry.parent, task, held, keep_alive)
         adapter = await self._adapters.use(base, entry, description.digest, held)
         return replace(base, entry=entry, adapter=adapter)
+
+    async def _is_retrained(self, entry: ModelEntry) -> bool:
+        """Whether a found adapter's files have changed, in which case so may its base have."""
+        base = self.loaded(entry.root) if entry.parent and entry.store else None
+        found = base and base.found_adapters.get(entry.name)
+        return bool(base) and (not found or found.version != (await self.describe(entry)).digest)
 
     async def _use_model(
         self, entry: ModelEntry, task: str | None, held: ExitStack, keep_alive: float | None

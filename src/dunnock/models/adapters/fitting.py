@@ -24,7 +24,6 @@ Updates = dict[Linear, Update]
 
 _TOWER = re.compile(rf"(^|\.)({TOWER_MODULES}|audio_tower|embed_audio)\.")
 _LAYER = re.compile(r"^blk\.[0-9]+\.")
-_SAMPLED_ROWS = 16
 
 
 class _Base(NamedTuple):
@@ -166,16 +165,26 @@ def _check_copy(adapter: AdapterFiles, copy: Tensor, stems: list[str], base: _Ba
         if own.shape != copy.shape:
             sizes = f"has shape {list(copy.shape)}, and that of {base.name} has {list(own.shape)}"
             raise _other_base(adapter, f"its tensor {copy.name!r} {sizes}")
-        rows = np.linspace(0, own.rows - 1, _SAMPLED_ROWS, dtype=int)
-        x, y = (tensor.picked(rows).floats() for tensor in (own, copy))
-        # Rounding to `bits` moves a matrix by about `2 ** (1 - bits)` of its length.
-        bits = min(8, *(quants.bits_per_value(tensor.kind) for tensor in (own, copy)))
-        if np.linalg.norm(x - y) <= 2 ** (2.5 - bits) * np.linalg.norm(x):
+        if _is_rounding_of(own.unconverted(), copy):
             return
     raise UnsupportedModel(
         f"{adapter.name} replaces the whole tensor {copy.name!r} of {base.name}, as "
         f"modules_to_save does, which is not supported. {HOW_TO_MERGE}"
     )
+
+
+def _is_rounding_of(own: Tensor, copy: Tensor) -> bool:
+    """Every row counts, since training may have changed only those of a few new tokens."""
+    # Rounding to `bits` moves a matrix by about `2 ** (1 - bits)` of its length.
+    bits = min(10, *(quants.bits_per_value(each.file_kind or each.kind) for each in (own, copy)))
+    share, lengths, errors = 2 ** (2.5 - bits), [], []
+    for start, stop in copy.pieces():
+        x, y = (quants.decode(tensor.read(start, stop), tensor.kind) for tensor in (own, copy))
+        lengths.append(np.linalg.norm(x, axis=1))
+        errors.append(np.linalg.norm(x - y, axis=1))
+    length, error = np.concatenate(lengths), np.concatenate(errors)
+    most = 2 * share * np.maximum(length, length.mean())
+    return bool((error <= most).all() and error.sum() <= share * length.sum())
 
 
 def _check_unused(adapter: AdapterFiles, module: Module, stems: list[str], base: _Base) -> None:
@@ -185,6 +194,8 @@ def _check_unused(adapter: AdapterFiles, module: Module, stems: list[str], base:
     is_head = any(stem.startswith("cls") for stem in stems)
     if is_head and network.classifier is None and "cls.output" not in stems:
         return  # it is BERT's pooler, which embeddings do not pass through
+    if not is_head and base.layout.is_unread(module.name):
+        return
     # Training on text leaves B at zero in a tower, and where a layer shares another's cache.
     is_zero = module.tensors.keys() == {"a", "b"} and not module.tensors["b"].floats().any()
     if is_zero and (has_query or _TOWER.search(module.name)):

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from dunnock.models.blocks import Attention, DeltaNet
+from dunnock.models.families.nomic_bert import LOADED_NAMES, NOMIC_BERT
 from dunnock.models.families.qwen35 import head_orders
 from dunnock.models.loading.reader import paired_rows
 from dunnock.models.loading.weights import FUSED, TensorNames
@@ -43,6 +44,7 @@ class Layout:
         # A GGUF does not say which of an architecture's families it was converted from.
         kin = "granite" if network.family.startswith("granite") else network.family
         self._names = [each.tensors for each in FAMILIES if each.name.startswith(kin)]
+        self._names += [LOADED_NAMES] if kin == NOMIC_BERT.name else []
 
     def shape(self, stem: str) -> tuple[int, int]:
         linear, origin = self.linears[stem][0]
@@ -53,6 +55,10 @@ class Layout:
         if is_gguf:
             return [module]
         return list(dict.fromkeys(s for names in self._names for s in _stems(names, module)))
+
+    def is_unread(self, module: str) -> bool:
+        """Whether dunnock leaves the base's module unread, as it does a head for masked words."""
+        return any(re.match(each.unused, each.plain(f"{module}.weight")) for each in self._names)
 
     def places(self, stem: str) -> list[list[str]]:
         """The network's matrices that `stem` may mean: itself, or those which it fuses."""

@@ -52,6 +52,19 @@ _STEMS = in_layers(
 _TENSORS = BERT.tensors.with_stems(
     _STEMS | {"token_embd_norm": "emb_ln"}, prefixes=("nomic_bert.", "bert.")
 )
+# transformers renames the modules as it loads them, so an adapter may have these names.
+LOADED_NAMES = _TENSORS.with_stems(
+    in_layers(
+        "layers",
+        attn_q="self_attn.q_proj",
+        attn_k="self_attn.k_proj",
+        attn_v="self_attn.v_proj",
+        attn_output="self_attn.o_proj",
+        ffn_up="mlp.up_proj",
+        ffn_gate="mlp.gate_proj",
+        ffn_down="mlp.down_proj",
+    )
+)
 NOMIC_BERT = Family(
     "nomic-bert", {"nomic_bert": _DEFAULTS}, _VARIANT, BERT.build, _SETTINGS, _TENSORS, _EXPECTS
 )

@@ -1,5 +1,6 @@
 """A vocabulary from a Hugging Face folder, read as transformers reads it."""
 
+from dataclasses import replace
 from typing import Any
 
 from dunnock.errors import BadModel, UnsupportedModel
@@ -72,7 +73,7 @@ def read_folder_vocabulary(checkpoint: FolderCheckpoint) -> Vocabulary:
     for source in (config, config.get("text_config") or {}, generation):
         ends |= _end_ids(source.get("eos_token_id"))
     roles = {role: content for role, content in roles.items() if content in table}
-    return Vocabulary(spec, pieces, roles, frozenset(ends), _templates(checkpoint, settings))
+    return Vocabulary(spec, pieces, roles, frozenset(ends), read_templates(checkpoint))
 
 
 def _end_ids(named: Any) -> set[int]:
@@ -148,14 +149,18 @@ def _lines(text: str) -> list[str]:
     return text.rstrip("\n").split("\n")
 
 
-def _templates(checkpoint: FolderCheckpoint, settings: Json) -> dict[str, str]:
+def read_templates(checkpoint: FolderCheckpoint) -> dict[str, str]:
+    """By name. An adapter's templates replace all of its base's, whichever files hold them."""
+    if adapter := checkpoint.adapter:
+        own = read_templates(FolderCheckpoint(adapter.name, {}, adapter.path))
+        return own or read_templates(replace(checkpoint, adapter=None))
     files = {
         "default": checkpoint.text("chat_template.jinja"),
         "tool_use": checkpoint.text("additional_chat_templates/tool_use.jinja"),
     }
     found = (
         {name: source for name, source in files.items() if source}
-        or settings.get("chat_template")
+        or (checkpoint.json("tokenizer_config.json") or {}).get("chat_template")
         or (checkpoint.json("chat_template.json") or {}).get("chat_template")
         or {}
     )
