@@ -61,6 +61,9 @@ def test_a_seed_repeats_and_equal_rows_draw_apart():
         ("Reviews, 2024\n\n" + CSV + ",\n\n", (), ","),
         ('sep=;\nId;Review\n007;a, b\n;\n2;"é ""c""\nd"\n', (), ";"),
         ('Id, Review\n007, "a, b"\n2, "é ""c""\nd"\n', (), ","),
+        ('Id|Review\n007|a, b\n2|"é ""c""\nd"\n', (), ","),
+        ("Review,\n" + CSV, (), ","),
+        ("REVIEW,\nMay 2024,\n,\n" + CSV, (), ","),
         (CSV.encode("cp1252"), ("--encoding", "cp1252"), ","),
         (
             'Id\tReview\r\n007\ta, b\r\n2\t"é ""c""\nd"\r\n'.encode("utf-16"),
@@ -72,6 +75,24 @@ def test_a_seed_repeats_and_equal_rows_draw_apart():
 def test_csv_as_people_save_it(echo, data, flags, separator):
     assert label(data, *flags).code == 0
     assert cells(separator=separator) == ANSWERED
+
+
+def test_a_lone_heading_among_empty_ones_is_still_the_header(echo):
+    label("Review,\na,1\nreview,2\n")
+    assert [row[0] for row in cells()] == ["Review", "a", "review"]
+
+
+def test_empty_rows_that_shift_later_ones_are_reported():
+    done = label("Id,Review\n1,a\n,\n\n2,b\n", *YES_OR_NO)
+    assert "the rows below line 3 move up" in done.err
+    assert "move up" not in label("Id,Review\n1,a\n,\n\n", *YES_OR_NO, out="b.csv").err
+
+
+def test_json_numbers_keep_their_digits_in_cells_and_prompts(echo):
+    numbers = ["1.10", "0.12345678901234567890", "1E400", "9" * 30, '{"a": [2.50, "1.0"]}']
+    members = ", ".join(f'"n{place}": {each}' for place, each in enumerate(numbers))
+    label(f"{{{members}}}", prompt="{n0} {n4}", source="in.jsonl")
+    assert cells()[1] == [*numbers, f"1.10 {numbers[4]}", ""]
 
 
 def test_any_format_to_any_other(echo):
@@ -182,6 +203,12 @@ def test_a_column_for_each_field(echo, schema):
     assert results(Path("out.jsonl"))[0]["tags"] == VALUE["tags"]
 
 
+def test_required_may_be_a_flag_as_in_old_schemas(echo):
+    schema = {"type": "object", "properties": {"a": {"type": "integer"}}, "required": True}
+    label('Review\n{"a": 1}', "--json-schema", json.dumps(schema))
+    assert [row[1:] for row in cells()] == [["a", "error"], ["1", ""]]
+
+
 def test_an_answer_that_fields_cannot_hold_is_kept_whole(echo):
     schema = {"properties": {"a": {"type": "integer"}}, "additionalProperties": True}
     label('Review\n{"a": 1, "b": 2}', "--json-schema", json.dumps(schema))
@@ -231,6 +258,7 @@ def test_a_header_alone_and_an_empty_cell():
         ("a.csv", CSV.encode("utf-16"), "{Review}", (), "--encoding"),
         ("a.csv", CSV, "{Review}", ("--encoding", "utf-16"), "is not utf-16 text"),
         ("a.txt", CSV, "{Review}", (), "--format of a.txt: one of csv, tsv, jsonl"),
+        ("a.xlsx", b"PK\3\4", "{Review}", (), "save its sheet as CSV UTF-8"),
         ("a.jsonl", "{}", "{Review}", ("--separator", ";"), "--separator is for CSV"),
         ("a.csv", CSV, "{Review}", ("--pooler-config", "{}"), "--pooler-config is for"),
         ("a.csv", CSV, "{Review}", ("--top-p", 7), "top_p"),

@@ -61,7 +61,9 @@ def test_a_finished_table_costs_no_answers_even_if_it_is_deleted(whole, monkeypa
     monkeypatch.delattr(Batcher, "step")
     assert "already has 12 of 12 rows" in label(TABLE, *ASKED, "--threads", 1).err
     OUT.unlink()
-    assert (label(TABLE, *ASKED).code, files()) == (0, whole)
+    done = label(TABLE, *ASKED)
+    assert (done.code, files()) == (0, whole)
+    assert "from the answers in out.csv.resume; delete both to answer afresh" in done.err
 
 
 def test_another_job_is_refused_until_the_output_is_deleted(whole, monkeypatch):

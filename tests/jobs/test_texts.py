@@ -38,6 +38,10 @@ def test_csv_as_people_save_it(read, data):
     assert read(data, "csv") == TEXTS
 
 
+def test_a_space_after_a_separator_counts_inside_a_quoted_heading(read):
+    assert read('"Name, first",text\nAl, "a, b"\nBo, c\n', "csv") == ["a, b", "c"]
+
+
 def test_options(read):
     assert read(CSV, "csv", column="ID") == ["1", "2", "3"]
     assert read("id:text\n1:a", "csv", separator=":") == ["a"]

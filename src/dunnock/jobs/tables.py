@@ -14,7 +14,7 @@ from dunnock.jobs.lines import DEFAULT_COLUMNS, MAX_ROW_CHARACTERS, TOO_LONG, Ro
 
 MAX_HEADER_LINE = 50
 MAX_ROW_LINES = 10_000
-NO_SEPARATOR = "\x1f"  # in a file of one column, a comma is part of the text
+_NO_SEPARATOR = "\x1f"  # in a file of one column, a comma is part of the text
 _SEPARATORS = ",;\t|"
 
 
@@ -35,7 +35,7 @@ class Header(NamedTuple):
 
 class Record(NamedTuple):
     line: int  # where it starts, from 1
-    cells: list[str]  # a broken record has one, which is its first line
+    cells: list[str]  # an empty row has none, and a broken one has only its first line
     error: str | None = None
 
 
@@ -60,7 +60,26 @@ class Table:
             return None
         header = min(found, key=lambda split: (split.line, -len(split.cells)))
         is_split = self._separator or len(header.cells) > 1
-        return header if is_split else header._replace(separator=NO_SEPARATOR)
+        return header if is_split else header._replace(separator=_NO_SEPARATOR)
+
+    def past_title(self, header: Header, names: Sequence[str]) -> Header:
+        """The real header, if `header` is only a title that repeats a column's name.
+
+        A spreadsheet saves a title as one cell among empty ones.
+        """
+        if header.filled > 1 or len(header.cells) == 1:
+            return header
+        below = (
+            split
+            for split in self._splits
+            if split.line > header.last_line and split.separator == header.separator
+        )
+        fuller = next((split for split in below if split.filled > 1), header)
+        return fuller if all(map(fuller.places, names)) else header
+
+    def loosely_spaced(self, header: Header) -> Header:
+        """For `embed`, a space after a separator counts even inside a quoted heading."""
+        return header._replace(is_spaced=f"{header.separator} " in self._top[header.line - 1].text)
 
     def likeliest_header(self) -> Header:
         """For a message about a missing column. It raises if the encoding is the likelier cause."""
@@ -85,7 +104,7 @@ class Table:
             logging.getLogger(__name__).warning(why, header.line)
 
     def records(self, header: Header, needed: int) -> Iterator[Record]:
-        """Those below the header, except empty ones. Each must have `needed` cells."""
+        """Those below the header. Each that is not empty must have `needed` cells."""
         width = len(header.cells)
         for first, cells in _parsed(chain(self._top[header.last_line :], self._lines), header):
             text = first.text.rstrip("\r\n")
@@ -95,7 +114,7 @@ class Table:
             if isinstance(cells, str):
                 yield Record(first.line, [text], cells)
             elif not any(map(str.strip, cells)) and not (width == 1 and '"' in text):
-                continue  # an empty row, unlike an empty text
+                yield Record(first.line, [])  # an empty row, unlike an empty text
             elif len(cells) < needed or any(map(str.strip, cells[width:])):
                 why = f"the row has {len(cells)} cells, but the header has {width}"
                 yield Record(first.line, cells, why)
@@ -116,7 +135,8 @@ def read_column(lines: Iterator[Row], column: str | None, separator: str | None)
             table.note_titles(header)
             return (
                 Row(line, error=error) if error else decoded(Row(line, cells[place]))
-                for line, cells, error in table.records(header, place + 1)
+                for line, cells, error in table.records(table.loosely_spaced(header), place + 1)
+                if cells
             )
     likeliest = table.likeliest_header()
     raise InvalidRequest(

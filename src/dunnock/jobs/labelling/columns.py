@@ -1,7 +1,9 @@
 """The columns that the output adds, and what an answer puts in them."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any, NamedTuple
 
@@ -13,6 +15,8 @@ _OPENING = (
     *("additionalProperties", "patternProperties", "propertyNames", "minProperties"),
     *("allOf", "anyOf", "oneOf", "nullable", "$ref", "enum", "const"),
 )
+# `json` cannot write a given numeral, so it goes through as a string that no valid text equals.
+_MARKED_NUMERAL = re.compile('"\ud800([-+.0-9eE]+)"')
 
 
 class Answer(NamedTuple):
@@ -50,7 +54,7 @@ def _fields(schema: Mapping[str, Any]) -> tuple[list[str], bool]:
     properties, required = schema.get("properties"), schema.get("required")
     if not isinstance(properties, dict) or not properties:
         return [], True
-    fields = [*dict.fromkeys(chain(properties, required or ()))]
+    fields = [*dict.fromkeys(chain(properties, required if isinstance(required, list) else ()))]
     is_open = any(schema.get(key, False) is not False for key in _OPENING)
     return fields, is_open or schema.get("type", "object") != "object"
 
@@ -68,8 +72,19 @@ class Names:
         return name
 
 
+@dataclass(frozen=True, repr=False)
+class Numeral:
+    """A number of the input as it was written, since a float could round it."""
+
+    text: str
+
+    def __repr__(self) -> str:
+        return self.text
+
+
 def as_text(value: Any) -> str:
     """A JSON value in a cell or a prompt."""
     if value is None or isinstance(value, str):
         return value or ""
-    return json.dumps(value, ensure_ascii=False)
+    marked = json.dumps(value, ensure_ascii=False, default=lambda number: f"\ud800{number.text}")
+    return _MARKED_NUMERAL.sub(r"\1", marked)

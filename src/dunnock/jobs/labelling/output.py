@@ -8,6 +8,7 @@ short, which it completes, from one that someone has edited, which it leaves alo
 
 import hashlib
 import json
+import logging
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -66,6 +67,7 @@ class TableOutput:
         with self._path.open("rb") as table, self._journal.open("rb") as journal:
             self._journal_end = len(journal.readline())
             self._restore(table, header)
+            has_answers = bool(journal.peek(1))
             for row in rows:
                 if (answer := _read_answer(record := journal.readline())) is None:
                     break
@@ -75,6 +77,9 @@ class TableOutput:
             else:
                 if self._path.stat().st_size > self._end:
                     raise self._edited()
+        if has_answers and not self._has_rows:
+            why = "%s is written again from the answers in %s; delete both to answer afresh"
+            logging.getLogger(__name__).warning(why, self._path, self._journal)
         os.truncate(self._journal, self._journal_end)
         if self._path.stat().st_size > self._end:  # a power cut took the journal's last answers
             os.truncate(self._path, self._end)

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from dunnock.checks import one_of, shown
 from dunnock.errors import InvalidRequest
-from dunnock.jobs.labelling.columns import Names, as_text
+from dunnock.jobs.labelling.columns import Names, Numeral, as_text
 from dunnock.jobs.labelling.prompts import PromptTemplate
 from dunnock.jobs.lines import Row, decoded, folded, read_lines
-from dunnock.jobs.tables import NO_SEPARATOR, Header, Table
+from dunnock.jobs.tables import Header, Table
 from dunnock.jobs.texts import format_of, json_lines, json_value, open_text, separator_of
 from dunnock.progress import track
 
@@ -21,6 +21,7 @@ FORMATS = ("csv", "tsv", "jsonl")
 MAX_KEYS = 16_384  # over all rows of JSON Lines; a sheet of Excel's has as many columns
 # With three digits after it, the mark could be a separator of thousands.
 _DECIMAL = re.compile(r"-?\d+([.,])(?:\d{1,2}|\d{4,})")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
 _UNREAD = "unread"  # the key under which the output keeps a line that is no JSON object
 _log = logging.getLogger(__name__)
 
@@ -48,11 +49,14 @@ class Source:
     ) -> None:
         if str(path) == "-" or (path.exists() and not path.is_file()):
             raise InvalidRequest(f"the input is read twice, so it must be a file, unlike {path}")
+        if path.suffix.lower() in _WORKBOOKS and kind is None:
+            raise InvalidRequest(f"{path} is a workbook; save its sheet as CSV UTF-8 first")
         self._path, self._prompt, self._encoding = path, prompt, encoding
         self._kind = kind or format_of(path, FORMATS)
         one_of("--format", self._kind, FORMATS, InvalidRequest)
         self._given_separator = separator_of(self._kind, separator)
         self._header: Header | None = None
+        self._gap = 0  # the first empty line that has rows below it
         self.digest = self._digest()
         self.columns: dict[str, str] = {}  # from a key that no other has to the column's heading
         self.count = 0
@@ -60,9 +64,8 @@ class Source:
         self._survey()
 
     @property
-    def separator(self) -> str:
-        header = self._header
-        return header.separator if header and header.separator != NO_SEPARATOR else ","
+    def has_semicolons(self) -> bool:
+        return self._header is not None and self._header.separator == ";"
 
     def rows(self) -> Generator[InputRow, None, None]:
         with open_text(self._path, self._encoding, newline="") as file:
@@ -106,6 +109,9 @@ class Source:
         if blank := firsts.get("blank"):
             why = "empty texts count as rows: there are %d, the first on line %d"
             _log.warning(why, oddities["blank"], blank.line)
+        if self._gap:
+            why = "empty rows are left out, so the rows below line %d move up in the output"
+            _log.warning(why, self._gap)
 
     def _check_keys(self, first_bad: InputRow | None) -> None:
         if not self.count:
@@ -124,7 +130,12 @@ class Source:
         keys = _keys(header.cells)
         surplus = Names(keys).claim("extra")
         places = {name: _places(header.cells, name)[0] for name in self._prompt.names}
+        empty = 0
         for line, cells, error in table.records(header, max(places.values()) + 1):
+            if not cells:
+                empty = empty or line
+                continue
+            self._gap = self._gap or empty
             values = dict.fromkeys(keys, "") | dict(zip(keys, cells, strict=False))
             if any(map(str.strip, cells[len(keys) :])):
                 values[surplus] = header.separator.join(cells[len(keys) :])
@@ -147,6 +158,7 @@ class Source:
             raise InvalidRequest(
                 f"{refusal}. If line {header.line} is the header, put an empty line above it"
             )
+        header = table.past_title(header, names)
         if error := decoded(Row(header.line, "".join(header.cells))).error:
             raise InvalidRequest(f"line {header.line}: {error}")
         if twice := [name for name in names if len(_places(header.cells, name)) > 1]:
@@ -163,7 +175,7 @@ class Source:
             keys[:] = (key for key, _ in pairs)
             return dict(pairs)
 
-        values, error = json_value(line, object_pairs_hook=noting_keys)
+        values, error = json_value(line, object_pairs_hook=noting_keys, parse_float=Numeral)
         written = line.text if isinstance(values, dict) else None
         if isinstance(values, str):
             values, keys = {"text": values}, ["text"]

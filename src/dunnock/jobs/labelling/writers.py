@@ -71,8 +71,8 @@ def writer_for(path: Path, source: Source, added: Sequence[str]) -> Writer:
     match path.suffix.lower():
         case ".tsv":
             return CsvWriter(source, added, "\t")
-        case ".csv":  # Excel does not split a file with this ending at tabs
-            return CsvWriter(source, added, source.separator.replace("\t", ","))
+        case ".csv":  # Excel splits a file with this ending at nothing but these two
+            return CsvWriter(source, added, ";" if source.has_semicolons else ",")
     return JsonLinesWriter(added)
 
 
