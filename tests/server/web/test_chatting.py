@@ -204,6 +204,47 @@ def test_a_full_conversation_says_to_start_a_new_chat(browser, folders, expect, 
         assert contents(posted_by(page, lambda: page.keyboard.press("Enter"))) == ["Hi"]
 
 
+def test_a_long_system_message_is_blamed_and_an_answer_may_fill_the_chat(
+    browser, folders, expect, monkeypatch
+):
+    with (
+        serving(folders["talker"], {"max_model_len": 80}) as served,
+        opened(browser, served) as page,
+    ):
+        script(monkeypatch, served.llm.tokenizer, "x" * 200)
+        button(page, "Settings").click()
+        page.get_by_label("System message").fill("x" * 200)
+        ask(page, "Hi")
+        expect(page.locator("#chat .error")).to_contain_text("The system message is too long")
+        page.get_by_label("System message").fill("")
+        page.get_by_label("Longest answer").fill("3")
+        ask(page, "Hi")
+        expect(page.locator("#chat-problem")).to_be_empty()
+        page.get_by_label("Longest answer").fill("")
+        ask(page, "More")
+        expect(page.locator(ANSWER)).to_have_count(2)
+        expect(page.locator("#chat .notice")).to_contain_text("This conversation is full")
+
+
+def test_an_empty_answer_is_called_so(page, expect, answers):
+    answers("")
+    ask(page, "Hi")
+    expect(page.locator(".note")).to_contain_text("an empty answer")
+
+
+def test_a_double_click_that_sends_an_edit_leaves_the_draft_unsent(page, expect, answers):
+    answers("Yes")
+    ask(page, "One")
+    message(page).fill("A draft")
+    button(page, "Edit message 1").click()
+    posted_by(page, button(page, "Send").click)
+    finish(page)
+    page.mouse.down(click_count=2)
+    page.mouse.up(click_count=2)
+    expect(message(page)).to_have_value("A draft")
+    assert ask(page, "Two") == ["One", "Yes", "Two"]
+
+
 def test_regenerating_keeps_each_answer_and_goes_on_from_the_chosen_one(
     page, served, expect, answers
 ):

@@ -18,13 +18,14 @@ async function messagesOf(turns, system) {
   return messages.slice(0, -1);
 }
 
-// Fills in the last turn's answer, and calls `onText` whenever it has grown.
+// Fills in the last turn's answer, and calls `onText` whenever it has grown. If a limit cut
+// the answer off, the result is the length of the conversation in tokens.
 export async function receive(turns, model, { system, ...sampling }, { onText, ...options }) {
   const answer = chosenAnswer(turns.at(-1));
   const messages = await messagesOf(turns, system);
   const body = { model, messages, ...sampling, stream_options: { include_usage: true } };
   const started = performance.now();
-  let first, last, ending, tokens;
+  let first, last, ending, usage;
   for await (const chunk of stream("v1/chat/completions", body, options)) {
     answer.model = chunk.model; // A server with one model answers to any name.
     for (const { delta, finish_reason } of chunk.choices) {
@@ -35,13 +36,16 @@ export async function receive(turns, model, { system, ...sampling }, { onText, .
       answer.reasoning += delta.reasoning_content ?? "";
       if (delta.content || delta.reasoning_content) onText();
     }
-    tokens = chunk.usage?.completion_tokens;
+    usage = chunk.usage;
   }
+  const tokens = usage.completion_tokens;
   const notes = [counted(tokens, "token")];
   if (tokens > 1 && last > first) {
     notes.push(`${number((1000 * (tokens - 1)) / (last - first))} tokens a second`);
   }
   notes.push(`first after ${duration(first - started)}`);
   if (ending === "length") notes.push("cut off at the limit");
+  else if (!answer.text.trim()) notes.push("the model gave an empty answer");
   answer.note = notes.join(" · ");
+  return ending === "length" ? usage.total_tokens : 0;
 }

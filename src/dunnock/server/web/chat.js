@@ -98,11 +98,13 @@ async function run(turns, model, settings) {
 
   try {
     const onWarning = (warning) => problem.inform(`The server warns: ${warning}`);
-    await receive(turns, model.id, settings, { signal, onText, onWarning });
+    const cutAt = await receive(turns, model.id, settings, { signal, onText, onWarning });
     if (!running.hasBegun) begin();
+    if (cutAt >= lengthOf(model)) problem.inform(fullMessage(model));
   } catch (error) {
     view.answer.note = signal.aborted ? "Stopped" : "Failed";
-    if (!signal.aborted) explain(error, model, turns);
+    if (error.code === TOO_LONG) explainLength(model, turns, settings.system);
+    else if (!signal.aborted) problem.show(error);
   }
   const { hasBegun } = running;
   setRunning(null);
@@ -113,24 +115,30 @@ async function run(turns, model, settings) {
   draw();
 }
 
-function explain(error, model, turns) {
-  if (error.code !== TOO_LONG) return problem.show(error);
-  const length = picker.models.find(({ id }) => id === model.id)?.max_model_len;
-  const limit = length ? `${model.id} takes up to ${counted(length, "token")}. ` : "";
-  if (turns.length === 1)
-    return problem.show({ message: `This message is too long. ${limit}Shorten it.` });
-  const earlier = turns
-    .slice(0, -1)
-    .map((turn) => turn.text + chosenAnswer(turn).text)
-    .join("");
-  const message =
-    turns.at(-1).text.length > earlier.length
-      ? `This message is too long. ${limit}Shorten it, or start a new chat.`
-      : `This conversation is full. ${limit}Start a new chat.`;
+// The list is read afresh, since a model's length can change when it loads.
+const lengthOf = (model) => picker.models.find(({ id }) => id === model.id)?.max_model_len || NaN;
+const limitOf = (model) =>
+  lengthOf(model) ? `${model.id} takes up to ${counted(lengthOf(model), "token")}. ` : "";
+const fullMessage = (model) => `This conversation is full. ${limitOf(model)}Start a new chat.`;
+
+function offerNewChat(message) {
   problem.show(
     { message },
     button("Start a new chat", "", () => open()),
   );
+}
+
+// This blames the longest of the system message, the earlier turns and the new message.
+function explainLength(model, turns, system) {
+  const earlier = turns
+    .slice(0, -1)
+    .reduce((sum, turn) => sum + turn.text.length + chosenAnswer(turn).text.length, 0);
+  const own = turns.at(-1).text.length;
+  const shorten = `message is too long. ${limitOf(model)}Shorten it`;
+  if (system.length > Math.max(own, earlier))
+    problem.show({ message: `The system ${shorten}, under Settings.` });
+  else if (turns.length === 1) problem.show({ message: `This ${shorten}.` });
+  else offerNewChat(own > earlier ? `This ${shorten}, or start a new chat.` : fullMessage(model));
 }
 
 function send() {

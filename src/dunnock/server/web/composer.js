@@ -2,7 +2,7 @@
 //
 // A draft is { text, pictures, editing }. While an old message is edited, `editing` is
 // { chat, index, aside }: which message that is, and the draft that has made way for it.
-import { button, byId, element, isComposing } from "./dom.js";
+import { button, byId, element, ignoreSecondClick, isComposing } from "./dom.js";
 import { addPicture, picture } from "./pictures.js";
 import { recall, remember } from "./storage.js";
 
@@ -142,6 +142,7 @@ export class Composer {
       await this.#reading;
       if (this.field.value.trim() || this.#pictures.length) this.handlers.send();
     });
+    ignoreSecondClick(this.form.elements.send);
     byId("cancel-edit").addEventListener("click", () => this.cancelEdit());
   }
 

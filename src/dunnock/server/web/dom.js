@@ -21,6 +21,11 @@ export function button(text, className, onClick, label) {
   return made;
 }
 
+// Quick work ends within a double click, whose second half would then submit the form again.
+export function ignoreSecondClick(submitButton) {
+  submitButton.addEventListener("click", (event) => event.detail > 1 && event.preventDefault());
+}
+
 // A coloured box. Each of `shares` is a CSS length, as a part of its parent's.
 export function box(className, shares) {
   const made = element("i", className);

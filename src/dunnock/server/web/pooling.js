@@ -1,6 +1,15 @@
 // The Embed and Rerank tabs: one job at a time, and each model's latest outcome.
 import { call, TOO_LONG } from "./api.js";
-import { button, byId, counted, duration, element, isComposing, number } from "./dom.js";
+import {
+  button,
+  byId,
+  counted,
+  duration,
+  element,
+  ignoreSecondClick,
+  isComposing,
+  number,
+} from "./dom.js";
 import { pickers } from "./models.js";
 import { ProblemView } from "./problems.js";
 import { embeddingResults, rerankResults } from "./results.js";
@@ -44,9 +53,7 @@ class PoolingPanel {
       event.preventDefault();
       this.#run();
     });
-    this.fields.run.addEventListener("click", (event) => {
-      if (event.detail > 1) event.preventDefault(); // A quick job ends within a double click.
-    });
+    ignoreSecondClick(this.fields.run);
     this.fields.stop.addEventListener("click", () => this.#job?.controller.abort());
     // Capturing puts this before the chat's use of the key.
     document.addEventListener("keydown", (event) => this.#onKey(event), true);
