@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from dunnock.errors import InvalidRequest
@@ -81,3 +83,8 @@ def test_a_bad_row_costs_only_itself(read):
 def test_refusals(read, data, kind, options, why):
     with pytest.raises(InvalidRequest, match=why):
         read(data, kind, **options)
+
+
+def test_a_bad_quote_in_a_file_of_one_column_is_explained_in_plain_text():
+    [row] = read_texts(io.StringIO('text\n"a"b\n'), "csv")
+    assert row.error.endswith("""(the line's end expected after '"')""")

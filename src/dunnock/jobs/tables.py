@@ -193,6 +193,7 @@ def _parsed(lines: Iterator[Row], header: Header) -> Iterator[tuple[Row, list[st
             return
         except csv.Error as error:
             again.extendleft(reversed(taken[1:]))
-            yield taken[0], taken[0].error or f"a quote in the row is not closed properly ({error})"
+            why = str(error).replace(f"'{_NO_SEPARATOR}'", "the line's end")
+            yield taken[0], taken[0].error or f"a quote in the row is not closed properly ({why})"
         else:
             yield taken[0], cells
