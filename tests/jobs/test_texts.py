@@ -1,3 +1,5 @@
+import io
+
 import pytest
 
 from dunnock.errors import InvalidRequest
@@ -36,6 +38,10 @@ def read(tmp_path):
 )
 def test_csv_as_people_save_it(read, data):
     assert read(data, "csv") == TEXTS
+
+
+def test_a_space_after_a_separator_counts_inside_a_quoted_heading(read):
+    assert read('"Name, first",text\nAl, "a, b"\nBo, c\n', "csv") == ["a, b", "c"]
 
 
 def test_options(read):
@@ -77,3 +83,8 @@ def test_a_bad_row_costs_only_itself(read):
 def test_refusals(read, data, kind, options, why):
     with pytest.raises(InvalidRequest, match=why):
         read(data, kind, **options)
+
+
+def test_a_bad_quote_in_a_file_of_one_column_is_explained_in_plain_text():
+    [row] = read_texts(io.StringIO('text\n"a"b\n'), "csv")
+    assert row.error.endswith("""(the line's end expected after '"')""")
