@@ -24,8 +24,9 @@ from typing import Any
 import numpy as np
 
 from dunnock.backends.cpu.weights import LAYOUTS
+from dunnock.export.mixes import choose_kinds
 from dunnock.export.mmproj import mmproj_header, mmproj_path
-from dunnock.export.quantize import as_gguf, choose_kinds, write_checkpoint, write_tensors
+from dunnock.export.quantize import as_gguf, write_checkpoint, write_tensors
 from dunnock.formats import quants
 from dunnock.formats.checkpoint import FolderCheckpoint, locate
 from dunnock.formats.tensor import Bytes, Tensor

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from dunnock.backends.reference import ops
-from dunnock.export.quantize import FILE_TYPES, write_gguf
+from dunnock.export.quantize import write_gguf
+from dunnock.export.recipe import FILE_TYPES
 from dunnock.formats.checkpoint import open_checkpoint
 from tests import logits
 from tests.tiny import tiny_model

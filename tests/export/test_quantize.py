@@ -8,7 +8,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from dunnock.errors import BadModel, InvalidRequest, UnsupportedModel
-from dunnock.export.quantize import FILE_TYPES, write_gguf
+from dunnock.export.mixes import UNIFORM_TYPES
+from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from dunnock.sampling.params import read_defaults
 from tests import logits
@@ -66,7 +67,7 @@ def test_a_refusal_names_what_the_family_lacks_in_gguf(tmp_path, out, family, ch
         write_gguf(tiny_model(tmp_path, family, **changes), out, "F32")
 
 
-@pytest.mark.parametrize("kind", FILE_TYPES)
+@pytest.mark.parametrize("kind", UNIFORM_TYPES)
 def test_both_formats_give_the_same_file(tmp_path, out, kind):
     folder = tiny_model(tmp_path, hidden_size=128, intermediate_size=256)
     write_gguf(folder, tmp_path / "f32.gguf", "F32")
@@ -130,8 +131,8 @@ def test_a_failure_midway_leaves_the_older_file(folder, out, value, error, cause
 
 
 def test_bad_arguments(folder, out):
-    with pytest.raises(InvalidRequest, match=r"'Q4_K_M'.*Q8_0"):
-        write_gguf(folder, out, "Q4_K_M")
+    with pytest.raises(InvalidRequest, match=r"'IQ2_XS'.*Q8_0"):
+        write_gguf(folder, out, "IQ2_XS")
     with pytest.raises(InvalidRequest, match="no folder"):
         write_gguf(folder, out / "inner.gguf", "F16")
     with pytest.raises(InvalidRequest, match="not a file"):

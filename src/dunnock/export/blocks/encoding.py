@@ -1,0 +1,65 @@
+"""Rounds rows to a block type, with the scales that give the least weighted squared error."""
+
+import os
+
+import numpy as np
+
+from dunnock.backends.cpu.jit.isa import choose
+from dunnock.checks import ceil_div
+from dunnock.export.blocks.grids import GRIDS, SUPERBLOCK, Grid
+from dunnock.export.blocks.kernels import FitScales, Launcher, RoundBlocks
+from dunnock.export.blocks.packing import Rounded, pack
+from dunnock.formats.tensor import Bytes, Floats
+
+_LANES = 16  # the most of any instruction set
+_EMPHASIS = float(os.environ.get("EMPH", 1.0))
+_LEAST_IMPORTANCE = 1e-6  # of the mean, so that a column that never fired still gets rounded
+
+
+def encode(rows: Floats, kind: str, importance: Floats | None = None) -> Bytes:
+    """[rows, columns] -> [rows, row bytes]. `importance` is each column's mean squared input."""
+    grid, values = GRIDS[kind], transposed(rows)
+    values = values.reshape(-1, grid.size, values.shape[1])
+    weights = _normalized(importance, rows.shape[1])
+    scales = fit_scales(values, grid, weights, _EMPHASIS)
+    rounded = Rounded(np.empty(values.shape, np.int8), scales, choose_units(scales, grid))
+    Launcher(RoundBlocks(choose(), grid, _EMPHASIS, feeds_back=False))(
+        values, importance=weights, feedback=weights, **vars(rounded)
+    )
+    return pack(rounded, kind)[: len(rows)]
+
+
+def transposed(rows: Floats) -> Floats:
+    """[columns, rows], with rows of zeros added to fill the kernels' last vector."""
+    values = np.zeros((rows.shape[1], ceil_div(len(rows), _LANES) * _LANES), np.float32)
+    for start in range(0, len(rows), _LANES):  # NumPy's own transpose misses the cache
+        part = rows[start : start + _LANES]
+        values[:, start : start + len(part)] = part.T
+    return values
+
+
+def fit_scales(values: Floats, grid: Grid, importance: Floats, emphasis: float) -> Floats:
+    scales = np.empty((2, len(values), values.shape[2]), np.float32)
+    Launcher(FitScales(choose(), grid, emphasis))(values, importance=importance, scales=scales)
+    return scales
+
+
+def choose_units(scales: Floats, grid: Grid) -> Floats:
+    """Units in which each superblock's largest scale and offset are the largest multiples."""
+    if grid.multiples is None:
+        return np.ones_like(scales)
+    grouped = scales.reshape(2, -1, SUPERBLOCK // grid.size, scales.shape[2])
+    low, high = grouped.min(axis=2), grouped.max(axis=2)
+    units = np.where(high + low > 0, high, low) / max(grid.multiples, key=abs)
+    halves = np.clip(units, -65504, 65504).astype(np.float16)
+    # Small units are subnormal, and rounding one down by much would clip the largest scale.
+    is_short = np.abs(halves) < 0.99 * np.abs(units)
+    halves[is_short] = np.nextafter(halves, np.copysign(np.inf, halves))[is_short]
+    return np.repeat(halves.astype(np.float32), grouped.shape[2], axis=1)
+
+
+def _normalized(importance: Floats | None, columns: int) -> Floats:
+    if importance is None or not importance.any():
+        return np.ones(columns, np.float32)
+    shares: Floats = (importance / importance.mean(dtype=np.float64)).astype(np.float32)
+    return np.maximum(shares, np.float32(_LEAST_IMPORTANCE))
