@@ -15,6 +15,7 @@ _TYPES = (
 _CALIBRATION = "Run the model on this text, and round each matrix for the inputs that it gets."
 _TOKENS = "The most tokens to calibrate on, from evenly spaced places. By default, 16384."
 _IMATRIX = "Weigh rounding errors by this importance matrix from llama-imatrix."
+_ADAPTER = "Merge in this LoRA adapter: a PEFT folder, a Hub id or a GGUF file."
 _PURE = "Give every matrix the same type, and none more bits."
 _THREADS = "For the K and IQ types and for calibration. By default, one for each fast core."
 
@@ -27,6 +28,7 @@ def quantize(
     calibration: Annotated[Path | None, Option(metavar="TEXT_FILE", help=_CALIBRATION)] = None,
     calibration_tokens: Annotated[int | None, Option(metavar="N", help=_TOKENS)] = None,
     imatrix: Annotated[Path | None, Option(metavar="FILE", help=_IMATRIX)] = None,
+    adapter: Annotated[str | None, Option(metavar="SOURCE", help=_ADAPTER)] = None,
     pure: Annotated[bool, Option("--pure", help=_PURE)] = False,
     threads: Annotated[int | None, Option(metavar="N", help=_THREADS)] = None,
 ) -> None:
@@ -42,6 +44,7 @@ def quantize(
         calibration=calibration,
         calibration_tokens=calibration_tokens,
         imatrix=imatrix,
+        adapter=adapter,
         pure=pure,
         threads=threads,
     )

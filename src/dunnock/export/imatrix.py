@@ -56,7 +56,7 @@ def fitted(
 
 
 def _from_gguf(file: File) -> dict[str, Floats]:
-    tensors, entries = read_tensors([read_header(file)]), {}
+    tensors, entries = read_tensors([read_header(file)]), dict[str, np.ndarray]()
     for stored, sums in tensors.items():
         if (name := stored.removesuffix(".in_sum2")) == stored:
             continue
@@ -75,7 +75,7 @@ def _from_gguf(file: File) -> dict[str, Floats]:
 
 def _from_dat(file: File) -> dict[str, Floats]:
     """After a count, each entry has its name, a number of calls, and values times that number."""
-    position, entries = 0, {}
+    position, entries = 0, dict[str, Floats]()
 
     def take(size: int) -> np.ndarray:
         nonlocal position

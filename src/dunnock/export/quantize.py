@@ -21,22 +21,35 @@ from dunnock.export.mmproj import mmproj_header, mmproj_path, tower_to_write
 from dunnock.export.recipe import FILE_TYPES, Recipe, read_recipe
 from dunnock.export.workers import Workers, working
 from dunnock.formats import quants
-from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_checkpoint
+from dunnock.formats.checkpoint import Checkpoint, GgufCheckpoint, open_adapter, open_checkpoint
 from dunnock.formats.tensor import Bytes, Tensor
+from dunnock.models.adapters.merging import with_adapter_merged
 from dunnock.models.registry import read_model
 from dunnock.progress import track
 from dunnock.text.tokenizer.tokenizer import read_tokenizer
 
 
-def write_gguf(source: str | os.PathLike[str], out: Path, kind: str, **options: Any) -> list[Path]:
+def write_gguf(
+    source: str | os.PathLike[str],
+    out: Path,
+    kind: str,
+    *,
+    adapter: str | os.PathLike[str] | None = None,
+    **options: Any,
+) -> list[Path]:
     """Write the model to `out` with its matrices as `kind`, and any vision tower beside it.
 
-    `options` are those of `read_recipe`. Returns the files. Each appears whole or not at all.
+    `adapter` is merged in, and `options` are those of `read_recipe`. Returns the files. Each
+    appears whole or not at all.
     """
     recipe = read_recipe(kind, out, **options)
     if not out.parent.is_dir():
         raise InvalidRequest(f"cannot write {out}: there is no folder {out.parent}", param="out")
     checkpoint, beside = open_checkpoint(source, preflight=read_model), mmproj_path(out)
+    lora = checkpoint.adapter if adapter is None else open_adapter(adapter)
+    if lora and out.exists() and any(out.samefile(file.path) for file in lora.files):
+        raise InvalidRequest(f"{out} is the adapter being read; choose another", param="out")
+    checkpoint = with_adapter_merged(checkpoint, adapter)
     if tower := tower_to_write(checkpoint):
         _check_replaceable(beside, tower[1])
         _check_replaceable(out, tower[1])

@@ -36,7 +36,8 @@ class Factor:
 
     def whitened(self, columns: Floats) -> Floats:
         """The `z` for which `L.T @ z` equals `columns` in the order of rounding."""
-        z, size = columns[self.order.ravel()], self.order.shape[1]
+        z: Floats = columns[self.order.ravel()]
+        size = self.order.shape[1]
         for block, at in reversed([*enumerate(slices(len(z), size))]):
             z[at] = self.inverses[block].T @ (z[at] - self.lower[at.stop :, at].T @ z[at.stop :])
         return z

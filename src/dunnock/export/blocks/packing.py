@@ -9,7 +9,9 @@ import numpy as np
 
 from dunnock.export.blocks.grids import GRIDS, NONLINEAR_LEVELS, SUPERBLOCK
 from dunnock.formats import quants
-from dunnock.formats.tensor import Bytes, Floats
+from dunnock.formats.tensor import Floats
+
+Bytes = np.ndarray  # of uint8, which NumPy's annotations lose in a shift
 
 _NONLINEAR_CODES = np.zeros(256, np.uint8)
 _NONLINEAR_CODES[np.array(NONLINEAR_LEVELS)] = np.arange(16)

@@ -76,7 +76,10 @@ class PairedOps:
         onto, scale = residual, 1.0 if linear.scale is None else float(linear.scale[0])
         if linear in self._output_scales:
             onto, scale = self._residual, scale * self._output_scales[linear]
-        self._rounder.round_matrix(linear.weight.name, x, onto, scale)
+        if onto is None or not scale:
+            self._rounder.round_matrix(linear.weight.name, x)
+        else:
+            self._rounder.round_onto_residual(linear.weight.name, x, onto, scale)
         y = np.empty((*x.shape[:2], linear.weight.rows), np.float32)
         for side, weight in enumerate((linear.weight, self._rounded[linear.weight])):
             matmul(x[side], weight.floats().T, self._workers, y[side])
@@ -89,7 +92,8 @@ class PairedOps:
         self, x: Pair, logits: Pair, experts: Experts, residual: Pair | None = None
     ) -> Pair:
         routes = [_route(side, experts.routing) for side in logits]
-        rounding = self._rounder.for_experts(x[1])
+        rounder, firsts = self._rounder, (experts.gate.weight.name, experts.up.weight.name)
+        layer = rounder.moments_of(firsts[0], x)
         y = np.zeros_like(x) if residual is None else residual.copy()
 
         def run(task: tuple[int, int]) -> tuple[int, np.ndarray, Floats]:
@@ -102,12 +106,11 @@ class PairedOps:
                 return _finish(values @ weight.unstacked()[expert].floats().T, linear, expert)
 
             if side:
-                names = experts.gate.weight.name, experts.up.weight.name
-                rounding(names, expert, inputs, shares, is_first=True)
+                rounder.round_expert(firsts, expert, inputs, shares, layer)
             gate, up = apply(inputs, experts.gate), apply(inputs, experts.up)
             inner = self._ops[0][0].gated(gate, up, experts.activation)
             if side:
-                rounding([experts.down.weight.name], expert, inner, shares, is_first=False)
+                rounder.round_expert([experts.down.weight.name], expert, inner, shares, None)
             return side, rows, shares * apply(inner, experts.down)
 
         for side, rows, outputs in self._workers.map(run, product((1, 0), range(experts.count))):

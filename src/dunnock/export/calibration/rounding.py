@@ -1,115 +1,118 @@
-"""Rounds each matrix for the inputs that it gets, and writes it."""
+"""Rounds each matrix for the inputs that it gets, and writes it.
+
+A pair is [2, tokens, width]: the source model's values, and then the rounded model's.
+"""
 
 import weakref
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import numpy as np
 
 from dunnock.errors import BadModel
 from dunnock.export.blocks import feedback
 from dunnock.export.blocks.grids import GRIDS
-from dunnock.export.calibration.statistics import Inputs, K, Moments, second_moments, token_weights
+from dunnock.export.calibration.statistics import (
+    Moments,
+    correction,
+    matmul,
+    second_moments,
+    token_weights,
+)
 from dunnock.export.draft import Draft
 from dunnock.export.workers import Workers, slices
 from dunnock.formats.tensor import Floats
 
 _ROWS = 256  # that one thread rounds at once
-_TIED_DAMPING = K("TIED", 0.3)
+_TIED_DAMPING = 0.3
 
 
 class Rounder:
+    """Each method leaves alone a tensor that is already written."""
+
     def __init__(self, draft: Draft, workers: Workers, advance: Callable[[int], None]) -> None:
         """`advance` is told how many weights each step has written."""
         self._draft, self._workers, self._advance = draft, workers, advance
-        # Several matrices in a row may take the same inputs. Their statistics last as long.
-        self._inputs: dict[int, Inputs] = {}
+        self._shared: dict[int, Moments] = {}  # by the id of a pair, for as long as that lives
 
     def is_written(self, name: str) -> bool:
         return not self._draft.unwritten[name]
 
-    def round_matrix(self, name: str, x: Floats, residual: Floats | None, scale: float) -> None:
-        """`x` and `residual` are pairs. The outputs are added to `residual`, times `scale`."""
-        if self.is_written(name):
-            return
-        if residual is not None or id(x) not in self._inputs:
-            _check_finite(name, x)
-            self._inputs.clear()
-            # A view would keep `x` itself alive, so `Inputs` keeps only what it derives from it.
-            self._inputs[id(x)] = Inputs(
-                x, None if residual is None else residual[0], self._workers
-            )
-            weakref.finalize(x, self._inputs.pop, id(x), None)
-        inputs = self._inputs[id(x)]
-        drift = (
-            None
-            if residual is None or not scale or not K("DRIFT", 1)
-            else (residual[0] - residual[1]) / scale
-        )
-        size, rows = GRIDS[self._draft.kinds[name]].size, self._draft.tensors[name].rows
-        factor, pull = inputs.moments.factor(size), None
-        if residual is not None or K("ALL", 1):
-            pull = inputs.pull(x, self._draft.floats(name, 0, rows), factor, drift)
-        self._write(name, 0, rows, factor, pull)
+    def round_matrix(self, name: str, pair: Floats) -> None:
+        if not self.is_written(name):
+            self._write(name, self._factor(name, self.moments_of(name, pair)))
 
-    def round_head(self, name: str, x: Floats, *, is_tied: bool) -> None:
-        """Error feedback makes the weights' own errors larger, which a tied table cannot afford."""
-        if self.is_written(name):
-            return
-        _check_finite(name, x)
-        sums = second_moments(x[1] * token_weights(x[1]), self._workers)
-        moments = Moments(sums, x.shape[1], self._workers, _TIED_DAMPING * is_tied)
-        factor = moments.factor(GRIDS[self._draft.kinds[name]].size)
-        self._write(name, 0, self._draft.tensors[name].rows, factor)
+    def round_onto_residual(self, name: str, pair: Floats, residual: Floats, scale: float) -> None:
+        """For a matrix whose outputs, times `scale`, are added to the pair `residual`.
 
-    def for_experts(self, x: Floats) -> Callable[..., None]:
-        """`round_expert` for one layer, all of whose tokens have the inputs `x`."""
-        return partial(self._round_expert, second_moments(x * token_weights(x), self._workers))
-
-    def _round_expert(
-        self,
-        layer: Floats,
-        names: Iterable[str],
-        expert: int,
-        x: Floats,
-        shares: Floats,
-        *,
-        is_first: bool,
-    ) -> None:
-        """A token counts by its share of the expert's output.
-
-        An expert sees few tokens, so its first matrices lean on those of the whole `layer` too.
+        It aims at the source model's sum, and so makes up for errors in all earlier matrices.
         """
-        if not (names := [name for name in names if not self.is_written(name)]):
+        if self.is_written(name):
+            return
+        _check_finite(name, pair)
+        workers, weights = self._workers, token_weights(pair[0], residual[0])
+        matrix = self._draft.floats(name, 0, self._draft.tensors[name].rows)
+        shortfall = matmul(pair[0] - pair[1], matrix.T, workers)
+        shortfall += (residual[0] - residual[1]) / np.float32(scale)
+        shortfall *= weights
+        weighted = pair[1] * weights
+        moments = Moments(second_moments(weighted, workers), len(weighted), workers)
+        factor = self._factor(name, moments)
+        self._write(name, factor, pull=correction(weighted, shortfall, factor, workers))
+
+    def round_head(self, name: str, pair: Floats, *, is_tied: bool) -> None:
+        """Error feedback makes the weights' own errors larger, which a tied table cannot afford."""
+        if not self.is_written(name):
+            moments = self.moments_of(name, pair)
+            moments.floor = _TIED_DAMPING if is_tied else 0.0
+            self._write(name, self._factor(name, moments))
+
+    def round_expert(
+        self, names: Iterable[str], expert: int, x: Floats, shares: Floats, layer: Moments | None
+    ) -> None:
+        """`x` has the rounded model's tokens that chose it. Each counts by its share of the sum.
+
+        Those may be few, so the whole `layer`'s moments stand in for one more token a column.
+        """
+        if not (names := [name for name in dict.fromkeys(names) if not self.is_written(name)]):
             return
         _check_finite(names[0], x)
         columns = x.shape[1]
-        sums, tokens = np.zeros((columns, columns), np.float32), 0.0
+        sums, tokens = np.zeros((columns, columns), np.float32), 1.0
         if shares.any():
-            weights = np.abs(shares / shares.max()) ** K("SH", 1)
+            weights = np.abs(shares) / np.abs(shares).max()
             sums = second_moments(x * (weights * token_weights(x)), self._workers)
-            tokens = float(np.square(weights).sum() ** 2 / (weights**4).sum())
-        if is_first and layer.any():
-            prior = K("PRIOR", 1) * columns
-            sums += layer * (prior / max(tokens, 1) * (sums.trace() or 1) / layer.trace())
-            tokens += 4 * prior
-        moments = Moments(sums, max(tokens, 1), self._workers)
-        for name in dict.fromkeys(names):
-            rows = self._draft.tensors[name].shape[-2]
-            factor = moments.factor(GRIDS[self._draft.kinds[name]].size)
-            self._write(name, expert * rows, rows, factor)
+            tokens = float(np.square(weights).sum() ** 2 / (weights**4).sum())  # Kish's count
+        if layer and layer.sums.trace():
+            sums += layer.sums * (columns / tokens * (sums.trace() or 1) / layer.sums.trace())
+            # The variance of a weighted mean of two estimates gives the count that it is worth.
+            tokens = (tokens + columns) ** 2 / (tokens + columns**2 / layer.tokens)
+        moments = Moments(sums, tokens, self._workers)
+        for name in names:
+            self._write(name, self._factor(name, moments), expert)
+
+    def moments_of(self, name: str, pair: Floats) -> Moments:
+        """Those of the rounded model's inputs to `name`, which other matrices may share."""
+        if id(pair) not in self._shared:
+            _check_finite(name, pair)
+            sums = second_moments(pair[1] * token_weights(pair[1]), self._workers)
+            self._shared[id(pair)] = Moments(sums, pair.shape[1], self._workers)
+            weakref.finalize(pair, self._shared.pop, id(pair))
+        return self._shared[id(pair)]
+
+    def _factor(self, name: str, moments: Moments) -> feedback.Factor:
+        return moments.factor(GRIDS[self._draft.kinds[name]].size)
 
     def _write(
-        self, name: str, first: int, count: int, factor: feedback.Factor, pull: Floats | None = None
+        self, name: str, factor: feedback.Factor, expert: int = 0, pull: Floats | None = None
     ) -> None:
         draft = self._draft
+        count, kind = draft.tensors[name].shape[-2], draft.kinds[name]
 
         def write(at: slice) -> None:
-            rows = draft.floats(name, first + at.start, first + at.stop)
+            start = expert * count + at.start
+            rows = draft.floats(name, start, expert * count + at.stop)
             own = None if pull is None else pull[:, at]
-            draft.write(
-                name, first + at.start, feedback.encode(rows, draft.kinds[name], factor, own)
-            )
+            draft.write(name, start, feedback.encode(rows, kind, factor, own))
             self._advance(rows.size)
 
         self._workers.run(write, slices(count, _ROWS))

@@ -47,7 +47,7 @@ class SequenceOps(NumpyOps):
         return SequenceOps(step, {}, cast(ReferenceMemory, _NoMemory(network)))
 
     def activate(self, x: Floats, activation: Activation, times: Floats | None = None) -> Floats:
-        y: Floats
+        y: np.ndarray
         if activation in ("silu", "gelu_tanh"):
             y = x * np.float32(0.5)
             gate = np.tanh(y if activation == "silu" else x * (0.0356774 * x * x + 0.7978846))

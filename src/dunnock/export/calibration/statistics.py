@@ -1,6 +1,5 @@
 """What a matrix's inputs say about how to round it."""
 
-import os
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -9,14 +8,8 @@ from dunnock.export.blocks.feedback import Factor, factorize
 from dunnock.export.workers import Workers, slices
 from dunnock.formats.tensor import Floats
 
-
-def K(n, d):
-    return float(os.environ.get(n, d))
-
-
 _TILE = 512
-# A token's inputs count for at most so many times the median token's.
-_MOST_ENERGY = K("CLIP", 8.0)
+_MOST_ENERGY = 8.0  # a token's inputs count for at most so many times the median token's
 
 
 def token_weights(inputs: Floats, residual: Floats | None = None) -> Floats:
@@ -27,7 +20,7 @@ def token_weights(inputs: Floats, residual: Floats | None = None) -> Floats:
     """
     excess = np.maximum(_relative_energy(inputs) / _MOST_ENERGY, 1)
     if residual is not None:
-        excess = np.maximum(excess, _relative_energy(residual) * K("RES", 1))
+        excess = np.maximum(excess, _relative_energy(residual))
     weights: Floats = excess[:, None] ** -0.5
     return weights
 
@@ -75,51 +68,27 @@ class Moments:
         if size not in self._factors:
             diagonal = self.sums.diagonal()
             usual = np.median(diagonal) or diagonal.mean() or 1
-            share = 0.01 + K("DAMP", 1.0) * len(diagonal) / self.tokens
-            p = K("POW", 0.5)
-            damping = share * np.maximum(diagonal, usual / 100) ** p * usual ** (1 - p)
+            share = 0.01 + len(diagonal) / self.tokens
+            damping = share * np.sqrt(np.maximum(diagonal, usual / 100)) * np.sqrt(usual)
             damping += 1e-3 * diagonal + self.floor * diagonal.mean()
             self._factors[size] = factorize(self.sums, damping, size, self.workers)
         return self._factors[size]
 
 
-class Inputs:
-    """One matmul's inputs in the source model, and in the model as rounded so far."""
+def correction(weighted: Floats, shortfall: Floats, factor: Factor, workers: Workers) -> Floats:
+    """[columns, rows]: the pull on a matrix that makes up for a `shortfall` in its outputs.
 
-    def __init__(self, pair: Floats, residual: Floats | None, workers: Workers) -> None:
-        """`pair` is [2, tokens, columns]. `residual` is what the source adds the outputs to."""
-        self._workers = workers
-        self._weights = token_weights(pair[0], residual)
-        self._rounded = pair[1] * self._weights
-        self.moments = Moments(second_moments(self._rounded, workers), pair.shape[1], workers)
-        middle = pair.shape[1] // 2
-        self._halves = slice(middle), slice(middle, None)
-        self._crosses: list[Floats] = []  # the regression of the inputs' own shortfall
+    It is a regression of that on the `weighted` inputs. Each half of the text gives an estimate,
+    and each direction is kept only as far as the two agree, so that noise is not fitted.
+    """
+    halves = slice(len(weighted) // 2), slice(len(weighted) // 2, None)
+    sums = [matmul(weighted[at].T, shortfall[at], workers) for at in halves]
 
-    def pull(self, pair: Floats, matrix: Floats, factor: Factor, drift: Floats | None) -> Floats:
-        """[columns, rows]: what moves the matrix's outputs back to those of the source model.
+    def whiten(columns: Floats) -> None:
+        columns[:] = factor.whitened(columns)
 
-        It is a regression, on the rounded model's inputs, of how far the outputs fall short, plus
-        the `drift` of the residual. Each half of the text gives an estimate, and each direction is
-        kept only as far as the two agree.
-        """
-        workers = self._workers
-        if drift is None and (self._crosses or 2 * len(matrix) > matrix.shape[1]):
-            self._crosses = self._crosses or self._regress(pair[0] - pair[1])
-            sums = [matmul(cross, matrix.T, workers) for cross in self._crosses]
-        else:
-            shortfall = matmul(pair[0] - pair[1], matrix.T, workers)
-            sums = self._regress(shortfall if drift is None else shortfall + drift)
-
-        def whiten(columns: Floats) -> None:
-            columns[:] = factor.whitened(columns)
-
-        workers.run(whiten, [half[:, at] for half in sums for at in slices(len(matrix), _TILE)])
-        total, difference = sums[0] + sums[1], sums[0] - sums[1]
-        noise, energy = (np.einsum("ij,ij->i", x, x) for x in (difference, total))
-        total *= K("ALPHA", 1) * np.maximum(1 - noise / np.maximum(energy, 1e-30), 0)[:, None]
-        return total
-
-    def _regress(self, targets: Floats) -> list[Floats]:
-        targets *= self._weights
-        return [matmul(self._rounded[at].T, targets[at], self._workers) for at in self._halves]
+    workers.run(whiten, [half[:, at] for half in sums for at in slices(half.shape[1], _TILE)])
+    total, difference = sums[0] + sums[1], sums[0] - sums[1]
+    noise, energy = (np.square(x).sum(axis=1, dtype=np.float64) for x in (difference, total))
+    total *= np.maximum(1 - noise / np.maximum(energy, 1e-30), 0).astype(np.float32)[:, None]
+    return total
