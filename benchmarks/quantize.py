@@ -3,7 +3,7 @@
 python benchmarks/quantize.py MODEL.gguf CALIBRATION EVALUATION --tools LLAMA_CPP_BIN --work FOLDER
 
 MODEL.gguf is unquantized, and the two texts must not overlap. llama-perplexity scores each file
-against MODEL.gguf. Both tools calibrate on all of CALIBRATION, if it has at most 16,384 tokens.
+against MODEL.gguf. Both tools calibrate on all of CALIBRATION.
 Files in --work are reused, so an interrupted run continues; empty it to measure again.
 """
 
@@ -53,6 +53,8 @@ class Comparison:
                 f"--{method}",
                 self.imatrix() if method == "imatrix" else self.options.calibration,
             )
+        if method == "calibration":  # a text has no more tokens than bytes
+            flags += "--calibration-tokens", self.options.calibration.stat().st_size
         command = sys.executable, "-m", "dunnock", "quantize", self.options.model, out
         return run(*command, "--type", kind, *self.threads, *flags)[1]
 

@@ -69,3 +69,9 @@ def test_rows_that_are_not_whole_superblocks(tmp_path, caplog):
     names = "blk.0.attn_q.weight", "output.weight", "blk.0.ffn_down.weight"
     assert [found[name] for name in names] == ["Q5_0", "Q8_0", "F16"]
     assert "no multiple of 256" in caplog.text
+
+
+def test_a_quantized_source_gets_a_warning(tmp_path, caplog):
+    write_gguf(tiny_model(tmp_path, **WIDE), source := tmp_path / "source.gguf", "Q5_0")
+    write_gguf(source, tmp_path / "out.gguf", "Q4_K_M")
+    assert "already quantized, as Q5_0" in caplog.text

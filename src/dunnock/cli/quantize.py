@@ -13,7 +13,7 @@ _TYPES = (
     "F32, F16, BF16, Q8_0, Q5_1, Q5_0, Q4_1, Q4_0, Q2_0, Q1_0 or MXFP4_MOE, in any letter case."
 )
 _CALIBRATION = "Run the model on this text, and round each matrix for the inputs that it gets."
-_TOKENS = "The most tokens to calibrate on, from evenly spaced places. By default, 16384."
+_TOKENS = "The most tokens to calibrate on, from evenly spaced places. By default, 8192."
 _IMATRIX = "Weigh rounding errors by this importance matrix from llama-imatrix."
 _ADAPTER = "Merge in this LoRA adapter: a PEFT folder, a Hub id or a GGUF file."
 _PURE = "Give every matrix the same type, and none more bits."

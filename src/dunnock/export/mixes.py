@@ -178,15 +178,12 @@ def _first_that_fit(
         if kinds[name] != choices[0]:
             odd.append((kinds[name], choices[0]))
     if odd:
+        firsts = " or ".join(sorted({first for _, first in odd}))
         logging.getLogger(__name__).warning(
             "%d matrices have rows that are no multiple of %d, and are written as %s instead of %s",
             len(odd),
             max(quants.block_size(first)[0] for _, first in odd),
             " or ".join(sorted({kind for kind, _ in odd})),
-            wanted if wanted in MIXES or wanted == "MXFP4_MOE" else _firsts(odd),
+            wanted if wanted in MIXES or wanted == "MXFP4_MOE" else firsts,
         )
     return kinds
-
-
-def _firsts(odd: list[tuple[str, str]]) -> str:
-    return " or ".join(sorted({first for _, first in odd}))

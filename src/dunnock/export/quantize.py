@@ -106,14 +106,25 @@ def _write_model(checkpoint: Checkpoint, out: Path, recipe: Recipe) -> None:
         tokenizer = read_tokenizer(checkpoint, network.vocabulary)
         sequences = text.sample(recipe.text, tokenizer, recipe.tokens, network.max_length)
         running.check_memory(network, sequences.size)
+    _warn_if_rounded_before(tensors)
+    encoding.compile_kernels({kinds[name] for name in rounded}, feeds_back=sequences is not None)
     with drafting(writer, tensors, kinds, out) as draft, working(recipe.threads) as workers:
         if sequences is not None:
             waiting = running.matmul_weights(tensors, network) & {*rounded}
             others = [name for name in tensors if name not in waiting]
-            _write_rows(draft, others, importance, workers, "Writing embeddings")
+            _write_rows(draft, others, importance, workers, "Writing tables and norms")
             running.calibrate(draft, sequences, workers, f"Calibrating {kind}")
         rest = [name for name, rows in draft.unwritten.items() if rows]
         _write_rows(draft, rest, importance, workers, f"Writing {kind}")
+
+
+def _warn_if_rounded_before(tensors: Mapping[str, Tensor]) -> None:
+    if coarse := {t.kind for t in tensors.values() if quants.bits_per_value(t.kind) < 8}:
+        logging.getLogger(__name__).warning(
+            "The source is already quantized, as %s. Matrices that keep their type are copied, and "
+            "the others are rounded twice; the original weights give a better model",
+            " and ".join(sorted(coarse)),
+        )
 
 
 def _write_rows(

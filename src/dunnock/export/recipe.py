@@ -63,6 +63,8 @@ def read_recipe(
             )
         if out.exists() and given.exists() and out.samefile(given):
             raise InvalidRequest(f"{out} is the file for --{flag}; choose another", param="out")
+    if pure and name == "MXFP4_MOE":
+        raise InvalidRequest("MXFP4_MOE is always a mix with Q8_0; leave out --pure", param="pure")
     tokens = DEFAULT_TOKENS
     if calibration_tokens is not None:
         param = "calibration_tokens"

@@ -1,9 +1,11 @@
 """Rounds rows to a block type, with the scales that give the least weighted squared error."""
 
 import os
+from collections.abc import Iterable
 
 import numpy as np
 
+from dunnock.backends.cpu.jit.compiler import load
 from dunnock.backends.cpu.jit.isa import choose
 from dunnock.checks import ceil_div
 from dunnock.export.blocks.grids import GRIDS, SUPERBLOCK, Grid
@@ -27,6 +29,16 @@ def encode(rows: Floats, kind: str, importance: Floats | None = None) -> Bytes:
         values, importance=weights, feedback=weights, **vars(rounded)
     )
     return pack(rounded, kind)[: len(rows)]
+
+
+def compile_kernels(kinds: Iterable[str], *, feeds_back: bool) -> None:
+    """Compile ahead what these types need, so that no worker waits for it."""
+    isa, kernels = choose(), list[FitScales | RoundBlocks]()
+    for grid in (GRIDS[kind] for kind in kinds):
+        kernels += [FitScales(isa, grid, _EMPHASIS), RoundBlocks(isa, grid, _EMPHASIS, False)]
+        if feeds_back:
+            kernels += [FitScales(isa, grid, 0.0), RoundBlocks(isa, grid, 0.0, True)]
+    load(kernels)
 
 
 def transposed(rows: Floats) -> Floats:

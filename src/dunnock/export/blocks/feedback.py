@@ -70,9 +70,8 @@ def encode(rows: Floats, kind: str, factor: Factor, pull: Floats | None = None) 
     if grid.multiples:
         importance = np.empty(order.size, np.float32)
         importance[order] = factor.costs
-        rounded.units[:] = choose_units(
-            fit_scales(weights.reshape(shape), grid, importance, 0), grid
-        )
+        fitted = fit_scales(weights.reshape(shape), grid, importance, 0.0)
+        rounded.units[:] = choose_units(fitted, grid)
     errors = weights[order.ravel()]  # a block's weights turn into its errors once it is rounded
     search = Launcher(RoundBlocks(choose(), grid, 0.0, feeds_back=True))
     levels, scales = np.empty(shape[1:], np.int8), np.zeros((2, shape[2]), np.float32)
@@ -105,9 +104,8 @@ def _cholesky(matrix: Floats, workers: Workers) -> None:
         inverse, below = np.linalg.inv(square).T, matrix[panel.stop :]
 
         def solve(rows: slice) -> None:
-            below[rows, panel] = (
-                below[rows, panel] - below[rows, : panel.start] @ done.T
-            ) @ inverse
+            rest = below[rows, panel] - below[rows, : panel.start] @ done.T
+            below[rows, panel] = rest @ inverse
 
         workers.run(solve, slices(len(below), 4 * _PANEL))
         matrix[panel, panel], matrix[panel, panel.stop :] = square, 0

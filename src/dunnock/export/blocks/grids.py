@@ -34,9 +34,8 @@ class Grid:
             return np.array(places, np.float32)
         step = NONLINEAR_LEVELS[1] - self.low if self.is_nonlinear else 1
         ends = [
-            np.sign(end) * np.linspace(max(0.84 * abs(end), abs(end) - 6 * step), last, count)
-            for end, count in ((self.low, 16), (self.high, 12))
-            for last in [abs(end) + step]
+            sign * np.linspace(max(0.84 * end, end - 6 * step), end + step, count)
+            for sign, end, count in ((-1, -self.low, 16), (1, self.high, 12))
         ]
         return np.concatenate(ends).astype(np.float32)[:, None]
 

@@ -10,7 +10,7 @@ from dunnock.core.executor import Ints
 from dunnock.errors import InvalidRequest
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
-DEFAULT_TOKENS = 16384
+DEFAULT_TOKENS = 8192
 FEWEST_TOKENS = 64
 _ADVISED_TOKENS = 4096
 _SEQUENCE_TOKENS = 512
@@ -48,7 +48,7 @@ def sample(text: str, tokenizer: Tokenizer, most: int, max_length: int) -> Ints:
         )
     if len(tokens) < min(_ADVISED_TOKENS, most):
         logging.getLogger(__name__).warning(
-            "The calibration text has only %d tokens; %d give a better model", len(tokens), most
+            "The calibration text has only %d tokens; more give a better model", len(tokens)
         )
     count = min(count, ceil_div(len(tokens), room))
     room = min(room, len(tokens) // count)
