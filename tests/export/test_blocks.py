@@ -77,6 +77,14 @@ def test_important_columns_get_smaller_errors(kind):
     assert weighted[:, 64:128].std() < 1.2 * plain[:, 64:128].std()
 
 
+def test_columns_of_small_weights_are_taken_to_have_large_inputs():
+    rows = np.tile(WEIGHTS, (4, 1))
+    rows[:, ::32] /= 8
+    even, guessed = (encode(rows, "Q4_K", each) for each in (np.ones(512, np.float32), None))
+    before, after = ((decoded(each, "Q4_K") - rows)[:, ::32].std() for each in (even, guessed))
+    assert after < 0.6 * before
+
+
 @each_kind
 def test_feedback_halves_the_error_of_the_outputs(kind):
     moments = correlated_moments()

@@ -67,7 +67,7 @@ def _from_gguf(file: File) -> dict[str, Floats]:
             or counts.rows * counts.columns != sums.rows
         ):
             raise ModelLoaderError(f"the sums and counts of {name!r} do not match")
-        # An expert that no token chose has sums of 0, which an encoder takes as equal weights.
+        # An expert that no token chose has sums of 0, and is rounded as without a matrix.
         divisors = np.maximum(counts.floats().reshape(-1, 1), 1)
         entries[name] = (sums.floats().reshape(sums.rows, -1) / divisors).ravel()
     return entries

@@ -1,6 +1,5 @@
 """Rounds rows to a block type, with the scales that give the least weighted squared error."""
 
-import os
 from collections.abc import Iterable
 
 import numpy as np
@@ -14,7 +13,9 @@ from dunnock.export.blocks.packing import Rounded, pack
 from dunnock.formats.tensor import Bytes, Floats
 
 _LANES = 16  # the most of any instruction set
-_EMPHASIS = float(os.environ.get("EMPH", 1.0))
+# Least squares alone shrinks a block's largest weights, and those count for more than their share.
+_EMPHASIS = 1.0
+_GUESS_RANGE = 1 / 4, 32  # of a guessed importance, beside the median column's
 _LEAST_IMPORTANCE = 1e-6  # of the mean, so that a column that never fired still gets rounded
 
 
@@ -22,7 +23,9 @@ def encode(rows: Floats, kind: str, importance: Floats | None = None) -> Bytes:
     """[rows, columns] -> [rows, row bytes]. `importance` is each column's mean squared input."""
     grid, values = GRIDS[kind], transposed(rows)
     values = values.reshape(-1, grid.size, values.shape[1])
-    weights = _normalized(importance, rows.shape[1])
+    if importance is None or not importance.any():
+        importance = _guessed(rows)
+    weights = _normalized(importance)
     scales = fit_scales(values, grid, weights, _EMPHASIS)
     rounded = Rounded(np.empty(values.shape, np.int8), scales, choose_units(scales, grid))
     Launcher(RoundBlocks(choose(), grid, _EMPHASIS, feeds_back=False))(
@@ -70,8 +73,14 @@ def choose_units(scales: Floats, grid: Grid) -> Floats:
     return np.repeat(halves.astype(np.float32), grouped.shape[2], axis=1)
 
 
-def _normalized(importance: Floats | None, columns: int) -> Floats:
-    if importance is None or not importance.any():
-        return np.ones(columns, np.float32)
+def _guessed(rows: Floats) -> Floats:
+    """Importance without any data: training leaves small weights in a column with large inputs."""
+    energy = np.einsum("ij,ij->j", rows, rows).astype(np.float64) + 1e-30
+    trust = len(rows) / (len(rows) + 32)  # since a few rows differ by chance
+    guess: Floats = np.clip((np.median(energy) / energy) ** trust, *_GUESS_RANGE).astype(np.float32)
+    return guess
+
+
+def _normalized(importance: Floats) -> Floats:
     shares: Floats = (importance / importance.mean(dtype=np.float64)).astype(np.float32)
     return np.maximum(shares, np.float32(_LEAST_IMPORTANCE))
