@@ -33,7 +33,8 @@ COMMANDS = {
     "list": "--models-dir --config --json",
     "rm MODEL...": "--yes -y",
     "ps": "--host --port --api-key --json",
-    "quantize MODEL OUT": "--type",
+    "quantize MODEL OUT": "--type --calibration --calibration-tokens --imatrix --adapter --pure "
+    "--threads",
 }
 
 SAMPLING = "model temperature top_k top_p min_p seed priority stream stream_options user"

@@ -114,8 +114,8 @@ def _write_model(checkpoint: Checkpoint, out: Path, recipe: Recipe) -> None:
             others = [name for name in tensors if name not in waiting]
             _write_rows(draft, others, importance, workers, "Writing tables and norms")
             running.calibrate(draft, sequences, workers, f"Calibrating {kind}")
-        rest = [name for name, rows in draft.unwritten.items() if rows]
-        _write_rows(draft, rest, importance, workers, f"Writing {kind}")
+        if rest := [name for name, rows in draft.unwritten.items() if rows]:
+            _write_rows(draft, rest, importance, workers, f"Writing {kind}")
 
 
 def _warn_if_rounded_before(tensors: Mapping[str, Tensor]) -> None:

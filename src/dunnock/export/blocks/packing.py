@@ -77,7 +77,7 @@ def _bits(codes: Bytes, bits: int, run: int) -> Bytes:
     """The low `bits` of each code. A byte holds codes that are `run` apart, lowest bits first."""
     count, _, rows = codes.shape
     parts = (codes & (1 << bits) - 1).reshape(-1, 8 // bits, run, rows)
-    packed = parts[:, 0].copy()
+    packed: Bytes = parts[:, 0].copy()
     for index in range(1, 8 // bits):
         packed |= parts[:, index] * np.uint8(1 << index * bits)
     return packed.reshape(count, -1, rows)
