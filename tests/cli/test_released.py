@@ -9,15 +9,15 @@ from tests.server.serving import serving
 MODEL = "--backend --device --precision --threads --max-model-len --kv-type"
 ENGINE = f"{MODEL} --max-concurrent --kv-cache-tokens"
 LLM = f"{ENGINE} --speculate --draft-model --prefix-cache-dir --prefix-cache-gb"
-LLM += " --mmproj --max-image-tokens"
+LLM += " --mmproj --max-image-tokens --adapter"
 JOB = "--pooler-config --ray --replicas"
 ANSWER = """--system --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
     --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
     --logit-bias --json-schema --regex --choices --grammar --tools --tool-choice --think
     --no-think --reasoning-effort --config --image"""
 COMMANDS = {
-    "run MODEL PROMPT": f"{LLM} {ANSWER} --raw --json --n --logprobs --prompt-logprobs",
-    "chat MODEL": f"{LLM} {ANSWER}",
+    "run MODEL PROMPT": f"{LLM} {ANSWER} --file --raw --json --n --logprobs --prompt-logprobs",
+    "chat MODEL": f"{LLM} {ANSWER} --no-history",
     "serve MODEL...": f"""{LLM} {JOB} --config --host --port --api-key --allowed-host --cors-origin
         --max-body-bytes --drain-seconds --max-queue-size --truncate --strict
         --stream-tool-calls --on-demand --models-dir --keep-alive --max-memory-gb
@@ -25,7 +25,11 @@ COMMANDS = {
     "embed MODEL FILE": f"""{ENGINE} {JOB} --output -o --format --column --separator --encoding
         --truncate --truncate-prompt-tokens --prompt-name --prompt --dimensions --normalize
         --no-normalize""",
-    "batch MODEL IN": f"{LLM} {JOB} --output -o",
+    "batch MODEL IN": f"""{LLM} {JOB} --output -o --prompt --system --format --separator --encoding
+        --max-tokens --min-tokens --temperature --top-k --top-p --min-p --seed --stop
+        --stop-token-ids --ignore-eos --repetition-penalty --presence-penalty --frequency-penalty
+        --logit-bias --json-schema --regex --choices --grammar --think --no-think
+        --reasoning-effort""",
     "bench MODEL": f"{MODEL} --prompt --generate --depth --batch --json --profile",
     "perplexity MODEL FILE": f"{MODEL} --base --chunk-size --chunks --json",
     "info MODEL": "--json",
@@ -69,8 +73,10 @@ POSTS = {
         client_metadata prompt""",
     "/v1/embeddings": f"{POOLING} input dimensions encoding_format",
     "/embed": f"{POOLING} inputs input dimensions",
-    "/pooling": f"{POOLING} input dimensions encoding_format task",
+    "/pooling": f"{POOLING} input dimensions encoding_format task layer",
     "/classify": f"{POOLING} input",
+    "/entities": """model input inputs truncate_prompt_tokens truncate priority user keep_alive
+        request_id add_special_tokens truncation_direction aggregation_strategy""",
     **dict.fromkeys(("/score", "/v1/score"), SCORE),
     **dict.fromkeys(("/rerank", "/v1/rerank", "/v2/rerank"), RERANK),
     "/tokenize": """model prompt messages add_special_tokens add_generation_prompt

@@ -4,7 +4,7 @@ The context owns the bookkeeping: which page holds which tokens. An executor own
 the arithmetic. The context checks every id, position and page before it builds a `Step`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable
 
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dunnock.checks import ceil_div
-from dunnock.core.sequences import MOST_DRAFTS, KvType, Rows
+from dunnock.core.sequences import MOST_DRAFTS, AdapterWeights, KvType, Rows
 from dunnock.formats.tensor import Floats
 from dunnock.models.network import Network
+from dunnock.models.ops import Linear, Update
 
 Ints = NDArray[np.int32]
 
@@ -52,6 +53,7 @@ class Step:
     outputs: Ints  # [outputs]: the distinct rows whose hidden state is wanted, in any order
     logits: int  # how many of `outputs`, from the first, get logits too
     top: int = 0  # as in `Chunk`, for all of the logits
+    layer: int | None = None  # as in `Chunk`: the step runs `Network.body_for(layer)`
     drafts: Mapping[int, int] = field(default_factory=dict)  # as in `Chunk`, by slot
     # The rest are for images, and a draft head gets its hidden states as `embeddings`. That has a
     # row for each of the step's rows in `embedded`.
@@ -59,6 +61,18 @@ class Step:
     embedded: Ints | None = None
     rope_positions: Ints | None = None  # [tokens, 3], for M-RoPE; by default, `positions` thrice
     horizons: Ints | None = None  # [tokens]: the last position that each sees; by default, its own
+    adapters: Sequence[AdapterWeights | None] | None = None  # [sequences], if any has one
+
+
+def sequences_of(step: Step, rows: int, follows_outputs: bool) -> np.ndarray:
+    """The sequence of each row of a value, for a backend that computes each operation at once.
+
+    Once `Ops.outputs` has been called, rows are the step's outputs, of which the first get logits.
+    Only the layers after a step's `layer` go on with every token.
+    """
+    has_all = rows == len(step.tokens) and not (follows_outputs and step.layer is None)
+    tokens = np.arange(rows) if has_all else step.outputs[:rows]
+    return np.asarray(step.offsets[1:].searchsorted(tokens, "right"))
 
 
 @dataclass(frozen=True)
@@ -127,3 +141,11 @@ class Program(Protocol):
     """A network's weights as a backend holds them. Immutable, and shared by its executors."""
 
     def executor(self, capacity: Capacity) -> Executor: ...
+
+
+@runtime_checkable
+class Adapting(Protocol):
+    """A program that runs adapters. The executors of any other never get a step with one."""
+
+    def adapter(self, updates: Mapping[Linear, Update]) -> AdapterWeights:
+        """Any thread may call this, while executors run too."""

@@ -18,6 +18,7 @@ T = TypeVar("T")
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "relu", "sigmoid", "identity"]
 Index = Literal["tokens", "positions", "token_types", "ranks"]
+MOST_RANK = 4096  # of an `Update`
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +71,10 @@ class Update:
     b: Floats  # [outputs, rank], times the adapter's scale
     gain: Floats | None = None  # [outputs], for DoRA
     bias: Floats | None = None  # [outputs]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(x.nbytes for x in (self.a, self.b, self.gain, self.bias) if x is not None)
 
 
 @dataclass(frozen=True, eq=False)

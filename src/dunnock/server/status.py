@@ -1,19 +1,21 @@
 """`/v1/models`, `/health` and `/engine`"""
 
+import math
 import time
+from pathlib import Path
 
 from dunnock.errors import SchedulerError
 from dunnock.library.entries import ModelEntry
 from dunnock.pooling.recipe import GENERATE
 from dunnock.server.body import Body, Fields
 from dunnock.server.encoding import Json
-from dunnock.server.models import Models, ServedModel
+from dunnock.server.models import Models, Residence, ServedModel
 from dunnock.server.openai.dialect import OPENAI
 from dunnock.server.route import Exchange, Route
 
 
 async def list_models(body: Fields, exchange: Exchange) -> Json:
-    """List the models, each with its `tasks` and `max_model_len`."""
+    """List the models, each with its `tasks` and `max_model_len`, and an adapter's `parent`."""
     models = exchange.models
     return {
         "object": "list",
@@ -35,8 +37,8 @@ async def health(body: Fields, exchange: Exchange) -> Json:
 
 async def show_engines(body: Fields, exchange: Exchange) -> Json:
     """Give each loaded model's last minute, with no text, as the web page draws it. Provisional."""
-    now = time.perf_counter()
-    return {"models": [_engine(model, now) for model in exchange.models]}
+    now, models = time.perf_counter(), exchange.models
+    return {"models": [_engine(each, now) | _residence(models.residence(each)) for each in models]}
 
 
 async def _model(entry: ModelEntry, models: Models) -> Json:
@@ -52,7 +54,18 @@ async def _model(entry: ModelEntry, models: Models) -> Json:
         "owned_by": "dunnock",
         "max_model_len": length or None,
         "tasks": tasks or [GENERATE],
+        "parent": await _parent(entry, models),
     }
+
+
+async def _parent(entry: ModelEntry, models: Models) -> str | None:
+    """An adapter that was loaded as a whole model names its base, without that one's path."""
+    if entry.parent:
+        return entry.parent.name
+    if (model := models.loaded(entry)) and not getattr(model.llm.model, "adapter", None):
+        return None
+    base = (await models.describe(entry)).base
+    return Path(base).name if base and Path(base).is_absolute() else base or None
 
 
 def _engine(model: ServedModel, now: float) -> Json:
@@ -68,6 +81,11 @@ def _engine(model: ServedModel, now: float) -> Json:
         "seconds": model.activity.seconds(now),
         "requests": model.activity.requests(model.llm.engine.batcher.unfinished(), now),
     }
+
+
+def _residence(residence: Residence) -> Json:
+    seconds = None if math.isinf(residence.seconds) else max(0.0, residence.seconds)
+    return {"memory_bytes": residence.size, "unload_seconds": seconds}
 
 
 ROUTES = (

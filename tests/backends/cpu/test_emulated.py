@@ -38,6 +38,7 @@ print(pool.shared_pool()._board[pool.Board.YIELD_TICKS] / rate.value)
 
 MATMULS = "test_matmul.py::test_matmuls_are_right_and_have_the_same_bits_at_every_batch_size"
 RECURRENCES = "test_recurrent.py::test_recurrences_match_the_reference_however_they_are_fed"
+ADAPTERS = "test_adapters.py::test_updates_are_right_and_have_the_bits_that_they_have_alone"
 KERNEL_TESTS = [
     *(f"{MATMULS}[{kind}-neon]" for kind in ("Q8_0", "Q4_1", "Q4_K", "IQ4_NL", "BF16", "MXFP4")),
     "test_matmul.py::test_the_largest_codes_and_inputs_do_not_overflow[Q8_0-neon]",
@@ -48,6 +49,7 @@ KERNEL_TESTS = [
     "test_rows.py::test_norms[100-True-neon]",
     "test_rows.py::test_float16_is_read_and_rounded_as_numpy_does[neon]",
     f"{RECURRENCES}[grouped delta-neon]",
+    *(f"{ADAPTERS}[{kind}-neon]" for kind in ("F32", "F16", "Q8_0")),
 ]
 
 MODEL = """
