@@ -11,6 +11,7 @@ from dunnock import machine
 from dunnock.export.quantize import write_gguf
 from dunnock.formats.checkpoint import open_checkpoint
 from tests import gguf_files, logits, mock_hub
+from tests.adapters import tiny_adapter
 from tests.cli.commands import typed
 from tests.models.test_families import edit_config, edit_tensors
 from tests.tiny import tiny_model
@@ -129,3 +130,15 @@ def test_and_before_it_is_downloaded(hub, tmp_path, monkeypatch):
         monkeypatch.setattr(machine, name, lambda: 1000)
     assert "of memory is available" in refusal(hub, "run")
     assert typed("pull", "org/repo").code == 0  # it may be for another machine
+
+
+def test_pull_brings_an_adapters_base_or_says_why_not(hub, tmp_path):
+    base = tiny_model(tmp_path / "base")
+    adapter = tiny_adapter(tmp_path / "a", base, base_model_name_or_path="org/repo", revision="v1")
+    hub.publish(files_of(adapter))
+    done = typed("pull", "org/repo")
+    assert done.code == 0 and "needs its base" in done.err
+    hub.publish(files_of(base), "v1")
+    assert typed("pull", "org/repo").code == 0
+    requests = hub.requests
+    assert typed("run", "org/repo", *RUN).code == 0 and hub.requests == requests

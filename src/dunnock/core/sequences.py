@@ -12,7 +12,7 @@ import numpy as np
 from dunnock.formats.tensor import Floats
 from dunnock.text.chat.image_prompt import Span
 
-VERSION = 3
+VERSION = 4
 MOST_DRAFTS = 15  # at the end of one sequence
 
 KvType = Literal["f32", "f16", "q8_0", "q4_0"]
