@@ -82,7 +82,7 @@ class NumpyOps:
     def experts(
         self, x: Floats, logits: Floats, experts: Experts, residual: Floats | None = None
     ) -> Floats:
-        chosen, weights = _route(logits, experts.routing)
+        chosen, weights = route(logits, experts.routing)
         y, activation = np.zeros_like(x), experts.activation
         for expert in np.unique(chosen):
             rows, ranks = np.nonzero(chosen == expert)
@@ -226,7 +226,7 @@ class NumpyOps:
         return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], -1)
 
 
-def _route(logits: Floats, routing: Routing) -> tuple[np.ndarray, Floats]:
+def route(logits: Floats, routing: Routing) -> tuple[np.ndarray, Floats]:
     """Each token's experts and their weights, both [tokens, active]."""
     scores = _softmax(logits) if routing.scores == "softmax" else _ACTIVATIONS["sigmoid"](logits)
     merits = logits if routing.bias is None else scores + routing.bias

@@ -9,7 +9,7 @@ from itertools import product
 
 import numpy as np
 
-from dunnock.backends.reference.ops import _route
+from dunnock.backends.reference.ops import route
 from dunnock.core.executor import Ints
 from dunnock.export.calibration.rounding import Rounder
 from dunnock.export.calibration.sequence_ops import SequenceOps
@@ -91,7 +91,7 @@ class PairedOps:
     def experts(
         self, x: Pair, logits: Pair, experts: Experts, residual: Pair | None = None
     ) -> Pair:
-        routes = [_route(side, experts.routing) for side in logits]
+        routes = [route(side, experts.routing) for side in logits]
         rounder, firsts = self._rounder, (experts.gate.weight.name, experts.up.weight.name)
         layer = rounder.moments_of(firsts[0], x)
         y = np.zeros_like(x) if residual is None else residual.copy()
