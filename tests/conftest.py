@@ -1,4 +1,5 @@
 import gc
+import logging
 import signal
 from datetime import datetime
 from pathlib import Path
@@ -61,8 +62,11 @@ def none_of_the_users_models(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def no_warning_yet():
-    """A process logs each kind of warning once, and no test may depend on those before it."""
+    """A process logs each kind of warning once, and `serve` turns on the log of requests. No test
+    may depend on those before it.
+    """
     warning._logged.clear()
+    logging.getLogger("dunnock.server").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ PAGE = Path(__file__).parents[2] / "docs" / "contributing" / "writing-a-backend.
 @pytest.fixture
 def installed(tmp_path, monkeypatch):
     """The files that an installer makes of the page's module and pyproject.toml."""
-    guide = PAGE.read_text().partition("## Writing a backend")[2]
+    guide = PAGE.read_text()
     blocks = dict(reversed(re.findall(r"```(\w+)\n(.*?)```", guide, re.DOTALL)))
     project = tomllib.loads(blocks["toml"])["project"]
     [(group, entries)] = project["entry-points"].items()
