@@ -15,7 +15,7 @@ from dunnock.sampling.params import SamplingParams
 from dunnock.text.chat.template import ChatTemplate
 from dunnock.text.tokenizer.tokenizer import Tokenizer
 
-_MOST_THREADS = 1024
+MOST_THREADS = 1024
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class LoadOptions:
                 raise must_be("mmproj", "a file's path", self.mmproj)
             object.__setattr__(self, "mmproj", os.fspath(self.mmproj))
         highs = dict.fromkeys(("max_model_len", "max_image_tokens"), 2**31 - 1)
-        for name, high in (highs | {"threads": _MOST_THREADS}).items():
+        for name, high in (highs | {"threads": MOST_THREADS}).items():
             if (value := getattr(self, name)) is not None:
                 object.__setattr__(self, name, whole(name, value, 1, high, InvalidRequest))
 

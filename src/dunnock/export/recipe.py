@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dunnock.checks import bad_param, whole
+from dunnock.core.loaded import MOST_THREADS
 from dunnock.errors import InvalidRequest
 from dunnock.export.blocks.grids import GRIDS
 from dunnock.export.calibration.text import DEFAULT_TOKENS, FEWEST_TOKENS, read_text
@@ -12,7 +13,6 @@ from dunnock.export.mixes import ALIASES, MIXES, UNIFORM_TYPES, main_kind
 from dunnock.machine import default_threads
 
 FILE_TYPES = UNIFORM_TYPES | MIXES
-_MOST_THREADS = 1024
 
 
 @dataclass(frozen=True)
@@ -75,7 +75,7 @@ def read_recipe(
     return Recipe(
         name,
         pure,
-        whole("threads", threads, 1, _MOST_THREADS, bad_param("threads")),
+        whole("threads", threads, 1, MOST_THREADS, bad_param("threads")),
         read_imatrix(imatrix) if imatrix else None,
         read_text(calibration) if calibration else None,
         tokens,
